@@ -1,0 +1,63 @@
+# `make` builds the configured flavour into build/. `make FLAVOUR=asan` (or debug, tsan, release)
+# builds another one beside it, into build/asan/.
+
+ifeq ($(wildcard build/config.mk),)
+$(error run ./configure first)
+endif
+include build/config.mk
+
+FLAVOUR ?= $(DEFAULT_FLAVOUR)
+OUT := build$(if $(filter-out $(DEFAULT_FLAVOUR),$(FLAVOUR)),/$(FLAVOUR))
+
+FLAGS_release := -O2 -flto=auto -D_FORTIFY_SOURCE=2
+FLAGS_debug := -O0
+FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan
+
+SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude $(DPDK_CFLAGS) -march=x86-64-v2
+WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
+BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
+	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
+LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lm
+
+objects = $(patsubst %.c,$(OUT)/obj/%.o,$(wildcard $(1)))
+PROGRAMS := $(patsubst src/%/main.c,$(OUT)/bin/%,$(wildcard src/*/main.c))
+UNIT_TESTS := $(patsubst test/unit/%.c,$(OUT)/test/%,$(wildcard test/unit/*_test.c))
+LIBRARY := $(OUT)/obj/libvscsi.a
+TEST_LIBRARY := $(OUT)/obj/libsupport.a
+
+.PHONY: all unit-tests clean
+.SECONDARY:
+.SECONDEXPANSION:
+
+all: $(PROGRAMS)
+unit-tests: $(UNIT_TESTS)
+
+$(OUT)/obj/%.o: %.c build/config.mk Makefile
+	@mkdir -p $(@D)
+	@echo "  CC $<"
+	@$(CC) $(SOURCE_FLAGS) $(BUILD_FLAGS) -MMD -MP -c -o $@ $<
+
+# Unit tests may look behind a library's public header.
+$(OUT)/obj/test/%.o: SOURCE_FLAGS += -Ilib -Itest/unit
+
+$(LIBRARY): $(call objects,lib/*/*.c)
+$(TEST_LIBRARY): $(call objects,test/unit/support/*.c)
+$(LIBRARY) $(TEST_LIBRARY):
+	@rm -f $@ && $(AR) rcs $@ $^
+
+$(OUT)/bin/%: $$(call objects,src/$$*/*.c) $(LIBRARY)
+	@mkdir -p $(@D)
+	@echo "  LD $@"
+	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+
+$(OUT)/test/%: $(OUT)/obj/test/unit/%.o $(TEST_LIBRARY) $(LIBRARY)
+	@mkdir -p $(@D)
+	@echo "  LD $@"
+	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS) -lcunit
+
+clean:
+	rm -rf $(addprefix build/,bin obj test release debug asan tsan fuzz)
+
+-include $(wildcard mk/*.mk)
+-include $(shell find $(OUT)/obj -name '*.d' 2>/dev/null)

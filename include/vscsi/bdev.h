@@ -1,0 +1,266 @@
+/* Block devices, as their users see them. Drivers also need lib/bdev/driver.h. */
+#pragma once
+
+#include <uuid/uuid.h>
+
+#include "vscsi/mem.h"
+#include "vscsi/reactor.h"
+
+/* ---- Requests ---- */
+
+enum bdev_op {
+	BDEV_READ,
+	BDEV_WRITE,
+	BDEV_UNMAP,	   /* a hint, unless the device has `unmap_zeroes` */
+	BDEV_WRITE_ZEROES, /* works on every device */
+	BDEV_FLUSH,	   /* covers every write that has completed, on any reactor; has no range */
+	BDEV_COPY,	   /* an offload: on BDEV_UNSUPPORTED, read and write instead */
+	BDEV_QUERY_EXTENT, /* is the start of the range allocated, and how far does that hold? */
+	BDEV_OP_COUNT,
+};
+
+enum bdev_io_flag {
+	BDEV_FUA = 1 << 0,	   /* READ and WRITE only: after the other ops, flush */
+	BDEV_MAY_UNMAP = 1 << 1,   /* WRITE_ZEROES only */
+	BDEV_CHECK_GUARD = 1 << 2, /* these three matter only on a device with protection */
+	BDEV_CHECK_REF_TAG = 1 << 3,
+	BDEV_CHECK_APP_TAG = 1 << 4,
+};
+
+enum bdev_status {
+	BDEV_OK,
+	BDEV_IO_ERROR,
+	BDEV_NO_SPACE,
+	BDEV_NO_DEVICE,
+	BDEV_OUT_OF_RANGE,
+	BDEV_READ_ONLY,
+	BDEV_UNSUPPORTED,
+	BDEV_BAD_GUARD,
+	BDEV_BAD_APP_TAG,
+	BDEV_BAD_REF_TAG,
+};
+
+#define BDEV_PI_BYTES 8 /* a block's T10 tuple: guard, application tag, reference tag */
+
+struct bdev;
+struct bdev_chan;
+
+/* The caller owns the storage, and sets only what its op needs. */
+struct bdev_io {
+	uint8_t op;
+	uint8_t flags;
+	uint8_t status;
+	uint32_t nblocks; /* at least 1, except for FLUSH */
+	uint64_t lba;
+	struct io_vec data; /* READ and WRITE: exactly nblocks long, in any shape */
+	void (*done)(struct bdev_io *io);
+
+	/* For drivers and the core. */
+	uint64_t device_lba;	  /* on the device of `chan` */
+	struct bdev_chan *chan;	  /* where the request is now */
+	struct bdev_chan *origin; /* where it was submitted */
+	uint64_t start_ns;
+	STAILQ_ENTRY(bdev_io) link;
+
+	union {
+		/* READ and WRITE on a device with protection. */
+		struct {
+			/* One a block; or none (count 0), and they are made and stripped for you.
+			 */
+			struct io_vec tuples;
+			uint32_t ref_tag; /* type 1: of the first block, the low half of `lba` */
+			uint16_t app_tag;
+			uint16_t app_mask;
+			uint32_t
+				failed_block; /* result of a BDEV_BAD_*, from the request's start */
+		} pi;
+		/* COPY. The source has the same block size, and the ranges do not overlap. */
+		struct {
+			struct bdev *bdev;
+			uint64_t lba;
+		} source;
+		/* The result of QUERY_EXTENT. */
+		struct {
+			uint32_t nblocks; /* from 1 to the request's */
+			bool allocated;
+		} extent;
+	};
+
+	uint64_t scratch[10]; /* for whoever holds the request now; see bdev_io_scratch() */
+};
+
+enum bdev_result {
+	BDEV_DONE,   /* `status` is final, and `done` will not run */
+	BDEV_QUEUED, /* `done` runs once, later, on this reactor, never inside a submit */
+	BDEV_BUSY,   /* from a driver to the core only: offer it again later */
+};
+
+/* A device as one reactor uses it. It lasts as long as the device. */
+struct bdev_chan *bdev_channel(struct bdev *bdev, unsigned reactor);
+
+/* On the channel's reactor. Checks the range. Never fails for want of resources. */
+enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io);
+
+/* ---- Devices ---- */
+
+/* The request shapes that a driver takes. The core cuts or bounces the rest. Zero: no limit. */
+struct bdev_limits {
+	uint32_t max_blocks; /* of a READ or WRITE */
+	uint32_t max_unmap_blocks;
+	uint32_t max_zero_blocks;
+	uint32_t boundary_blocks; /* no request with a range crosses a multiple of this */
+	uint32_t max_segments;
+	uint32_t address_align; /* of each segment; a power of two, at most a page */
+	uint32_t length_align;	/* of each segment; a power of two, at most a block */
+	bool whole_pages;	/* segments meet only at page edges, as in a PRP list */
+	bool dma;		/* buffers must be in a table that is `dma_ready` */
+};
+
+/* The one user of a device: a logical unit, a blk controller, or a device stacked on it. */
+struct bdev_holder {
+	const char *kind; /* for messages, such as "the RAID device" */
+	const char *name;
+	void (*resized)(struct bdev_holder *holder); /* Control; may be NULL */
+	/* Control, waits. Stop using the device and release it, unless that has already begun. */
+	void (*evict)(struct bdev_holder *holder);
+};
+
+struct bdev {
+	/* Set by the driver before it registers the device, and constant from then on. */
+	const struct bdev_driver *driver;
+	char name[NAME_BYTES];
+	uuid_t uuid;		      /* the same whenever and wherever this storage is served */
+	uint32_t block_size;	      /* a power of two from 512 to 4096 */
+	uint32_t physical_block_size; /* 0 means block_size */
+	uint32_t aligned_lba;	      /* the first block that starts a physical block */
+	uint32_t unmap_granularity;   /* in blocks; 0 means 1 */
+	uint32_t atomic_blocks; /* a write this long and this aligned survives power loss whole */
+	uint8_t pi_type;	/* 0, 1 or 3 */
+	int numa_node;		/* -1 if none */
+	bool read_only;
+	bool write_cache; /* a write is durable only after a flush, or with FUA */
+	bool rotational;
+	bool can_unmap;
+	bool unmap_zeroes; /* every block of an unmapped range reads as zeroes */
+	bool wants_dma;	   /* it, or a device under it, saves a copy if memory is `dma_ready` */
+	struct bdev_limits limits;
+	_Atomic uint64_t nblocks; /* may grow */
+
+	/* Control. */
+	struct bdev_holder *holder;
+	void *tag; /* for whoever asked for the device */
+	/* private */
+	struct bdev_core *core;
+};
+
+/* Devices that have no identity of their own take one from this name and theirs. */
+void bdev_set_instance(const char *instance);
+
+/* Control. `deleted` hears of every device as it is unpublished, whatever the cause. */
+void bdev_watch(void (*deleted)(struct bdev *bdev));
+
+/* Control. By name or UUID; `error` may be NULL. */
+struct bdev *bdev_find(const char *name, struct error *error);
+struct bdev *bdev_next(struct bdev *previous); /* in order of creation; NULL starts and ends */
+const char *bdev_driver_name(const struct bdev *bdev);	/* "malloc", "aio", ... */
+const char *bdev_product_name(const struct bdev *bdev); /* "Malloc disk", ... */
+
+/* Control. Release only when no request of yours is left. */
+int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error);
+void bdev_release(struct bdev *bdev);
+
+/* Control, waits. Evicts the holder, flushes, and frees. False if the flush failed. */
+bool bdev_delete(struct bdev *bdev);
+bool bdev_delete_all(void);
+
+/* Not on a reactor, and without the control lock. Submits `io` and waits for it. */
+enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io);
+
+/* ---- Statistics ---- */
+
+struct bdev_stats {
+	struct bdev_op_stats {
+		uint64_t requests;
+		uint64_t blocks;
+		uint64_t total_ns, min_ns, max_ns; /* of requests submitted to this very device */
+	} op[BDEV_OP_COUNT];
+	uint64_t errors;
+	uint64_t bounced_bytes;
+};
+
+enum bdev_stats_part {
+	BDEV_STATS_TOTALS = 1 << 0,
+	BDEV_STATS_EXTREMES = 1 << 1,
+	BDEV_STATS_ERRORS = 1 << 2,
+};
+
+/* Control. `reactor` may be -1 for the sum of all. */
+void bdev_get_stats(struct bdev *bdev, int reactor, struct bdev_stats *stats);
+void bdev_reset_stats(struct bdev *bdev, unsigned parts);
+
+/* ---- Rate limits ---- */
+
+enum bdev_rate {
+	BDEV_RATE_IOS,
+	BDEV_RATE_BYTES,
+	BDEV_RATE_READ_BYTES,
+	BDEV_RATE_WRITE_BYTES,
+	BDEV_RATE_COUNT,
+};
+
+/* Rates per second, shared by all that draw on them. Zero: no limit. Control. */
+struct bdev_budget *bdev_budget_create(void);
+void bdev_budget_free(struct bdev_budget *budget); /* when no device draws on it */
+void bdev_budget_set(struct bdev_budget *budget, enum bdev_rate rate, uint64_t per_second);
+uint64_t bdev_budget_get(const struct bdev_budget *budget, enum bdev_rate rate);
+
+/* Control. A device draws on a budget of its own, and on its group's if it has one. */
+struct bdev_budget *bdev_own_budget(struct bdev *bdev);
+struct bdev_budget *bdev_group_budget(struct bdev *bdev);
+void bdev_set_group_budget(struct bdev *bdev, struct bdev_budget *budget); /* may be NULL */
+
+/*
+ * Control. Lets go of the requests that limits hold back now, on this device and those under it.
+ * They still count, so later ones pay. Call it again and again while waiting for a drain.
+ */
+void bdev_expedite(struct bdev *bdev);
+
+/* ---- Drivers. Each create call is Control, and returns NULL on failure. ---- */
+
+/* A null (all-zero) `uuid` always means that the driver derives one. */
+struct bdev_memory_config {
+	const char *name;
+	uuid_t uuid;
+	uint64_t nblocks;
+	uint32_t block_size;
+	uint32_t physical_block_size; /* 0 means block_size */
+	uint8_t pi_type;	      /* malloc only */
+};
+
+struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct error *error);
+struct bdev *bdev_null_create(const struct bdev_memory_config *config, struct error *error);
+int bdev_null_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);
+
+/* Makes <base>p0 and on; `blocks_each` may be 0 for equal shares. */
+int bdev_split_create(struct bdev *base, uint32_t count, uint64_t blocks_each, struct error *error);
+int bdev_split_delete(struct bdev *base, struct error *error); /* waits */
+struct bdev *bdev_split_base(struct bdev *part, uint64_t *offset_blocks);
+
+enum bdev_file_engine {
+	BDEV_FILE_AIO,
+	BDEV_FILE_URING,
+};
+
+struct bdev_file_config {
+	const char *name;
+	const char *path;
+	uuid_t uuid;
+	enum bdev_file_engine engine;
+	uint32_t block_size; /* 0: a block device's own, or 512 for a file */
+	bool read_only;
+	bool shared; /* other processes or disks may write it too */
+};
+
+struct bdev *bdev_file_create(const struct bdev_file_config *config,
+			      struct error *error);	      /* waits */
+int bdev_file_rescan(struct bdev *bdev, struct error *error); /* waits */

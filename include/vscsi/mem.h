@@ -1,0 +1,138 @@
+/* Memory: the guest's, our own, vectors over either, and what a drive may reach by DMA. */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "vscsi/util.h"
+
+/* ---- Our own memory ---- */
+
+/* Bulk memory comes from this hugetlbfs mount from now on, not from transparent hugepages. */
+int mem_use_huge_dir(const char *path, struct error *error);
+
+/* Zeroed address space that costs memory only where it is touched. For pools. */
+void *mem_reserve(size_t bytes, struct error *error);
+void mem_unreserve(void *memory, size_t bytes);
+
+/* Zeroed memory on hugepages where possible, committed as it is touched. For RAM disks. */
+void *mem_bulk_alloc(size_t bytes, struct error *error);
+void mem_bulk_free(void *memory, size_t bytes);
+void mem_bulk_discard(void *memory,
+		      size_t bytes); /* zeroes any range and frees its pages; blocks */
+
+/* ---- DMA ---- */
+
+/*
+ * Pins whole pages and gives every drive, present or future, access to them at `*iova`. Blocks,
+ * for seconds if the range is huge, so do not hold the control lock over a guest's memory.
+ */
+int dma_map(void *address, size_t bytes, uint64_t *iova, struct error *error);
+void dma_unmap(uint64_t iova, size_t bytes);
+
+/* ---- Memory that another process shares with us ---- */
+
+/*
+ * If the owner takes the memory away, touching it does not kill the daemon: the mapping turns to
+ * private zeroes and `lost` is set.
+ */
+struct shared_map {
+	uint8_t *start;
+	size_t bytes;
+	_Atomic bool lost;
+	/* private */
+	uint8_t *base;
+	size_t mapped_bytes;
+	unsigned slot;
+};
+
+/* Takes only tmpfs and hugetlbfs files, which never make a reactor wait. Leaves `fd` open. */
+struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error);
+void shared_map_close(struct shared_map *map);
+
+/* ---- Address translation ---- */
+
+struct mem_region {
+	uint64_t guest_address;
+	uint64_t bytes;
+	uint8_t *host;
+	uint64_t iova; /* valid once the table is `dma_ready` */
+};
+
+/* Constant while any request refers to it, except that it may become ready for DMA. */
+struct mem_table {
+	_Atomic bool dma_ready;
+	unsigned count;
+	struct mem_region *regions;
+};
+
+static inline const struct mem_region *mem_find_guest(const struct mem_table *table,
+						      uint64_t guest_address)
+{
+	for (unsigned i = 0; i < table->count; i++)
+		if (guest_address - table->regions[i].guest_address < table->regions[i].bytes)
+			return &table->regions[i];
+	return NULL;
+}
+
+/* `host` must lie in the table. */
+static inline const struct mem_region *mem_find_host(const struct mem_table *table,
+						     const void *host)
+{
+	const struct mem_region *region = table->regions;
+
+	while ((uintptr_t)host - (uintptr_t)region->host >= region->bytes)
+		region++;
+	return region;
+}
+
+static inline uint64_t mem_iova(const struct mem_table *table, const void *host)
+{
+	const struct mem_region *region = mem_find_host(table, host);
+
+	return region->iova + ((const uint8_t *)host - region->host);
+}
+
+/* ---- Vectors ---- */
+
+/* No segment is empty, and none crosses from one region into another. */
+struct io_vec {
+	struct iovec *iov;
+	uint32_t count;
+	uint32_t bytes;		     /* in all segments */
+	const struct mem_table *mem; /* NULL for memory that no drive can reach */
+};
+
+static inline struct io_vec io_vec_over(struct iovec *segment, void *buffer, uint32_t bytes)
+{
+	*segment = (struct iovec){ buffer, bytes };
+	return (struct io_vec){ .iov = segment, .count = 1, .bytes = bytes };
+}
+
+/* Both stop at the vector's end, and return the bytes copied. */
+size_t io_vec_read(const struct io_vec *vec, size_t offset, void *to, size_t bytes);
+size_t io_vec_write(const struct io_vec *vec, size_t offset, const void *from, size_t bytes);
+
+/* Keeps the first `bytes`, shortening the last remaining segment in place. */
+void io_vec_truncate(struct io_vec *vec, uint32_t bytes);
+
+/* Walks a vector once, front to back. The caller keeps within the vector's length. */
+struct io_cursor {
+	const struct iovec *segment;
+	size_t offset;
+};
+
+/* The next contiguous piece, of 1 to `most` bytes. */
+static inline struct iovec io_cursor_next(struct io_cursor *cursor, size_t most)
+{
+	struct iovec piece = { (uint8_t *)cursor->segment->iov_base + cursor->offset,
+			       MIN(most, cursor->segment->iov_len - cursor->offset) };
+
+	cursor->offset += piece.iov_len;
+	if (cursor->offset == cursor->segment->iov_len)
+		*cursor = (struct io_cursor){ cursor->segment + 1, 0 };
+	return piece;
+}
+
+void io_cursor_skip(struct io_cursor *cursor, size_t bytes);
+void io_cursor_read(struct io_cursor *cursor, void *to, size_t bytes);
+void io_cursor_write(struct io_cursor *cursor, const void *from, size_t bytes);

@@ -1,0 +1,194 @@
+/*
+ * The threads.
+ *
+ * Reactors are pinned, do all I/O, and never wait for anything.
+ *
+ * Every other thread does control work in plain blocking style under one lock, the control lock,
+ * which guards every registry and object lifetime. A function marked "Control" needs the lock
+ * held. One marked "Control, waits" gives it up for a while, so whatever the caller has not
+ * unpublished or otherwise made its own may have changed or gone when it returns.
+ */
+#pragma once
+
+#include <sched.h>
+
+#include "vscsi/util.h"
+
+/* ---- Control ---- */
+
+void control_lock(void);
+void control_unlock(void);
+
+/* Control, waits: a little at first, and longer with each `*round`. */
+void control_pause(unsigned *round);
+
+/* Control, waits. There is no time-out: nothing is freed while a device may still use it. */
+#define control_wait_until(condition)                                                              \
+	for (unsigned round_ = 0; !(condition);)                                                   \
+	control_pause(&round_)
+
+/* Control. Runs `run` every `period_ms` under the control lock, on its own thread. NULL: no thread.
+ */
+struct routine *routine_start(const char *name, unsigned period_ms, void (*run)(void *), void *arg);
+void routine_stop(struct routine *routine); /* Control, waits. Not from `run` itself. */
+
+/* ---- Messages ---- */
+
+/* Embedded in the operation that it carries, so that sending cannot fail. */
+struct message {
+	struct message *next;
+	void (*run)(struct message *message);
+};
+
+struct mailbox {
+	struct message *_Atomic newest;
+};
+
+/*
+ * A strand runs its messages one at a time, in order, on a worker thread, without the control
+ * lock. They may block for as long as they like: workers are added as needed, so one strand never
+ * holds up another. A zeroed strand is ready for use.
+ */
+struct strand {
+	struct mailbox mailbox;
+	_Atomic unsigned pending;
+	struct message ready;
+};
+
+/* From any thread. Never blocks. */
+void strand_post(struct strand *strand, struct message *message, void (*run)(struct message *));
+
+/* An idle strand that nobody will post to again may be freed. */
+static inline bool strand_is_idle(struct strand *strand)
+{
+	return atomic_load(&strand->pending) == 0;
+}
+
+/* ---- Reactors ---- */
+
+#define MAX_REACTORS 256
+
+struct reactor_options {
+	unsigned count;
+	const unsigned *cpus; /* one for each reactor */
+	bool always_poll;
+};
+
+struct reactor_info {
+	unsigned cpu;
+	int numa_node; /* -1 if unknown */
+	int tid;
+	bool asleep;
+	uint64_t busy_ns;
+	uint64_t idle_ns; /* polling in vain or asleep */
+};
+
+/* Also starts the workers. Reactors are known by their index, from 0. */
+int reactors_start(const struct reactor_options *options, struct error *error);
+void reactors_stop(void);
+unsigned reactor_count(void);
+void reactor_describe(unsigned reactor, struct reactor_info *info);
+
+/* From any thread. Never blocks. Messages from one sender arrive in order. */
+void reactor_post(unsigned reactor, struct message *message, void (*run)(struct message *));
+
+/*
+ * From any thread but a reactor. Runs `run` between two passes and returns after it. This keeps
+ * the control lock, as a reactor always answers at once. When reactors_call() returns, no reactor
+ * is still inside code that it entered before the call.
+ */
+void reactor_call(unsigned reactor, void (*run)(void *), void *arg);
+void reactors_call(void (*run)(void *), void *arg); /* on each in turn; `run` may be NULL */
+
+/* ---- On a reactor ---- */
+
+struct reactor_local {
+	unsigned index;
+	uint64_t now_ns;
+};
+extern _Thread_local struct reactor_local reactor_local;
+
+static inline unsigned reactor_self(void)
+{
+	return reactor_local.index;
+}
+
+/* monotonic_ns() as of the start of this pass, or of the last refresh. */
+static inline uint64_t reactor_now_ns(void)
+{
+	return reactor_local.now_ns;
+}
+
+static inline void reactor_refresh_clock(void)
+{
+	reactor_local.now_ns = monotonic_ns();
+}
+
+/*
+ * A pass runs messages, due timers, sources, and then pollers.
+ *
+ * A source brings new work from outside. It is polled on every pass while it has had work lately.
+ * After that it is armed, and looked at only now and then. The reactor sleeps when all its sources
+ * are armed and no poller is awake.
+ */
+struct source;
+
+struct source_ops {
+	bool (*poll)(struct source *source);	 /* true if there was work */
+	bool (*has_work)(struct source *source); /* cheap, and changes nothing */
+	/* While armed, new work must be announced by a write to the source's eventfd. */
+	void (*set_armed)(struct source *source, bool armed);
+};
+
+struct source {
+	const struct source_ops *ops;
+	int eventfd; /* never read; -1 if there is none, and the source must be polled for ever */
+	/* private */
+	bool hot;
+	uint64_t last_work_ns;
+	TAILQ_ENTRY(source) link;
+};
+
+void source_add(struct source *source);
+void source_remove(struct source *source); /* not from a source's own callbacks */
+void source_heat(struct source *source);   /* counts as work; not from a source's own callbacks */
+
+/*
+ * A poller finishes work that was staged: it rings a doorbell, reaps completions, or publishes
+ * them. Once woken it runs in this pass (in the next, if it has already run in this one), and then
+ * in every pass until it returns POLL_DONE without having been woken again.
+ */
+enum poll_result {
+	POLL_DONE,     /* nothing is outstanding */
+	POLL_WAITING,  /* nothing happened, but something is outstanding */
+	POLL_PROGRESS, /* something happened, and more is outstanding */
+};
+
+struct poller {
+	enum poll_result (*poll)(struct poller *poller);
+	/* private; zero at first */
+	bool awake;
+	uint64_t last_pass;
+	TAILQ_ENTRY(poller) link;
+};
+
+void poller_enlist(struct poller *poller);
+
+static inline void poller_wake(struct poller *poller)
+{
+	if (!poller->awake)
+		poller_enlist(poller);
+}
+
+void poller_cancel(struct poller *poller); /* before it is freed; not from its own poll */
+
+struct timer {
+	void (*expire)(struct timer *timer);
+	/* private; zero at first */
+	bool running;
+	uint64_t due_ns;
+	TAILQ_ENTRY(timer) link;
+};
+
+void timer_start(struct timer *timer, uint64_t due_ns); /* restarts a running timer */
+void timer_stop(struct timer *timer);

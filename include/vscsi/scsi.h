@@ -1,0 +1,129 @@
+/* SCSI disks over block devices. Knows nothing of the transport. */
+#pragma once
+
+#include "vscsi/bdev.h"
+
+#define SCSI_MAX_TARGETS	256
+#define SCSI_MAX_LUNS		256 /* a target */
+#define SCSI_CDB_BYTES		16
+#define SCSI_SENSE_BYTES	32
+#define SCSI_MAX_TRANSFER_BYTES (32 * MiB)
+
+/* Where reservations are kept. The folder is made when it is first needed. */
+void scsi_set_state_dir(const char *path);
+
+/* ---- Ports: one initiator, and the disks that it sees. All Control. ---- */
+
+struct scsi_port;
+
+enum scsi_event {
+	SCSI_LUN_ADDED,
+	SCSI_LUN_REMOVED,
+	SCSI_LUN_RESIZED,
+};
+
+/* Control. Must not wait. */
+typedef void scsi_event_fn(void *arg, enum scsi_event event, unsigned target, unsigned lun);
+
+/* `name` is the initiator's lasting identity, which reservations refer to. */
+struct scsi_port *scsi_port_create(const char *name, scsi_event_fn *on_event, void *arg);
+void scsi_port_free(struct scsi_port *port); /* waits; removes the LUNs that are left */
+
+struct scsi_lun_config {
+	unsigned target;
+	unsigned lun;
+	struct bdev *bdev;
+	bool read_only;
+	const char *serial; /* NULL: from the device's UUID */
+	const char *wwn;    /* an NAA identifier in hex; NULL: from the device's UUID */
+};
+
+/* A device that is on several ports is one logical unit. Deleting it removes its LUNs. */
+int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config,
+		  struct error *error);
+
+#define SCSI_ALL_LUNS (-1)
+int scsi_port_remove(struct scsi_port *port, unsigned target, int lun,
+		     struct error *error); /* waits */
+
+/* In order of target and LUN; NULL starts and ends. */
+const struct scsi_lun_config *scsi_port_next(struct scsi_port *port,
+					     const struct scsi_lun_config *previous);
+
+/* Waits. The initiator is about to send commands, perhaps having migrated from another daemon. */
+void scsi_port_resume(struct scsi_port *port);
+
+/* The initiator may be about to migrate: log any state that will not follow it. */
+void scsi_port_migrating(struct scsi_port *port);
+
+/* Waits. The initiator has gone and none of its commands is left: an I_T nexus loss. */
+void scsi_port_disconnect(struct scsi_port *port);
+
+/* ---- Commands. On any reactor. ---- */
+
+enum scsi_direction {
+	SCSI_NO_DATA,
+	SCSI_FROM_DEVICE,
+	SCSI_TO_DEVICE,
+};
+
+/* What became of a command, as the transport sees it. */
+enum scsi_outcome {
+	SCSI_COMPLETED, /* see `status` */
+	SCSI_NO_TARGET,
+	SCSI_OVERRUN, /* the buffer is too short for the command, and nothing was moved */
+	SCSI_ABORTED,
+	SCSI_RESET,
+};
+
+struct scsi_task {
+	/* From the transport. The CDB is a private copy; the vectors may be truncated in place. */
+	uint8_t cdb[SCSI_CDB_BYTES];
+	uint64_t tag;
+	struct io_vec data;
+	struct io_vec pi; /* count 0 if the initiator sent or asked for none */
+	void (*done)(struct scsi_task *task);
+	uint8_t direction;
+
+	/* Results. */
+	uint8_t outcome;
+	uint8_t status;
+	uint8_t sense_bytes;
+	uint32_t residual_bytes; /* of `data` */
+
+	/* private, and not zeroed between commands */
+	struct bdev_io io;
+
+	uint8_t sense[SCSI_SENSE_BYTES];
+};
+
+/* True if the results are final. Otherwise `done` runs once, later, on this reactor. */
+bool scsi_execute(struct scsi_port *port, unsigned target, unsigned lun, struct scsi_task *task);
+
+/* ---- Task management ---- */
+
+enum scsi_tmf {
+	SCSI_ABORT_TASK,
+	SCSI_ABORT_TASK_SET,
+	SCSI_CLEAR_ACA,
+	SCSI_CLEAR_TASK_SET,
+	SCSI_I_T_NEXUS_RESET,
+	SCSI_LOGICAL_UNIT_RESET,
+	SCSI_QUERY_TASK,
+	SCSI_QUERY_TASK_SET,
+};
+
+enum scsi_tmf_result {
+	SCSI_TMF_COMPLETE,
+	SCSI_TMF_SUCCEEDED,
+	SCSI_TMF_REJECTED,
+	SCSI_TMF_NO_TARGET,
+	SCSI_TMF_INCORRECT_LUN,
+};
+
+/*
+ * Control, waits. When it returns, `done` has run for every command that it affects. The transport
+ * first hands over what the initiator has already posted, and keeps the port alive meanwhile.
+ */
+enum scsi_tmf_result scsi_manage(struct scsi_port *port, enum scsi_tmf function, unsigned target,
+				 unsigned lun, uint64_t tag);

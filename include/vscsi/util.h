@@ -1,0 +1,138 @@
+/* Small things that every library uses: macros, errors, the log, socket paths. */
+#pragma once
+
+#include <errno.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/param.h>
+#include <sys/queue.h>
+
+#define VSCSI_VERSION_MAJOR 0
+#define VSCSI_VERSION_MINOR 1
+#define VSCSI_VERSION_PATCH 0
+
+#define ARRAY_SIZE(array)		(sizeof(array) / sizeof((array)[0]))
+#define BIT(n)				(UINT64_C(1) << (n))
+#define container_of(ptr, type, member) ((type *)((char *)(ptr)-offsetof(type, member)))
+#define likely(x)			__builtin_expect(!!(x), 1)
+#define unlikely(x)			__builtin_expect(!!(x), 0)
+#define COLD				__attribute__((cold, noinline))
+#define PRINTF_LIKE(text, args)		__attribute__((format(printf, text, args)))
+
+#define KiB	  UINT64_C(1024)
+#define MiB	  (1024 * KiB)
+#define GiB	  (1024 * MiB)
+#define NS_PER_US UINT64_C(1000)
+#define NS_PER_MS UINT64_C(1000000)
+#define NS_PER_S  UINT64_C(1000000000)
+
+#define CACHE_LINE 64
+#define PAGE_BYTES 4096
+
+uint64_t monotonic_ns(void);
+
+/* For small control-plane objects: zeroed, aligned to a cache line, never NULL. Use free(). */
+void *xalloc(size_t bytes) __attribute__((malloc, returns_nonnull));
+char *xstrdup(const char *text) __attribute__((malloc, returns_nonnull));
+char *xasprintf(const char *format, ...) PRINTF_LIKE(1, 2) __attribute__((returns_nonnull));
+
+/* A statistic that one thread writes and any may read. */
+typedef _Atomic uint64_t counter_t;
+
+static inline uint64_t counter_read(const counter_t *counter)
+{
+	return atomic_load_explicit(counter, memory_order_relaxed);
+}
+
+static inline void counter_set(counter_t *counter, uint64_t value)
+{
+	atomic_store_explicit(counter, value, memory_order_relaxed);
+}
+
+static inline void counter_add(counter_t *counter, uint64_t amount)
+{
+	counter_set(counter, counter_read(counter) + amount);
+}
+
+/*
+ * Errors. A control call returns 0 or -errno (or a pointer or NULL), and on failure leaves in
+ * `struct error` a sentence for the user that names the cause and, where there is one, the cure.
+ */
+struct error {
+	char text[512];
+};
+
+void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
+#define fail(error, errnum, ...) (error_set(error, __VA_ARGS__), -(errnum))
+
+/* Names become paths, log text and keys: 1 to 127 printable bytes, no '/', not "." or "..". */
+#define NAME_BYTES 128
+int name_check(const char *kind, const char *name, struct error *error);
+
+/*
+ * The log: one line an event, with control characters escaped. It never blocks once started, and
+ * each call site is held to a rate, so any thread may log what a guest can provoke.
+ */
+enum log_level {
+	LOG_LEVEL_ERROR,
+	LOG_LEVEL_WARNING,
+	LOG_LEVEL_NOTICE,
+	LOG_LEVEL_INFO,
+	LOG_LEVEL_DEBUG,
+};
+
+struct log_site {
+	_Atomic uint64_t second;
+	_Atomic uint32_t lines; /* asked for in that second */
+};
+
+void log_start(void);
+void log_stop(void); /* returns when all lines are out */
+void log_set_level(enum log_level level);
+enum log_level log_get_level(void);
+
+/* A flag turns on one component's debug lines, whatever the level. "all" names them all. */
+enum log_flag {
+	LOG_BDEV,
+	LOG_NVME,
+	LOG_REACTOR,
+	LOG_RPC,
+	LOG_SCSI,
+	LOG_VHOST,
+	LOG_FLAG_COUNT,
+};
+
+int log_set_flag(const char *name, bool on, struct error *error);
+const char *log_flag_name(enum log_flag flag);
+bool log_flag_is_set(enum log_flag flag);
+
+void log_line(struct log_site *site, enum log_level level, const char *format, ...)
+	PRINTF_LIKE(3, 4) __attribute__((cold));
+
+#define LOG_IF(wanted, level, ...)                                                                 \
+	do {                                                                                       \
+		static struct log_site site_;                                                      \
+		if ((wanted) || log_get_level() >= (level))                                        \
+			log_line(&site_, level, __VA_ARGS__);                                      \
+	} while (0)
+#define log_error(...)	     LOG_IF(false, LOG_LEVEL_ERROR, __VA_ARGS__)
+#define log_warning(...)     LOG_IF(false, LOG_LEVEL_WARNING, __VA_ARGS__)
+#define log_notice(...)	     LOG_IF(false, LOG_LEVEL_NOTICE, __VA_ARGS__)
+#define log_info(...)	     LOG_IF(false, LOG_LEVEL_INFO, __VA_ARGS__)
+#define log_debug(flag, ...) LOG_IF(log_flag_is_set(flag), LOG_LEVEL_DEBUG, __VA_ARGS__)
+
+/*
+ * Takes the right to listen on a UNIX socket path, and removes a dead process's socket from it.
+ * Fails if a live process has it, or it is something else. Returns a claim or -errno.
+ */
+int socket_path_claim(const char *path, struct error *error);
+void socket_path_release(const char *path, int claim); /* also removes the socket */
+
+/* Replaces a file whole, and durably: a crash leaves the old content or the new. Blocks. */
+int file_replace(const char *path, const void *content, size_t bytes, struct error *error);
+
+/* Makes a folder and its missing parents, mode 0700. */
+int make_folders(const char *path, struct error *error);

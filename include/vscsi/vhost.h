@@ -1,0 +1,68 @@
+/* vhost-user controllers: sockets that one VM at a time connects to. Every call is Control. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "vscsi/scsi.h"
+
+struct vhost_options {
+	const char *socket_dir; /* absolute */
+	unsigned heap_mib;	/* for DPDK; 0 for the default */
+};
+
+/* After reactors_start(). DPDK's threads inherit the caller's CPU affinity and signal mask. */
+int vhost_init(const struct vhost_options *options, struct error *error);
+
+/* Waits. Finishes what guests have in flight, disconnects them, and deletes every controller. */
+void vhost_shutdown(void);
+
+struct vhost_ctrlr;
+
+/* `cpus` must all have reactors; NULL means all that do. There is no socket until vhost_start(). */
+struct vhost_ctrlr *vhost_scsi_create(const char *name, const cpu_set_t *cpus, struct error *error);
+struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, struct bdev *bdev,
+				     bool read_only, struct error *error);
+
+int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error);
+
+/* Waits. Fails while a VM is connected. A SCSI controller's disks are removed from it. */
+int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error);
+
+struct vhost_ctrlr *vhost_find(const char *name, struct error *error); /* `error` may be NULL */
+struct vhost_ctrlr *vhost_next(struct vhost_ctrlr *previous);	       /* NULL starts and ends */
+
+/* Add and remove disks through the port. NULL for a blk controller. */
+struct scsi_port *vhost_scsi_port(struct vhost_ctrlr *ctrlr);
+
+/* NULL for a SCSI controller, or once the device has been deleted. */
+struct bdev *vhost_blk_device(struct vhost_ctrlr *ctrlr, bool *read_only);
+
+/* Above `iops_threshold` on a queue, hold interrupts back for up to `delay_us`. Zero: never. */
+int vhost_set_coalescing(struct vhost_ctrlr *ctrlr, uint32_t delay_us, uint32_t iops_threshold,
+			 struct error *error);
+
+struct vhost_info {
+	const char *name;
+	const char *socket_path;
+	cpu_set_t cpus;
+	bool started;
+	uint32_t coalescing_delay_us;
+	uint32_t coalescing_iops;
+	bool connected;
+	unsigned session_id;  /* counts this controller's connections, from 0 */
+	unsigned queue_count; /* one more than the highest queue that the front end has named */
+};
+
+struct vhost_queue_info {
+	unsigned reactor;
+	unsigned size;
+	unsigned in_flight;
+	bool broken;
+	uint64_t requests;
+	uint64_t interrupts;
+};
+
+void vhost_describe(struct vhost_ctrlr *ctrlr, struct vhost_info *info);
+
+/* False if that queue is not running. */
+bool vhost_describe_queue(struct vhost_ctrlr *ctrlr, unsigned index, struct vhost_queue_info *info);

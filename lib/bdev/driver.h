@@ -1,0 +1,88 @@
+/* What the core offers to block-device drivers, and asks of them. */
+#pragma once
+
+#include "vscsi/bdev.h"
+
+STAILQ_HEAD(bdev_io_queue, bdev_io);
+
+struct bdev_driver {
+	const char *name;
+	const char *product;
+
+	/*
+	 * Starts a request that is in range and within the device's limits, at `io->device_lba`.
+	 * `io->status` is BDEV_OK on entry. `queue` is what open_queue() gave for this reactor.
+	 * Only stage the request and wake a poller, so that a batch costs one doorbell or syscall.
+	 *
+	 * Answer an op that the device lacks with BDEV_UNSUPPORTED, at once or later. For
+	 * WRITE_ZEROES the core then writes the zeroes, and for QUERY_EXTENT it answers
+	 * "allocated".
+	 */
+	enum bdev_result (*submit)(void *queue, struct bdev_io *io);
+
+	/*
+	 * The driver stores protection tuples. Each READ and WRITE then brings them in one segment,
+	 * in the device's own form, `pi.ref_tag` included, and ready for DMA if the limits ask for
+	 * it. The core checks them. Unmapped and zeroed blocks must read with valid tuples or all
+	 * ones.
+	 */
+	bool stores_pi;
+
+	/* Control. Optional: without them the queue is the bdev. close_queue() is on the reactor.
+	 */
+	void *(*open_queue)(struct bdev *bdev, unsigned reactor, struct error *error);
+	void (*close_queue)(void *queue);
+
+	/* Control. For a stacked device: its `index`th base, or NULL after the last. */
+	struct bdev *(*base)(struct bdev *bdev, unsigned index);
+
+	/* Control; may wait. Frees the device, which is idle, flushed and has no queues. */
+	void (*destroy)(struct bdev *bdev);
+};
+
+/*
+ * Control. Names the device, checks that name, UUID and geometry are acceptable, and publishes it.
+ * On failure the driver still owns it, and destroy() does not run.
+ */
+int bdev_register(struct bdev *bdev, const char *name, struct error *error);
+
+/* Control. Tells the holder too. Fails if the device would shrink. */
+int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);
+
+/* Gives a stacked device its base's geometry and promises, but no identity, size or limits. */
+void bdev_inherit(struct bdev *bdev, const struct bdev *base);
+
+/* A UUID that depends only on `parent` (which may be NULL) and the text. Stored: never change it.
+ */
+void bdev_derive_uuid(uuid_t uuid, const uuid_t parent, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* What bdev_set_instance() was given: the same after a restart, and unique among live daemons. */
+const char *bdev_instance(void);
+
+/* Ends a request for which submit() returned BDEV_QUEUED. Never from within submit(). */
+void bdev_complete(struct bdev_io *io, enum bdev_status status);
+
+/* For submit(): `return bdev_done(io, status);` */
+static inline enum bdev_result bdev_done(struct bdev_io *io, enum bdev_status status)
+{
+	io->status = status;
+	return BDEV_DONE;
+}
+
+/*
+ * Passes a request on to a base device, for good. Never returns BDEV_BUSY. Outside submit(),
+ * call bdev_complete() if it returns BDEV_DONE. Stacked devices answer COPY with BDEV_UNSUPPORTED
+ * unless they are a plain offset, since a copy's source bypasses them.
+ */
+enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64_t lba);
+
+/* For a COPY: the device at the bottom of any splits, and the LBA there. */
+struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba);
+
+/* The request's scratch space as a `type`, from submit() until completion or forwarding. */
+#define bdev_io_scratch(io, type)                                                                  \
+	({                                                                                         \
+		_Static_assert(sizeof(type) <= sizeof((io)->scratch), "too big for scratch");      \
+		(type *)(io)->scratch;                                                             \
+	})
+#define bdev_io_of_scratch(pointer) container_of(pointer, struct bdev_io, scratch)

@@ -1,0 +1,263 @@
+/* A reactor's pass over its messages, timers, sources and pollers, and its sleep. */
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "loop.h"
+
+/* Far above the gaps in a busy guest's I/O, so such a guest never has to kick. */
+#define COOL_AFTER_NS	    (2 * NS_PER_MS)
+#define COLD_LOOKS_PER_PASS 4
+#define WAKE_EVENTS	    32
+
+_Thread_local struct reactor_local reactor_local;
+static _Thread_local struct reactor *self;
+
+/* ---- Sources ---- */
+
+static void leave_cold_list(struct source *source)
+{
+	if (self->next_cold == source)
+		self->next_cold = TAILQ_NEXT(source, link);
+	TAILQ_REMOVE(&self->cold_sources, source, link);
+}
+
+static void join_hot_list(struct source *source)
+{
+	source->hot = true;
+	source->ops->set_armed(source, false);
+	TAILQ_INSERT_TAIL(&self->hot_sources, source, link);
+}
+
+void source_add(struct source *source)
+{
+	/* Edge-triggered, so that nobody has to read the eventfd. */
+	struct epoll_event event = { .events = EPOLLIN | EPOLLET, .data.ptr = source };
+
+	if (source->eventfd >= 0 &&
+	    epoll_ctl(self->epoll_fd, EPOLL_CTL_ADD, source->eventfd, &event)) {
+		log_warning(
+			"reactor on core %u cannot wait for kicks (%m), so it will keep polling",
+			self->cpu);
+		source->eventfd = -1;
+	}
+	source->last_work_ns = reactor_now_ns();
+	join_hot_list(source);
+}
+
+void source_remove(struct source *source)
+{
+	if (source->eventfd >= 0)
+		epoll_ctl(self->epoll_fd, EPOLL_CTL_DEL, source->eventfd, NULL);
+	if (source->hot)
+		TAILQ_REMOVE(&self->hot_sources, source, link);
+	else
+		leave_cold_list(source);
+}
+
+void source_heat(struct source *source)
+{
+	source->last_work_ns = reactor_now_ns();
+	if (!source->hot) {
+		leave_cold_list(source);
+		join_hot_list(source);
+	}
+}
+
+static void cool(struct source *source)
+{
+	TAILQ_REMOVE(&self->hot_sources, source, link);
+	TAILQ_INSERT_TAIL(&self->cold_sources, source, link);
+	source->hot = false;
+	if (self->always_poll)
+		return;
+	source->ops->set_armed(source, true);
+	/* Work that came just before the arming was not announced. */
+	if (source->ops->has_work(source))
+		source_heat(source);
+}
+
+static bool poll_hot_sources(void)
+{
+	bool worked = false;
+
+	for (struct source *source = TAILQ_FIRST(&self->hot_sources), *next; source;
+	     source = next) {
+		next = TAILQ_NEXT(source, link);
+		if (source->ops->poll(source)) {
+			source->last_work_ns = reactor_now_ns();
+			worked = true;
+		} else if (unlikely(reactor_now_ns() - source->last_work_ns > COOL_AFTER_NS) &&
+			   source->eventfd >= 0) {
+			cool(source);
+		}
+	}
+	return worked;
+}
+
+/* A busy reactor makes no syscall to learn of kicks: looking at a few rings costs less. */
+static void look_at_cold_sources(void)
+{
+	if (!self->next_cold)
+		self->next_cold = TAILQ_FIRST(&self->cold_sources);
+	for (unsigned i = 0; i < COLD_LOOKS_PER_PASS && self->next_cold; i++) {
+		struct source *source = self->next_cold;
+
+		self->next_cold = TAILQ_NEXT(source, link);
+		if (source->ops->has_work(source))
+			source_heat(source);
+	}
+}
+
+/* ---- Pollers ---- */
+
+static struct poller_list *list_of(const struct poller *poller)
+{
+	return &self->pollers[(self->pass + (poller->last_pass == self->pass)) % 2];
+}
+
+void poller_enlist(struct poller *poller)
+{
+	/* Passes count up in step on no two reactors, and a poller may have moved here. */
+	if (poller->last_pass > self->pass)
+		poller->last_pass = 0;
+	poller->awake = true;
+	TAILQ_INSERT_TAIL(list_of(poller), poller, link);
+}
+
+void poller_cancel(struct poller *poller)
+{
+	if (poller->awake)
+		TAILQ_REMOVE(list_of(poller), poller, link);
+	poller->awake = false;
+}
+
+static bool run_pollers(void)
+{
+	struct poller_list *due = &self->pollers[self->pass % 2];
+	struct poller *poller;
+	bool worked = false;
+
+	while ((poller = TAILQ_FIRST(due))) {
+		enum poll_result result;
+
+		TAILQ_REMOVE(due, poller, link);
+		poller->awake = false;
+		poller->last_pass = self->pass;
+		result = poller->poll(poller);
+		if (result != POLL_DONE)
+			poller_wake(poller);
+		worked |= result != POLL_WAITING;
+	}
+	self->pass++;
+	return worked;
+}
+
+/* ---- Timers ---- */
+
+void timer_start(struct timer *timer, uint64_t due_ns)
+{
+	struct timer *earlier;
+
+	timer_stop(timer);
+	timer->running = true;
+	/* Never due in this pass, so a timer that restarts itself cannot hold the reactor. */
+	timer->due_ns = MAX(due_ns, reactor_now_ns() + 1);
+	/* From the back, as a new timer is mostly the latest. */
+	TAILQ_FOREACH_REVERSE(earlier, &self->timers, timer_list, link) {
+		if (earlier->due_ns <= timer->due_ns) {
+			TAILQ_INSERT_AFTER(&self->timers, earlier, timer, link);
+			return;
+		}
+	}
+	TAILQ_INSERT_HEAD(&self->timers, timer, link);
+}
+
+void timer_stop(struct timer *timer)
+{
+	if (timer->running)
+		TAILQ_REMOVE(&self->timers, timer, link);
+	timer->running = false;
+}
+
+static bool run_timers(void)
+{
+	uint64_t now_ns = reactor_now_ns();
+	struct timer *timer;
+	bool worked = false;
+
+	while ((timer = TAILQ_FIRST(&self->timers)) && timer->due_ns <= now_ns) {
+		timer_stop(timer);
+		timer->expire(timer);
+		worked = true;
+	}
+	return worked;
+}
+
+/* ---- The loop ---- */
+
+/* How long the reactor may sleep: -1 for ever, 0 not at all. */
+static int allowed_sleep_ms(void)
+{
+	struct timer *timer = TAILQ_FIRST(&self->timers);
+
+	if (self->always_poll || !TAILQ_EMPTY(&self->hot_sources) ||
+	    !TAILQ_EMPTY(&self->pollers[self->pass % 2]))
+		return 0;
+	if (!timer)
+		return -1;
+	return timer->due_ns > reactor_now_ns()
+		       ? MIN((timer->due_ns - reactor_now_ns()) / NS_PER_MS, INT32_MAX)
+		       : 0;
+}
+
+static void sleep_until_woken(int timeout_ms)
+{
+	struct epoll_event events[WAKE_EVENTS];
+	int count = 0;
+
+	/* Pairs with reactor_post(): it sees the flag, or we see its message. */
+	atomic_store(&self->asleep, true);
+	if (mailbox_is_empty(&self->mailbox))
+		count = epoll_wait(self->epoll_fd, events, WAKE_EVENTS, timeout_ms);
+	atomic_store(&self->asleep, false);
+
+	reactor_refresh_clock();
+	for (int i = 0; i < count; i++) {
+		struct source *source = events[i].data.ptr;
+
+		if (source && source->ops->has_work(source))
+			source_heat(source);
+	}
+}
+
+static bool run_pass(void)
+{
+	bool worked = !mailbox_is_empty(&self->mailbox) && mailbox_run_all(&self->mailbox);
+
+	worked |= run_timers();
+	look_at_cold_sources();
+	worked |= poll_hot_sources();
+	worked |= run_pollers();
+	return worked;
+}
+
+void *reactor_loop(void *reactor)
+{
+	self = reactor;
+	self->tid = gettid();
+	reactor_local.index = self->index;
+	reactor_refresh_clock();
+
+	while (!self->stopping) {
+		uint64_t start_ns = reactor_now_ns();
+		bool worked = run_pass();
+		int sleep_ms;
+
+		reactor_refresh_clock();
+		if (worked)
+			counter_add(&self->busy_ns, reactor_now_ns() - start_ns);
+		else if ((sleep_ms = allowed_sleep_ms()))
+			sleep_until_woken(sleep_ms);
+	}
+	return NULL;
+}

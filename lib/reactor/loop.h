@@ -1,0 +1,42 @@
+/* One reactor, shared between its loop and the code that starts and addresses it. */
+#pragma once
+
+#include <pthread.h>
+
+#include "mailbox.h"
+
+TAILQ_HEAD(source_list, source);
+TAILQ_HEAD(poller_list, poller);
+TAILQ_HEAD(timer_list, timer);
+
+struct reactor {
+	/* Constant while it runs. */
+	unsigned index;
+	unsigned cpu;
+	int numa_node;
+	int tid;
+	int epoll_fd;
+	int wake_fd;
+	bool always_poll;
+	pthread_t thread;
+	uint64_t started_ns;
+
+	/* Shared with senders. */
+	alignas(CACHE_LINE) struct mailbox mailbox;
+	_Atomic bool asleep;
+
+	/* Its own. */
+	alignas(CACHE_LINE) struct source_list hot_sources;
+	struct source_list cold_sources;
+	struct source *next_cold;      /* where the slow look at cold sources goes on */
+	struct poller_list pollers[2]; /* due in even and in odd passes */
+	struct timer_list timers;      /* soonest first */
+	uint64_t pass;
+	bool stopping;
+	counter_t busy_ns;
+};
+
+void *reactor_loop(void *reactor);
+
+/* Makes sure that a worker thread is waiting for strands. */
+int workers_start(struct error *error);

@@ -1,0 +1,173 @@
+/* The set of reactors: starting, stopping and addressing them. */
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "loop.h"
+
+static struct reactor *reactors;
+static unsigned count;
+
+unsigned reactor_count(void)
+{
+	return count;
+}
+
+void reactor_post(unsigned reactor, struct message *message, void (*run)(struct message *))
+{
+	struct reactor *to = &reactors[reactor];
+
+	message->run = run;
+	mailbox_put(&to->mailbox, message);
+	if (atomic_load(&to->asleep))
+		eventfd_write(to->wake_fd, 1);
+}
+
+struct call {
+	struct message message;
+	void (*run)(void *);
+	void *arg;
+	sem_t finished;
+};
+
+static void run_call(struct message *message)
+{
+	struct call *call = container_of(message, struct call, message);
+
+	if (call->run)
+		call->run(call->arg);
+	sem_post(&call->finished);
+}
+
+void reactor_call(unsigned reactor, void (*run)(void *), void *arg)
+{
+	struct call call = { .run = run, .arg = arg };
+
+	sem_init(&call.finished, 0, 0);
+	reactor_post(reactor, &call.message, run_call);
+	while (sem_wait(&call.finished))
+		;
+	sem_destroy(&call.finished);
+}
+
+void reactors_call(void (*run)(void *), void *arg)
+{
+	for (unsigned i = 0; i < count; i++)
+		reactor_call(i, run, arg);
+}
+
+void reactor_describe(unsigned reactor, struct reactor_info *info)
+{
+	struct reactor *of = &reactors[reactor];
+	uint64_t busy_ns = counter_read(&of->busy_ns);
+
+	*info = (struct reactor_info){
+		.cpu = of->cpu,
+		.numa_node = of->numa_node,
+		.tid = of->tid,
+		.asleep = atomic_load(&of->asleep),
+		.busy_ns = busy_ns,
+		.idle_ns = monotonic_ns() - of->started_ns - busy_ns,
+	};
+}
+
+static void learn_numa_node(void *reactor)
+{
+	unsigned node;
+
+	((struct reactor *)reactor)->numa_node = getcpu(NULL, &node) ? -1 : (int)node;
+}
+
+static int spawn_pinned(struct reactor *reactor)
+{
+	pthread_attr_t attributes;
+	cpu_set_t cpus;
+	char name[16];
+	int rc;
+
+	CPU_ZERO(&cpus);
+	CPU_SET(reactor->cpu, &cpus);
+	pthread_attr_init(&attributes);
+	pthread_attr_setaffinity_np(&attributes, sizeof(cpus), &cpus);
+	rc = pthread_create(&reactor->thread, &attributes, reactor_loop, reactor);
+	pthread_attr_destroy(&attributes);
+	if (rc == 0) {
+		snprintf(name, sizeof(name), "reactor_%u", reactor->cpu % CPU_SETSIZE);
+		pthread_setname_np(reactor->thread, name);
+	}
+	return rc;
+}
+
+static int start(struct reactor *reactor, struct error *error)
+{
+	struct epoll_event wake = { .events = EPOLLIN | EPOLLET };
+	int rc;
+
+	TAILQ_INIT(&reactor->hot_sources);
+	TAILQ_INIT(&reactor->cold_sources);
+	TAILQ_INIT(&reactor->pollers[0]);
+	TAILQ_INIT(&reactor->pollers[1]);
+	TAILQ_INIT(&reactor->timers);
+	reactor->pass = 1;
+	reactor->started_ns = monotonic_ns();
+	reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+	reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	rc = epoll_ctl(reactor->epoll_fd, EPOLL_CTL_ADD, reactor->wake_fd, &wake)
+		     ? errno
+		     : spawn_pinned(reactor);
+	if (rc) {
+		close(reactor->epoll_fd);
+		close(reactor->wake_fd);
+		return fail(error, rc, "Cannot start a reactor on core %u: %s.", reactor->cpu,
+			    strerror(rc));
+	}
+	reactor_call(reactor->index, learn_numa_node, reactor);
+	return 0;
+}
+
+int reactors_start(const struct reactor_options *options, struct error *error)
+{
+	int rc;
+
+	if (options->count == 0 || options->count > MAX_REACTORS)
+		return fail(error, EINVAL, "There must be 1 to %d reactors, not %u.", MAX_REACTORS,
+			    options->count);
+	rc = workers_start(error);
+	if (rc)
+		return rc;
+
+	reactors = xalloc(options->count * sizeof(*reactors));
+	for (count = 0; count < options->count; count++) {
+		reactors[count].index = count;
+		reactors[count].cpu = options->cpus[count];
+		reactors[count].always_poll = options->always_poll;
+		rc = start(&reactors[count], error);
+		if (rc) {
+			reactors_stop();
+			return rc;
+		}
+	}
+	return 0;
+}
+
+static void leave_loop(void *reactor)
+{
+	((struct reactor *)reactor)->stopping = true;
+}
+
+void reactors_stop(void)
+{
+	for (unsigned i = 0; i < count; i++) {
+		reactor_call(i, leave_loop, &reactors[i]);
+		pthread_join(reactors[i].thread, NULL);
+		close(reactors[i].epoll_fd);
+		close(reactors[i].wake_fd);
+	}
+	free(reactors);
+	reactors = NULL;
+	count = 0;
+}

@@ -1,0 +1,115 @@
+/* The threads that run strands. One always waits, so a reactor never has to start one. */
+#include <semaphore.h>
+#include <string.h>
+#include <time.h>
+
+#include "loop.h"
+
+#define RETIRE_AFTER_S 2
+#define STACK_BYTES    (512 * KiB)
+
+static struct mailbox ready; /* of strands that have work and no worker */
+static sem_t ready_count;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* among workers only */
+static struct message *taken;				 /* from `ready`, oldest first */
+static unsigned waiting;
+
+void strand_post(struct strand *strand, struct message *message, void (*run)(struct message *))
+{
+	/* Counted first: once the message is in, it may run and its strand be freed. */
+	bool was_idle = atomic_fetch_add(&strand->pending, 1) == 0;
+
+	message->run = run;
+	mailbox_put(&strand->mailbox, message);
+	if (was_idle) {
+		mailbox_put(&ready, &strand->ready);
+		sem_post(&ready_count);
+	}
+}
+
+static void run_until_idle(struct strand *strand)
+{
+	unsigned ran;
+
+	do {
+		ran = mailbox_run_all(&strand->mailbox);
+		if (!ran)
+			sched_yield(); /* a sender is between counting and putting */
+	} while (atomic_fetch_sub(&strand->pending, ran) != ran);
+}
+
+static void *work(void *unused);
+
+/* With `lock` held. */
+static int spawn(void)
+{
+	pthread_attr_t attributes;
+	pthread_t thread;
+	int rc;
+
+	pthread_attr_init(&attributes);
+	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+	pthread_attr_setstacksize(&attributes, STACK_BYTES);
+	rc = pthread_create(&thread, &attributes, work, NULL);
+	pthread_attr_destroy(&attributes);
+	waiting += rc == 0;
+	return rc;
+}
+
+static struct strand *take_ready(void)
+{
+	struct message *first;
+
+	pthread_mutex_lock(&lock);
+	first = taken ? taken : mailbox_take_all(&ready);
+	taken = first->next;
+	if (--waiting == 0 && spawn())
+		log_warning("cannot start another worker thread, so slow calls may wait for each "
+			    "other");
+	pthread_mutex_unlock(&lock);
+	return container_of(first, struct strand, ready);
+}
+
+static bool retire_if_spare(void)
+{
+	bool spare;
+
+	pthread_mutex_lock(&lock);
+	spare = waiting > 1;
+	waiting -= spare;
+	pthread_mutex_unlock(&lock);
+	return spare;
+}
+
+static void *work(void *unused)
+{
+	pthread_setname_np(pthread_self(), "worker");
+	for (;;) {
+		struct timespec deadline = { .tv_sec = time(NULL) + RETIRE_AFTER_S };
+
+		if (sem_timedwait(&ready_count, &deadline) == 0) {
+			run_until_idle(take_ready());
+			pthread_mutex_lock(&lock);
+			waiting++;
+			pthread_mutex_unlock(&lock);
+		} else if (retire_if_spare()) {
+			return NULL;
+		}
+	}
+}
+
+int workers_start(struct error *error)
+{
+	static bool started;
+	int rc;
+
+	if (started)
+		return 0;
+	sem_init(&ready_count, 0, 0);
+	pthread_mutex_lock(&lock);
+	rc = spawn();
+	pthread_mutex_unlock(&lock);
+	started = rc == 0;
+	return rc ? fail(error, rc, "Cannot start a worker thread: %s.", strerror(rc)) : 0;
+}
