@@ -29,6 +29,23 @@ void mem_bulk_discard(void *memory,
 int dma_map(void *address, size_t bytes, uint64_t *iova, struct error *error);
 void dma_unmap(uint64_t iova, size_t bytes);
 
+/* The one address space that all drives share: a VFIO container, or a test's model of one. */
+struct iommu {
+	int (*map)(void *address, uint64_t iova, size_t bytes); /* 0 or -errno */
+	void (*unmap)(uint64_t iova, size_t bytes);		/* as it was mapped */
+	unsigned range_count;
+	struct iova_range {
+		uint64_t first, last;
+	} ranges[32]; /* the usable addresses, ascending */
+};
+
+/*
+ * For the drives' driver, which makes one of these calls at a time. dma_use_iommu() is repeated
+ * whenever the ranges change. It gives a new IOMMU every mapping so far, and blocks meanwhile.
+ */
+int dma_use_iommu(const struct iommu *iommu, struct error *error);
+void dma_forget_iommu(void); /* it is about to go, and will drop its mappings itself */
+
 /* ---- Memory that another process shares with us ---- */
 
 /*
