@@ -1,0 +1,44 @@
+#!/bin/sh
+# Installs whichever Debian packages are missing for a purpose: build, demo or test.
+set -eu
+cd "$(dirname "$0")/.."
+
+build=$(./configure --list-packages)
+demo="$build busybox-static cpio debian-archive-keyring fio kmod qemu-system-x86"
+test="$demo clang clang-format clang-tidy libclang-rt-14-dev shellcheck python3-venv
+	e2fsprogs libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi"
+
+case ${1-} in
+build) wanted=$build ;;
+demo) wanted=$demo ;;
+test) wanted=$test ;;
+*) echo "Usage: $0 build|demo|test" >&2 && exit 2 ;;
+esac
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then
+		"$@"
+	elif command -v sudo >/dev/null; then
+		sudo "$@"
+	else
+		echo "$0: there is no sudo here. As root, run: $*" >&2
+		exit 1
+	fi
+}
+
+set --
+for package in $wanted; do
+	status=$(dpkg-query --show --showformat '${db:Status-Status}\n' "$package" 2>&1 || true)
+	echo "$status" | grep -qx installed || set -- "$@" "$package"
+done
+
+# The guests' kernel comes from apt's Debian source, so apt needs its lists in any case.
+if [ $# -gt 0 ] || [ -z "$(apt-get indextargets 'Origin: Debian')" ]; then
+	as_root apt-get update --quiet ||
+		echo "$0: some of apt's sources failed; going on with the others" >&2
+fi
+if [ $# -gt 0 ]; then
+	echo "Installing $*"
+	as_root env DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes \
+		--no-install-recommends -o DPkg::Lock::Timeout=300 "$@"
+fi
