@@ -1,0 +1,98 @@
+/* The engine on io_uring. */
+#include <liburing.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "file.h"
+
+struct uring_ring {
+	struct file_ring common;
+	struct io_uring uring;
+};
+
+static struct io_uring *uring_of(struct file_ring *ring)
+{
+	return &container_of(ring, struct uring_ring, common)->uring;
+}
+
+static struct file_ring *open_ring(struct error *error)
+{
+	struct uring_ring *ring = xalloc(sizeof(*ring));
+	int rc = io_uring_queue_init(FILE_RING_SLOTS, &ring->uring, 0);
+	unsigned most_workers[2] = { FILE_RING_SLOTS, 0 };
+
+	if (rc) {
+		error_set(error,
+			  "Cannot set up io_uring: %s. Allow it (see the sysctl "
+			  "kernel.io_uring_disabled and any seccomp filter), or use an aio disk.",
+			  strerror(-rc));
+		free(ring);
+		return NULL;
+	}
+	/* Or one hung disk could occupy all the kernel's workers. */
+	io_uring_register_iowq_max_workers(&ring->uring, most_workers);
+	return &ring->common;
+}
+
+static void stage(struct file_ring *ring, struct file_request *request)
+{
+	const struct bdev_io *io = bdev_io_of_scratch(request);
+	struct io_uring_sqe *entry = io_uring_get_sqe(uring_of(ring));
+	const struct iovec *iov = io->data.iov;
+	bool read = io->op == BDEV_READ;
+
+	if (io->data.count == 1)
+		io_uring_prep_rw(read ? IORING_OP_READ : IORING_OP_WRITE, entry, request->fd,
+				 iov->iov_base, iov->iov_len, request->offset);
+	else
+		io_uring_prep_rw(read ? IORING_OP_READV : IORING_OP_WRITEV, entry, request->fd, iov,
+				 io->data.count, request->offset);
+	entry->rw_flags = request->rw_flags;
+	entry->flags = request->rw_flags & RWF_NOWAIT ? 0 : IOSQE_ASYNC;
+	io_uring_sqe_set_data(entry, request);
+}
+
+/* What the kernel does not take stays in the ring for the next pass. */
+static void submit(struct file_ring *ring)
+{
+	if (io_uring_sq_ready(uring_of(ring)))
+		io_uring_submit(uring_of(ring));
+}
+
+static bool reap(struct file_ring *ring)
+{
+	struct io_uring *uring = uring_of(ring);
+	unsigned ready = io_uring_cq_ready(uring);
+
+	for (unsigned i = 0; i < ready; i++) {
+		struct io_uring_cqe entry = uring->cq.cqes[*uring->cq.khead & uring->cq.ring_mask];
+
+		io_uring_cq_advance(uring, 1);
+		file_request_ended(io_uring_cqe_get_data(&entry), entry.res);
+	}
+	return ready;
+}
+
+static void stage_on_reactor(struct message *message)
+{
+	struct file_request *request = container_of(message, struct file_request, message);
+
+	stage(request->ring, request);
+}
+
+/* The kernel has workers of its own to do the waiting, but only the reactor may use the ring. */
+static void start_patiently(struct file_ring *ring, struct file_request *request)
+{
+	reactor_post(ring->reactor, &request->message, stage_on_reactor);
+}
+
+static struct file_ring *rings[MAX_REACTORS];
+
+const struct file_engine file_uring_engine = {
+	.open = open_ring,
+	.stage = stage,
+	.submit = submit,
+	.reap = reap,
+	.start_patiently = start_patiently,
+	.rings = rings,
+};
