@@ -1,0 +1,158 @@
+#include "options.h"
+
+#include <ctype.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cpus.h"
+
+#define EXIT_USAGE   2
+#define MAX_HEAP_MIB (1024 * 1024)
+
+static const char usage[] =
+	"Usage: vscsid [OPTION]...\n"
+	"Serve disks to virtual machines over vhost-user. Configure it with rpc.py.\n"
+	"\n"
+	"  -m, --cpumask CORES      run a reactor on each of these cores, given as 0xd or\n"
+	"                           [0,2-3] (default: the first that it may use)\n"
+	"      --always-poll        never let an idle reactor sleep\n"
+	"  -S, --socket-dir DIR     where controllers' sockets go (default: this folder)\n"
+	"  -r, --rpc-socket PATH    the RPC socket (default: $XDG_RUNTIME_DIR/vscsid/rpc.sock,\n"
+	"                           or else /tmp/vscsid-UID/rpc.sock)\n"
+	"  -c, --json, --config FILE\n"
+	"                           load this configuration at start\n"
+	"      --keep-config FILE   save the configuration here after every change, and start\n"
+	"                           from it, instead of from -c, once it exists\n"
+	"      --check-config FILE  check a configuration's syntax and parameters, and exit\n"
+	"      --state-dir DIR      where reservations are kept (default: $STATE_DIRECTORY,\n"
+	"                           $XDG_STATE_HOME/vscsid or ~/.local/state/vscsid)\n"
+	"  -f, --pid-file FILE      write the process ID here\n"
+	"  -s, --mem-size MIB       the size of DPDK's heap, which holds no disk data\n"
+	"      --huge-dir DIR       take RAM disks' memory from this hugetlbfs mount\n"
+	"      --no-huge            use no reserved hugepages (the default)\n"
+	"  -L, --logflag FLAG       log the debug lines of bdev, nvme, reactor, rpc, scsi,\n"
+	"                           vhost or all\n"
+	"  -h, --help               show this, and exit\n"
+	"  -v, --version            show the version, and exit\n"
+	"\n"
+	"Example: vscsid -m '[2-3]' -S /run/vms --keep-config /var/lib/vscsid/config.json\n";
+
+enum {
+	ALWAYS_POLL = 256,
+	CHECK_CONFIG,
+	HUGE_DIR,
+	KEEP_CONFIG,
+	NO_HUGE,
+	STATE_DIR,
+};
+
+static const struct option long_options[] = {
+	{ "always-poll", no_argument, NULL, ALWAYS_POLL },
+	{ "check-config", required_argument, NULL, CHECK_CONFIG },
+	{ "config", required_argument, NULL, 'c' },
+	{ "cpumask", required_argument, NULL, 'm' },
+	{ "help", no_argument, NULL, 'h' },
+	{ "huge-dir", required_argument, NULL, HUGE_DIR },
+	{ "json", required_argument, NULL, 'c' },
+	{ "keep-config", required_argument, NULL, KEEP_CONFIG },
+	{ "logflag", required_argument, NULL, 'L' },
+	{ "mem-size", required_argument, NULL, 's' },
+	{ "no-huge", no_argument, NULL, NO_HUGE },
+	{ "pid-file", required_argument, NULL, 'f' },
+	{ "rpc-socket", required_argument, NULL, 'r' },
+	{ "socket-dir", required_argument, NULL, 'S' },
+	{ "state-dir", required_argument, NULL, STATE_DIR },
+	{ "version", no_argument, NULL, 'v' },
+	{ 0 },
+};
+
+static int parse_heap_size(const char *text, unsigned *mib, struct error *error)
+{
+	char *unit;
+	uint64_t size = strtoull(text, &unit, 10);
+	bool in_gib = !strcasecmp(unit, "G") || !strcasecmp(unit, "GB");
+	bool in_mib = !*unit || !strcasecmp(unit, "M") || !strcasecmp(unit, "MB");
+
+	if (!isdigit((unsigned char)*text) || !(in_gib || in_mib) ||
+	    size > MAX_HEAP_MIB / (in_gib ? 1024 : 1))
+		return fail(error, EINVAL, "-s takes a size such as 256, 256M or 1G, not '%s'.",
+			    text);
+	*mib = in_gib ? size * 1024 : size;
+	return 0;
+}
+
+static int set_path(const char **path, struct error *error)
+{
+	if (!*optarg)
+		return fail(error, EINVAL, "A path may not be empty.");
+	if (*path)
+		return fail(error, EINVAL, "'%s' and '%s' are given for one option. Keep one.",
+			    *path, optarg);
+	*path = optarg;
+	return 0;
+}
+
+static int apply(int option, struct options *options, struct error *error)
+{
+	switch (option) {
+	case 'm':
+		return cpus_parse(optarg, &options->cpus, error);
+	case 's':
+		return parse_heap_size(optarg, &options->heap_mib, error);
+	case 'L':
+		return log_set_flag(optarg, true, error);
+	case 'S':
+		return set_path(&options->socket_dir, error);
+	case 'r':
+		return set_path(&options->rpc_socket, error);
+	case 'c':
+		return set_path(&options->config, error);
+	case 'f':
+		return set_path(&options->pid_file, error);
+	case KEEP_CONFIG:
+		return set_path(&options->kept_config, error);
+	case CHECK_CONFIG:
+		return set_path(&options->config_to_check, error);
+	case STATE_DIR:
+		return set_path(&options->state_dir, error);
+	case HUGE_DIR:
+		return set_path(&options->huge_dir, error);
+	case NO_HUGE:
+		options->no_huge = true;
+		return 0;
+	case ALWAYS_POLL:
+		options->always_poll = true;
+		return 0;
+	case 'h':
+		fputs(usage, stdout);
+		exit(EXIT_SUCCESS);
+	case 'v':
+		puts(VERSION_TEXT);
+		exit(EXIT_SUCCESS);
+	default: /* getopt has named it */
+		return fail(error, EINVAL, "--help lists the options.");
+	}
+}
+
+void options_parse(int argc, char **argv, struct options *options)
+{
+	struct error error;
+	int option, rc = 0;
+
+	*options = (struct options){ 0 };
+	while (!rc &&
+	       (option = getopt_long(argc, argv, "c:f:hL:m:r:s:S:v", long_options, NULL)) >= 0)
+		rc = apply(option, options, &error);
+	if (!rc && optind < argc)
+		rc = fail(&error, EINVAL, "'%s' is not an option. Give a configuration with -c.",
+			  argv[optind]);
+	if (!rc && options->no_huge && options->huge_dir)
+		rc = fail(&error, EINVAL, "--no-huge and --huge-dir contradict each other.");
+	if (rc) {
+		fprintf(stderr, "vscsid: %s\n", error.text);
+		exit(EXIT_USAGE);
+	}
+	optind = 1; /* DPDK uses getopt too */
+}

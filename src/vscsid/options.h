@@ -1,0 +1,29 @@
+/* The command line. */
+#pragma once
+
+#include <sched.h>
+
+#include "vscsi/util.h"
+
+#define STRINGIFY(x)	    #x
+#define VERSION_OF(a, b, c) "vscsid v" STRINGIFY(a) "." STRINGIFY(b) "." STRINGIFY(c)
+#define VERSION_TEXT	    VERSION_OF(VSCSI_VERSION_MAJOR, VSCSI_VERSION_MINOR, VSCSI_VERSION_PATCH)
+
+/* What was not given is empty, NULL or zero. */
+struct options {
+	cpu_set_t cpus;
+	const char *socket_dir;
+	const char *rpc_socket;
+	const char *config;
+	const char *kept_config;
+	const char *config_to_check;
+	const char *pid_file;
+	const char *state_dir;
+	const char *huge_dir;
+	unsigned heap_mib;
+	bool no_huge;
+	bool always_poll;
+};
+
+/* Exits after --help, --version or a mistake. Sets the log flags. */
+void options_parse(int argc, char **argv, struct options *options);

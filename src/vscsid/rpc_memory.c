@@ -1,0 +1,81 @@
+/* RAM and null disks. */
+#include <stdio.h>
+
+#include "devices.h"
+
+static struct bdev_memory_config read_config(json_object *params)
+{
+	struct bdev_memory_config config = {
+		.name = rpc_string(params, "name"),
+		.nblocks = rpc_number(params, "num_blocks"),
+		.block_size = rpc_number(params, "block_size"),
+		.physical_block_size = rpc_number(params, "physical_block_size"),
+		.pi_type = rpc_number(params, "dif_type"),
+	};
+
+	rpc_uuid(params, "uuid", config.uuid);
+	return config;
+}
+
+static int malloc_create(struct rpc_call *call)
+{
+	static unsigned next_number;
+	struct bdev_memory_config config = read_config(call->params);
+	unsigned number = next_number;
+	char generated[NAME_BYTES];
+	int rc;
+
+	if (!config.pi_type != !rpc_number(call->params, "md_size"))
+		return fail(&call->error, EINVAL,
+			    "Protection information needs both md_size 8 and dif_type 1 or 3. Give "
+			    "both, or neither.");
+	while (!config.name) {
+		snprintf(generated, sizeof(generated), "Malloc%u", number++);
+		if (!bdev_find(generated, NULL))
+			config.name = generated;
+	}
+	rc = device_created(bdev_malloc_create(&config, &call->error), call);
+	if (rc == 0)
+		next_number = number;
+	return rc;
+}
+
+static int malloc_delete(struct rpc_call *call)
+{
+	return device_delete(call, "malloc");
+}
+
+static int null_create(struct rpc_call *call)
+{
+	struct bdev_memory_config config = read_config(call->params);
+
+	return device_created(bdev_null_create(&config, &call->error), call);
+}
+
+static int null_resize(struct rpc_call *call)
+{
+	struct bdev *bdev = device_named(call, "name", "null");
+	uint64_t bytes = rpc_number(call->params, "new_size") * MiB;
+
+	return bdev ? bdev_null_resize(bdev, bytes / bdev->block_size, &call->error) : -ENODEV;
+}
+
+static int null_delete(struct rpc_call *call)
+{
+	return device_delete(call, "null");
+}
+
+static void refresh_size(struct bdev *bdev, json_object *params)
+{
+	rpc_add_number(params, "num_blocks", bdev->nblocks);
+}
+
+static struct device_kind null_kind = { .driver = "null", .refresh = refresh_size };
+DEVICE_KIND_REGISTER(null_kind)
+
+static const struct rpc_handler handlers[] = {
+	{ "bdev_malloc_create", malloc_create }, { "bdev_malloc_delete", malloc_delete },
+	{ "bdev_null_create", null_create },	 { "bdev_null_resize", null_resize },
+	{ "bdev_null_delete", null_delete },
+};
+RPC_REGISTER(handlers)

@@ -1,0 +1,139 @@
+/* Rate limits of single devices, and of named groups. A group lasts while it has a member. */
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "qos.h"
+
+struct qos_group {
+	char name[NAME_BYTES]; /* first, so that a name serves as a key */
+	struct bdev_budget *budget;
+	unsigned members;
+};
+
+static void *groups; /* a tsearch() tree */
+
+static const struct {
+	const char *param;
+	uint64_t unit;
+} rates[BDEV_RATE_COUNT] = {
+	[BDEV_RATE_IOS] = { "rw_ios_per_sec", 1 },
+	[BDEV_RATE_BYTES] = { "rw_mbytes_per_sec", MiB },
+	[BDEV_RATE_READ_BYTES] = { "r_mbytes_per_sec", MiB },
+	[BDEV_RATE_WRITE_BYTES] = { "w_mbytes_per_sec", MiB },
+};
+
+static int compare_names(const void *a, const void *b)
+{
+	return strcmp(a, b);
+}
+
+static struct qos_group *find_or_create_group(const char *name)
+{
+	struct qos_group **found = tfind(name, &groups, compare_names), *group;
+
+	if (found)
+		return *found;
+	group = xalloc(sizeof(*group));
+	memcpy(group->name, name, strlen(name));
+	group->budget = bdev_budget_create();
+	tsearch(group, &groups, compare_names);
+	return group;
+}
+
+/* `group` may be NULL. */
+static void move_to_group(struct bdev *bdev, struct qos_group *group)
+{
+	struct device_record *record = device_record(bdev);
+	struct qos_group *old = record->qos_group;
+
+	if (group == old)
+		return;
+	record->qos_group = group;
+	bdev_set_group_budget(bdev, group ? group->budget : NULL);
+	if (group)
+		group->members++;
+	if (old && --old->members == 0) {
+		tdelete(old, &groups, compare_names);
+		bdev_budget_free(old->budget);
+		free(old);
+	}
+}
+
+void qos_leave_group(struct bdev *bdev)
+{
+	move_to_group(bdev, NULL);
+}
+
+static void add_rates(json_object *to, const struct bdev_budget *budget)
+{
+	for (unsigned rate = 0; rate < BDEV_RATE_COUNT; rate++)
+		rpc_add_number(to, rates[rate].param,
+			       bdev_budget_get(budget, rate) / rates[rate].unit);
+}
+
+void qos_describe(struct bdev *bdev, json_object *listing)
+{
+	const struct qos_group *group = device_record(bdev)->qos_group;
+
+	add_rates(rpc_add_object(listing, "assigned_rate_limits"), bdev_own_budget(bdev));
+	if (group) {
+		json_object *entry = rpc_add_object(listing, "qos_group");
+
+		rpc_add_string(entry, "name", group->name);
+		add_rates(entry, group->budget);
+	}
+}
+
+static json_object *save_budget(struct bdev *bdev, const struct bdev_budget *budget,
+				json_object *calls)
+{
+	json_object *params = rpc_add_call(calls, "bdev_set_qos_limit");
+
+	rpc_add_string(params, "name", bdev->name);
+	add_rates(params, budget);
+	return params;
+}
+
+void qos_save(struct bdev *bdev, json_object *calls)
+{
+	const struct qos_group *group = device_record(bdev)->qos_group;
+	const struct bdev_budget *own = bdev_own_budget(bdev);
+	bool limited = false;
+
+	for (unsigned rate = 0; rate < BDEV_RATE_COUNT; rate++)
+		limited |= bdev_budget_get(own, rate) != 0;
+	if (limited)
+		save_budget(bdev, own, calls);
+	if (group)
+		rpc_add_string(save_budget(bdev, group->budget, calls), "group", group->name);
+}
+
+static int set_qos_limit(struct rpc_call *call)
+{
+	struct bdev *bdev = device_named(call, "name", NULL);
+	const char *group = rpc_string(call->params, "group");
+	struct bdev_budget *budget;
+
+	if (!bdev)
+		return -ENODEV;
+	if (json_object_object_length(call->params) == 1)
+		return fail(&call->error, EINVAL,
+			    "No limit is given. Give one such as rw_ios_per_sec, or a group.");
+	if (group && *group && name_check("group", group, &call->error))
+		return -EINVAL;
+	if (group)
+		move_to_group(bdev, *group ? find_or_create_group(group) : NULL);
+	budget = group && *group ? bdev_group_budget(bdev) : bdev_own_budget(bdev);
+	for (unsigned rate = 0; rate < BDEV_RATE_COUNT; rate++)
+		if (rpc_member(call->params, rates[rate].param))
+			bdev_budget_set(budget, rate,
+					rpc_number(call->params, rates[rate].param) *
+						rates[rate].unit);
+	return 0;
+}
+
+static const struct rpc_handler handlers[] = {
+	{ "bdev_set_qos_limit", set_qos_limit },
+};
+RPC_REGISTER(handlers)

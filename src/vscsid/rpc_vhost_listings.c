@@ -1,0 +1,206 @@
+/* Listings of controllers, their targets, and the reactors that serve their queues. */
+#include <unistd.h>
+
+#include "cpus.h"
+#include "vscsi/rpc.h"
+#include "vscsi/vhost.h"
+
+static void describe_queue(unsigned index, const struct vhost_queue_info *queue, json_object *entry)
+{
+	struct reactor_info reactor;
+
+	reactor_describe(queue->reactor, &reactor);
+	rpc_add_number(entry, "queue", index);
+	rpc_add_number(entry, "lcore", reactor.cpu);
+	rpc_add_number(entry, "size", queue->size);
+	rpc_add_number(entry, "in_flight", queue->in_flight);
+	rpc_add_bool(entry, "broken", queue->broken);
+	rpc_add_number(entry, "requests", queue->requests);
+	rpc_add_number(entry, "interrupts", queue->interrupts);
+}
+
+static void describe_session(struct vhost_ctrlr *ctrlr, const struct vhost_info *info,
+			     json_object *session)
+{
+	json_object *queues = json_object_new_array();
+	struct vhost_queue_info queue;
+	unsigned in_flight = 0;
+
+	for (unsigned i = 0; i < info->queue_count; i++) {
+		if (vhost_describe_queue(ctrlr, i, &queue)) {
+			describe_queue(i, &queue, rpc_add_object(queues, NULL));
+			in_flight += queue.in_flight;
+		}
+	}
+	rpc_add_number(session, "vid", info->session_id);
+	rpc_add_number(session, "id", info->session_id);
+	rpc_add_format(session, "name", "%ss%u", info->name, info->session_id);
+	rpc_add_bool(session, "started", rpc_length(queues));
+	rpc_add_number(session, "max_queues", info->queue_count);
+	rpc_add_number(session, "inflight_task_cnt", in_flight);
+	rpc_add(session, "queues", queues);
+}
+
+/* The first LUN of the target after that of `lun`; NULL starts and ends. */
+static const struct scsi_lun_config *next_target(struct scsi_port *port,
+						 const struct scsi_lun_config *lun)
+{
+	const struct scsi_lun_config *next = lun;
+
+	do
+		next = port ? scsi_port_next(port, next) : NULL;
+	while (lun && next && next->target == lun->target);
+	return next;
+}
+
+static void describe_lun(const struct scsi_lun_config *lun, json_object *entry)
+{
+	rpc_add_number(entry, "id", lun->lun);
+	rpc_add_string(entry, "bdev_name", lun->bdev->name);
+	if (lun->read_only)
+		rpc_add_bool(entry, "readonly", true);
+	if (lun->serial)
+		rpc_add_string(entry, "serial", lun->serial);
+	if (lun->wwn)
+		rpc_add_string(entry, "wwn", lun->wwn);
+}
+
+static void describe_targets(struct scsi_port *port, unsigned id, json_object *targets)
+{
+	for (const struct scsi_lun_config *first = NULL; (first = next_target(port, first));) {
+		json_object *entry = rpc_add_object(targets, NULL), *luns;
+
+		rpc_add_number(entry, "scsi_dev_num", first->target);
+		rpc_add_number(entry, "id", id++);
+		rpc_add_format(entry, "target_name", "Target %u", first->target);
+		luns = rpc_add_array(entry, "luns");
+		for (const struct scsi_lun_config *lun = first; lun && lun->target == first->target;
+		     lun = scsi_port_next(port, lun))
+			describe_lun(lun, rpc_add_object(luns, NULL));
+	}
+}
+
+static void describe_blk(struct vhost_ctrlr *ctrlr, json_object *block)
+{
+	bool read_only = false;
+	struct bdev *bdev = vhost_blk_device(ctrlr, &read_only);
+
+	rpc_add_bool(block, "readonly", read_only);
+	rpc_add_string(block, "bdev", bdev ? bdev->name : NULL);
+	rpc_add_string(block, "transport", "vhost_user_blk");
+}
+
+static void describe_controller(struct vhost_ctrlr *ctrlr, unsigned first_id, json_object *entry)
+{
+	json_object *sessions, *specific;
+	struct vhost_info info;
+
+	vhost_describe(ctrlr, &info);
+	rpc_add_string(entry, "ctrlr", info.name);
+	rpc_add_string(entry, "cpumask", cpus_format(&info.cpus).text);
+	rpc_add_number(entry, "delay_base_us", info.coalescing_delay_us);
+	rpc_add_number(entry, "iops_threshold", info.coalescing_iops);
+	rpc_add_string(entry, "socket", info.socket_path);
+	sessions = rpc_add_array(entry, "sessions");
+	if (info.connected)
+		describe_session(ctrlr, &info, rpc_add_object(sessions, NULL));
+	specific = rpc_add_object(entry, "backend_specific");
+	if (vhost_scsi_port(ctrlr))
+		describe_targets(vhost_scsi_port(ctrlr), first_id, rpc_add_array(specific, "scsi"));
+	else
+		describe_blk(ctrlr, rpc_add_object(specific, "block"));
+}
+
+/* A target's "id" is its place among the targets of all controllers. */
+static int get_controllers(struct rpc_call *call)
+{
+	const char *name = rpc_string(call->params, "name");
+	struct vhost_ctrlr *wanted = name ? vhost_find(name, &call->error) : NULL;
+	unsigned id = 0;
+
+	if (name && !wanted)
+		return -ENODEV;
+	call->result = json_object_new_array();
+	for (struct vhost_ctrlr *ctrlr = NULL; (ctrlr = vhost_next(ctrlr));) {
+		const struct scsi_lun_config *first = NULL;
+
+		if (!wanted || ctrlr == wanted)
+			describe_controller(ctrlr, id, rpc_add_object(call->result, NULL));
+		if (ctrlr == wanted)
+			break;
+		while ((first = next_target(vhost_scsi_port(ctrlr), first)))
+			id++;
+	}
+	return 0;
+}
+
+static int get_scsi_devices(struct rpc_call *call)
+{
+	call->result = json_object_new_array();
+	for (struct vhost_ctrlr *ctrlr = NULL; (ctrlr = vhost_next(ctrlr));) {
+		const struct scsi_lun_config *first = NULL;
+
+		while ((first = next_target(vhost_scsi_port(ctrlr), first))) {
+			json_object *entry = rpc_add_object(call->result, NULL);
+
+			rpc_add_number(entry, "id", rpc_length(call->result) - 1);
+			rpc_add_format(entry, "device_name", "Target %u", first->target);
+		}
+	}
+	return 0;
+}
+
+static void describe_reactor(unsigned reactor, json_object *entry)
+{
+	struct reactor_info info;
+
+	reactor_describe(reactor, &info);
+	rpc_add_number(entry, "lcore", info.cpu);
+	rpc_add_number(entry, "numa_id", info.numa_node);
+	rpc_add_number(entry, "tid", info.tid);
+	rpc_add_number(entry, "busy", info.busy_ns);
+	rpc_add_number(entry, "idle", info.idle_ns);
+	rpc_add_bool(entry, "in_interrupt", info.asleep);
+	rpc_add_array(entry, "lw_threads");
+	rpc_add_array(entry, "queues");
+}
+
+static void add_queues_to_reactors(struct vhost_ctrlr *ctrlr, json_object *reactors)
+{
+	struct vhost_queue_info queue;
+	struct vhost_info info;
+
+	vhost_describe(ctrlr, &info);
+	for (unsigned i = 0; i < info.queue_count; i++) {
+		json_object *reactor, *entry;
+
+		if (!vhost_describe_queue(ctrlr, i, &queue))
+			continue;
+		reactor = json_object_array_get_idx(reactors, queue.reactor);
+		entry = rpc_add_object(rpc_member(reactor, "queues"), NULL);
+		rpc_add_string(entry, "ctrlr", info.name);
+		describe_queue(i, &queue, entry);
+	}
+}
+
+static int get_reactors(struct rpc_call *call)
+{
+	json_object *reactors;
+
+	call->result = json_object_new_object();
+	rpc_add_number(call->result, "tick_rate", NS_PER_S);
+	rpc_add_number(call->result, "pid", getpid());
+	reactors = rpc_add_array(call->result, "reactors");
+	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
+		describe_reactor(reactor, rpc_add_object(reactors, NULL));
+	for (struct vhost_ctrlr *ctrlr = NULL; (ctrlr = vhost_next(ctrlr));)
+		add_queues_to_reactors(ctrlr, reactors);
+	return 0;
+}
+
+static const struct rpc_handler handlers[] = {
+	{ "vhost_get_controllers", get_controllers },
+	{ "scsi_get_devices", get_scsi_devices },
+	{ "framework_get_reactors", get_reactors },
+};
+RPC_REGISTER(handlers)
