@@ -46,6 +46,9 @@ struct bdev_driver {
  */
 int bdev_register(struct bdev *bdev, const char *name, struct error *error);
 
+/* The part of those checks that a driver may want made before it allocates by size. */
+int bdev_check_geometry(const struct bdev *bdev, struct error *error);
+
 /* Control. Tells the holder too. Fails if the device would shrink. */
 int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);
 

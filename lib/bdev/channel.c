@@ -1,0 +1,283 @@
+/* A request's way to the driver and back. */
+#include <semaphore.h>
+
+#include "core.h"
+
+#define WRITING_OPS (BIT(BDEV_WRITE) | BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES) | BIT(BDEV_COPY))
+
+/* ---- Completion ---- */
+
+static inline void count_request(struct bdev_chan *chan, const struct bdev_io *io)
+{
+	counter_add(&chan->counters[io->op].requests, 1);
+	counter_add(&chan->counters[io->op].blocks, io->nblocks);
+}
+
+static inline void account(const struct bdev_io *io)
+{
+	struct op_counters *counters = &io->origin->counters[io->op];
+	uint64_t took_ns = reactor_now_ns() - io->start_ns;
+
+	if (unlikely(io->status != BDEV_OK)) {
+		counter_add(&io->origin->errors, io->status != BDEV_UNSUPPORTED);
+		return;
+	}
+	count_request(io->origin, io);
+	counter_add(&counters->total_ns, took_ns);
+	if (unlikely(took_ns < counter_read(&counters->min_ns)))
+		counter_set(&counters->min_ns, took_ns);
+	if (unlikely(took_ns > counter_read(&counters->max_ns)))
+		counter_set(&counters->max_ns, took_ns);
+}
+
+/* Does what the driver said it cannot, where the core can. */
+static COLD enum bdev_result make_up_for_driver(struct bdev_io *io)
+{
+	struct bdev_chan *chan = io->chan;
+
+	if (io->op == BDEV_QUERY_EXTENT) {
+		io->extent.nblocks = io->nblocks;
+		io->extent.allocated = true;
+		return bdev_done(io, BDEV_OK);
+	}
+	/* A fragment hands the answer to its parent, which comes here in turn. */
+	if (io->op == BDEV_WRITE_ZEROES && chan->cutter.fragments &&
+	    !bdev_io_is_fragment(chan, io)) {
+		io->status = BDEV_OK;
+		bdev_cut(chan, io, true);
+		return BDEV_QUEUED;
+	}
+	return BDEV_DONE;
+}
+
+void bdev_complete(struct bdev_io *io, enum bdev_status status)
+{
+	io->status = status;
+	if (unlikely(status == BDEV_UNSUPPORTED) && make_up_for_driver(io) == BDEV_QUEUED)
+		return;
+	if (likely(io->origin))
+		account(io);
+	io->done(io);
+}
+
+/* ---- Submission ---- */
+
+static inline enum bdev_result offer(struct bdev_chan *chan, struct bdev_io *io)
+{
+	enum bdev_result result = chan->submit(chan->queue, io);
+
+	if (result == BDEV_DONE && unlikely(io->status == BDEV_UNSUPPORTED))
+		return make_up_for_driver(io);
+	return result;
+}
+
+static enum poll_result retry_backlog(struct poller *poller)
+{
+	struct bdev_chan *chan = container_of(poller, struct bdev_chan, retry);
+	enum poll_result progress = POLL_WAITING;
+	struct bdev_io *io;
+
+	while ((io = STAILQ_FIRST(&chan->backlog))) {
+		enum bdev_result result;
+
+		STAILQ_REMOVE_HEAD(&chan->backlog, link);
+		result = offer(chan, io);
+		if (result == BDEV_BUSY) {
+			STAILQ_INSERT_HEAD(&chan->backlog, io, link);
+			return progress;
+		}
+		if (result == BDEV_DONE)
+			bdev_complete(io, io->status);
+		progress = POLL_PROGRESS;
+	}
+	return POLL_DONE;
+}
+
+inline enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io)
+{
+	if (likely(STAILQ_EMPTY(&chan->backlog))) {
+		enum bdev_result result = offer(chan, io);
+
+		if (likely(result != BDEV_BUSY))
+			return result;
+	}
+	STAILQ_INSERT_TAIL(&chan->backlog, io, link);
+	poller_wake(&chan->retry);
+	return BDEV_QUEUED;
+}
+
+inline enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io)
+{
+	if (chan->shaped && unlikely(!bdev_io_fits(chan, io))) {
+		bdev_cut(chan, io, false);
+		return BDEV_QUEUED;
+	}
+	return bdev_issue(chan, io);
+}
+
+static inline enum bdev_result enter(struct bdev_chan *chan, struct bdev_io *io, uint64_t lba)
+{
+	io->chan = chan;
+	io->device_lba = lba;
+	return unlikely(chan->throttled) ? bdev_throttle(chan, io) : bdev_admit(chan, io);
+}
+
+enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64_t lba)
+{
+	count_request(base, io);
+	return enter(base, io, lba);
+}
+
+static inline bool in_range(uint64_t device_blocks, uint64_t lba, uint32_t nblocks)
+{
+	return lba < device_blocks && (uint64_t)nblocks - 1 < device_blocks - lba;
+}
+
+static COLD enum bdev_status check_copy_source(const struct bdev_chan *chan,
+					       const struct bdev_io *io)
+{
+	const struct bdev_chan *source = bdev_channel(io->source.bdev, reactor_self());
+
+	if (!in_range(source->nblocks, io->source.lba, io->nblocks))
+		return BDEV_OUT_OF_RANGE;
+	/* An offload would slip past the source's budgets. */
+	for (struct bdev *on = io->source.bdev; on; on = bdev_split_base(on, NULL))
+		if (bdev_channel(on, reactor_self())->throttled)
+			return BDEV_UNSUPPORTED;
+	return BDEV_OK;
+}
+
+static inline enum bdev_status check(const struct bdev_chan *chan, struct bdev_io *io)
+{
+	if (unlikely(io->op == BDEV_FLUSH)) {
+		io->lba = io->nblocks = 0;
+		return BDEV_OK;
+	}
+	if (unlikely(!in_range(chan->nblocks, io->lba, io->nblocks)))
+		return BDEV_OUT_OF_RANGE;
+	if (unlikely(chan->refused_ops & BIT(io->op)))
+		return BDEV_READ_ONLY;
+	return unlikely(io->op == BDEV_COPY) ? check_copy_source(chan, io) : BDEV_OK;
+}
+
+enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
+{
+	io->origin = chan;
+	io->start_ns = reactor_now_ns();
+	io->status = check(chan, io);
+	if (likely(io->status == BDEV_OK) && enter(chan, io, io->lba) == BDEV_QUEUED)
+		return BDEV_QUEUED;
+	account(io);
+	return BDEV_DONE;
+}
+
+/* ---- From a thread that may wait ---- */
+
+struct waited_io {
+	struct bdev_io io;
+	struct bdev *bdev;
+	struct message message;
+	sem_t finished;
+};
+
+static void wake_waiter(struct bdev_io *io)
+{
+	sem_post(&container_of(io, struct waited_io, io)->finished);
+}
+
+static void submit_for_waiter(struct message *message)
+{
+	struct waited_io *waited = container_of(message, struct waited_io, message);
+
+	if (bdev_submit(bdev_channel(waited->bdev, reactor_self()), &waited->io) == BDEV_DONE)
+		wake_waiter(&waited->io);
+}
+
+enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io)
+{
+	struct waited_io waited = { .io = *io, .bdev = bdev };
+
+	waited.io.done = wake_waiter;
+	sem_init(&waited.finished, 0, 0);
+	reactor_post(0, &waited.message, submit_for_waiter);
+	while (sem_wait(&waited.finished))
+		;
+	sem_destroy(&waited.finished);
+	*io = waited.io;
+	return io->status;
+}
+
+/* ---- Opening and closing ---- */
+
+struct bdev_chan *bdev_channel(struct bdev *bdev, unsigned reactor)
+{
+	return &bdev->core->chans[reactor];
+}
+
+/* Returns whether there is any limit. */
+static bool spell_out_limits(struct bdev_limits *limits)
+{
+	uint32_t *maxima[] = { &limits->max_blocks, &limits->max_unmap_blocks,
+			       &limits->max_zero_blocks, &limits->max_segments };
+	bool any = limits->boundary_blocks || limits->address_align > 1 ||
+		   limits->length_align > 1 || limits->whole_pages || limits->dma;
+
+	for (unsigned i = 0; i < ARRAY_SIZE(maxima); i++) {
+		any |= *maxima[i] != 0;
+		*maxima[i] = *maxima[i] ?: UINT32_MAX;
+	}
+	limits->address_align = limits->address_align ?: 1;
+	limits->length_align = limits->length_align ?: 1;
+	return any;
+}
+
+static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error)
+{
+	const struct bdev_driver *driver = bdev->driver;
+	struct bdev_chan *chan = bdev_channel(bdev, reactor);
+
+	chan->bdev = bdev;
+	chan->submit = driver->submit;
+	chan->nblocks = bdev->nblocks;
+	chan->refused_ops = bdev->read_only ? WRITING_OPS : 0;
+	chan->limits = bdev->limits;
+	chan->shaped = spell_out_limits(&chan->limits) || (bdev->pi_type && driver->stores_pi);
+	chan->retry.poll = retry_backlog;
+	STAILQ_INIT(&chan->backlog);
+	bdev_counters_reset(chan, ~0U);
+	chan->queue = driver->open_queue ? driver->open_queue(bdev, reactor, error) : bdev;
+	return chan->queue ? 0 : -ENODEV;
+}
+
+static void close_channel(void *bdev)
+{
+	struct bdev_chan *chan = bdev_channel(bdev, reactor_self());
+
+	poller_cancel(&chan->retry);
+	poller_cancel(&chan->cutter.poller);
+	if (chan->queue && chan->bdev->driver->close_queue)
+		chan->bdev->driver->close_queue(chan->queue);
+}
+
+int bdev_channels_open(struct bdev *bdev, struct error *error)
+{
+	int rc = 0;
+
+	for (unsigned reactor = 0; reactor < reactor_count() && rc == 0; reactor++)
+		rc = open_channel(bdev, reactor, error);
+	if (rc == 0)
+		rc = bdev_cutters_open(bdev, error);
+	if (rc) {
+		reactors_call(close_channel, bdev);
+		return rc;
+	}
+	bdev_throttle_open(bdev);
+	return 0;
+}
+
+void bdev_channels_close(struct bdev *bdev)
+{
+	reactors_call(close_channel, bdev);
+	bdev_throttle_close(bdev);
+	bdev_cutters_close(bdev);
+}

@@ -1,0 +1,108 @@
+/* What the files of the block-device core share. Drivers do not include this. */
+#pragma once
+
+#include "driver.h"
+
+struct op_counters {
+	counter_t requests;
+	counter_t blocks;
+	counter_t total_ns;
+	counter_t min_ns; /* UINT64_MAX until there is one */
+	counter_t max_ns;
+};
+
+enum budget_slot {
+	BUDGET_OWN,
+	BUDGET_GROUP,
+	BUDGET_SLOTS,
+};
+
+/* One reactor's share in holding a device to its budgets. */
+struct throttle {
+	struct bdev_budget *budgets[BUDGET_SLOTS];	/* NULL where nothing is limited */
+	uint64_t credit[BUDGET_SLOTS][BDEV_RATE_COUNT]; /* drawn and not yet spent */
+	struct bdev_io_queue held; /* the first has paid, and waits for the timer */
+	struct timer timer;
+};
+
+#define FRAGMENTS     256
+#define LARGE_BUFFERS 16
+
+/* Each device has its own pools, so one that hangs starves no other and stacks cannot deadlock. */
+struct cutter {
+	struct bdev_io_queue parents; /* that have more to start */
+	struct poller poller;
+	struct fragment *fragments;
+	unsigned fragments_touched;
+	SLIST_HEAD(, fragment) free_fragments;
+	uint8_t *small_buffers; /* one for each fragment */
+	uint8_t *large_buffers;
+	uint32_t free_large_buffers; /* a bit for each */
+	const struct mem_table *mem;
+};
+
+struct bdev_chan {
+	/* What every request reads. */
+	alignas(CACHE_LINE) enum bdev_result (*submit)(void *queue, struct bdev_io *io);
+	void *queue;
+	uint64_t nblocks;
+	uint8_t refused_ops; /* a bit for each */
+	bool throttled;
+	bool shaped;		      /* some requests may not fit */
+	struct bdev_io_queue backlog; /* what the driver was too busy for */
+	struct op_counters counters[BDEV_OP_COUNT];
+
+	struct bdev *bdev;
+	struct bdev_limits limits; /* with every "no limit" spelled as a number */
+	counter_t errors;
+	counter_t bounced_bytes;
+	struct poller retry;
+	struct cutter cutter;
+	struct throttle throttle;
+};
+
+struct budget_user {
+	struct bdev *bdev;
+	struct bdev_budget *budget;
+	LIST_ENTRY(budget_user) link;
+};
+
+struct bdev_core {
+	TAILQ_ENTRY(bdev_core) link;
+	struct bdev *bdev;
+	bool deleting;
+	struct budget_user budgets[BUDGET_SLOTS];
+	struct cutter_memory *cutter_memory;
+	struct bdev_chan chans[]; /* one for each reactor */
+};
+
+/* channel.c. A request passes the throttle, is admitted, is cut if it must be, and is issued. */
+int bdev_channels_open(struct bdev *bdev, struct error *error);
+void bdev_channels_close(struct bdev *bdev);
+enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
+enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
+
+/* fragment.c */
+int bdev_cutters_open(struct bdev *bdev, struct error *error);
+void bdev_cutters_close(struct bdev *bdev);
+bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io);
+bool bdev_io_is_fragment(const struct bdev_chan *chan, const struct bdev_io *io);
+void bdev_cut(struct bdev_chan *chan, struct bdev_io *io, bool write_out_zeroes);
+
+/* throttle.c */
+void bdev_throttle_open(struct bdev *bdev);
+void bdev_throttle_close(struct bdev *bdev);
+enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io);
+
+/* stats.c */
+void bdev_counters_reset(struct bdev_chan *chan, unsigned parts);
+
+/* protection.c. These work on `io->pi.tuples`, which must be one segment. */
+void bdev_pi_generate(const struct bdev *bdev, struct bdev_io *io);
+enum bdev_status bdev_pi_verify(const struct bdev *bdev, struct bdev_io *io);
+void bdev_pi_retag(const struct bdev *bdev, struct bdev_io *io, uint32_t ref_tag);
+
+static inline bool bdev_op_has_data(enum bdev_op op)
+{
+	return op <= BDEV_WRITE;
+}

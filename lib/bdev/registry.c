@@ -1,0 +1,299 @@
+/* Which devices exist, under what names, and who holds them. */
+#include <inttypes.h>
+#include <search.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+static TAILQ_HEAD(core_list, bdev_core) devices = TAILQ_HEAD_INITIALIZER(devices);
+static void *by_name, *by_uuid; /* trees of struct bdev */
+static unsigned deletions_under_way;
+static void (*on_deleted)(struct bdev *bdev);
+static char *instance_name;
+
+/* ---- Identity ---- */
+
+void bdev_set_instance(const char *instance)
+{
+	free(instance_name);
+	instance_name = xstrdup(instance);
+}
+
+const char *bdev_instance(void)
+{
+	return instance_name ?: "";
+}
+
+void bdev_derive_uuid(uuid_t uuid, const uuid_t parent, const char *format, ...)
+{
+	static const uuid_t vscsid_namespace = { 0x6b, 0x1f, 0x53, 0xc2, 0x0d, 0x7e, 0x4a, 0x91,
+						 0x9c, 0x35, 0xe8, 0x42, 0x77, 0xa0, 0xb6, 0x1d };
+	char text[2 * PATH_MAX];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(text, sizeof(text), format, args);
+	va_end(args);
+	uuid_generate_sha1(uuid, parent ? parent : vscsid_namespace, text, strlen(text));
+}
+
+/* ---- Finding ---- */
+
+static int compare_names(const void *a, const void *b)
+{
+	return strcmp(((const struct bdev *)a)->name, ((const struct bdev *)b)->name);
+}
+
+static int compare_uuids(const void *a, const void *b)
+{
+	return uuid_compare(((const struct bdev *)a)->uuid, ((const struct bdev *)b)->uuid);
+}
+
+struct bdev *bdev_find(const char *name, struct error *error)
+{
+	struct bdev key, **found = NULL;
+
+	if (snprintf(key.name, sizeof(key.name), "%s", name) < (int)sizeof(key.name))
+		found = tfind(&key, &by_name, compare_names);
+	if (!found && uuid_parse(name, key.uuid) == 0)
+		found = tfind(&key, &by_uuid, compare_uuids);
+	if (!found) {
+		error_set(error, "There is no block device named '%s'. bdev_get_bdevs lists them.",
+			  name);
+		return NULL;
+	}
+	return *found;
+}
+
+struct bdev *bdev_next(struct bdev *previous)
+{
+	struct bdev_core *next =
+		previous ? TAILQ_NEXT(previous->core, link) : TAILQ_FIRST(&devices);
+
+	return next ? next->bdev : NULL;
+}
+
+const char *bdev_driver_name(const struct bdev *bdev)
+{
+	return bdev->driver->name;
+}
+
+const char *bdev_product_name(const struct bdev *bdev)
+{
+	return bdev->driver->product;
+}
+
+/* ---- Arriving ---- */
+
+void bdev_inherit(struct bdev *bdev, const struct bdev *base)
+{
+	bdev->block_size = base->block_size;
+	bdev->physical_block_size = base->physical_block_size;
+	bdev->aligned_lba = base->aligned_lba;
+	bdev->unmap_granularity = base->unmap_granularity;
+	bdev->atomic_blocks = base->atomic_blocks;
+	bdev->pi_type = base->pi_type;
+	bdev->numa_node = base->numa_node;
+	bdev->read_only = base->read_only;
+	bdev->write_cache = base->write_cache;
+	bdev->rotational = base->rotational;
+	bdev->can_unmap = base->can_unmap;
+	bdev->unmap_zeroes = base->unmap_zeroes;
+	bdev->wants_dma = base->wants_dma;
+}
+
+static int check_size(const struct bdev *bdev, uint64_t nblocks, struct error *error)
+{
+	if (nblocks == 0 || nblocks > INT64_MAX / bdev->block_size)
+		return fail(error, EINVAL,
+			    "A disk must have at least one block and be under 8 EiB, but this has "
+			    "%" PRIu64 " blocks.",
+			    nblocks);
+	return 0;
+}
+
+int bdev_check_geometry(const struct bdev *bdev, struct error *error)
+{
+	uint32_t physical = bdev->physical_block_size ?: bdev->block_size;
+
+	if (bdev->block_size < 512 || bdev->block_size > 4096 || !powerof2(bdev->block_size))
+		return fail(error, EINVAL,
+			    "The block size must be 512, 1024, 2048 or 4096, not %u.",
+			    bdev->block_size);
+	if (physical < bdev->block_size || physical > MiB || !powerof2(physical))
+		return fail(error, EINVAL,
+			    "The physical block size must be a power of two from the block size "
+			    "(%u) to 1 MiB, not %u.",
+			    bdev->block_size, physical);
+	if (bdev->pi_type != 0 && bdev->pi_type != 1 && bdev->pi_type != 3)
+		return fail(error, EINVAL, "Protection type %u is not supported. Use type 1 or 3.",
+			    bdev->pi_type);
+	return check_size(bdev, bdev->nblocks, error);
+}
+
+static int check_unique(const struct bdev *bdev, struct error *error)
+{
+	struct bdev **twin = tfind(bdev, &by_uuid, compare_uuids);
+
+	if (tfind(bdev, &by_name, compare_names))
+		return fail(error, EEXIST,
+			    "A block device named '%s' exists already. Choose another name.",
+			    bdev->name);
+	if (twin)
+		return fail(error, EEXIST,
+			    "'%s' would have the same UUID as '%s', and guests would take them for "
+			    "one disk. Give it another UUID.",
+			    bdev->name, (*twin)->name);
+	return 0;
+}
+
+int bdev_register(struct bdev *bdev, const char *name, struct error *error)
+{
+	int rc = name_check("block device", name, error);
+
+	if (rc)
+		return rc;
+	memmove(bdev->name, name, strlen(name) + 1);
+	if ((rc = bdev_check_geometry(bdev, error)) != 0 || (rc = check_unique(bdev, error)) != 0)
+		return rc;
+	bdev->physical_block_size = bdev->physical_block_size ?: bdev->block_size;
+	bdev->unmap_granularity = bdev->unmap_granularity ?: 1;
+
+	bdev->core = xalloc(sizeof(*bdev->core) + reactor_count() * sizeof(struct bdev_chan));
+	bdev->core->bdev = bdev;
+	rc = bdev_channels_open(bdev, error);
+	if (rc) {
+		free(bdev->core);
+		bdev->core = NULL;
+		return rc;
+	}
+	tsearch(bdev, &by_name, compare_names);
+	tsearch(bdev, &by_uuid, compare_uuids);
+	TAILQ_INSERT_TAIL(&devices, bdev->core, link);
+	log_debug(LOG_BDEV, "%s: created, %" PRIu64 " blocks of %u bytes", bdev->name,
+		  (uint64_t)bdev->nblocks, bdev->block_size);
+	return 0;
+}
+
+/* ---- Holding and growing ---- */
+
+int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error)
+{
+	if (bdev->core->deleting)
+		return fail(error, ENODEV, "'%s' is being deleted.", bdev->name);
+	if (bdev->holder)
+		return fail(error, EBUSY,
+			    "'%s' is in use by %s '%s', and a second user could overwrite its "
+			    "data. Remove that one first.",
+			    bdev->name, bdev->holder->kind, bdev->holder->name);
+	bdev->holder = holder;
+	return 0;
+}
+
+void bdev_release(struct bdev *bdev)
+{
+	bdev->holder = NULL;
+}
+
+struct growth {
+	struct bdev *bdev;
+	uint64_t nblocks;
+};
+
+static void grow_channel(void *arg)
+{
+	struct growth *growth = arg;
+
+	bdev_channel(growth->bdev, reactor_self())->nblocks = growth->nblocks;
+}
+
+int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error)
+{
+	uint64_t old_nblocks = bdev->nblocks;
+	int rc;
+
+	if (nblocks < old_nblocks)
+		return fail(error, EINVAL,
+			    "'%s' cannot shrink from %" PRIu64 " to %" PRIu64
+			    " blocks, as a guest may have data there.",
+			    bdev->name, old_nblocks, nblocks);
+	rc = check_size(bdev, nblocks, error);
+	if (rc || nblocks == old_nblocks)
+		return rc;
+	/* The channels first, so that no guest learns of blocks that it cannot use yet. */
+	reactors_call(grow_channel, &(struct growth){ bdev, nblocks });
+	bdev->nblocks = nblocks;
+	if (bdev->holder && bdev->holder->resized)
+		bdev->holder->resized(bdev->holder);
+	return 0;
+}
+
+/* ---- Leaving ---- */
+
+void bdev_watch(void (*deleted)(struct bdev *bdev))
+{
+	on_deleted = deleted;
+}
+
+static void unpublish(struct bdev *bdev)
+{
+	bdev->core->deleting = true;
+	tdelete(bdev, &by_name, compare_names);
+	tdelete(bdev, &by_uuid, compare_uuids);
+	TAILQ_REMOVE(&devices, bdev->core, link);
+	if (on_deleted)
+		on_deleted(bdev);
+}
+
+static bool flush_for_good(struct bdev *bdev)
+{
+	enum bdev_status status;
+
+	/* A stacked device leaves that to its bases, which outlive it. */
+	if (!bdev->write_cache || bdev->read_only || bdev->driver->base)
+		return true;
+	bdev_set_group_budget(bdev, NULL);
+	bdev_budget_set(bdev_own_budget(bdev), BDEV_RATE_IOS, 0);
+	control_unlock();
+	status = bdev_submit_and_wait(bdev, &(struct bdev_io){ .op = BDEV_FLUSH });
+	control_lock();
+	if (status != BDEV_OK)
+		log_error("%s: the last flush failed, so writes that no guest flushed may be lost",
+			  bdev->name);
+	return status == BDEV_OK;
+}
+
+bool bdev_delete(struct bdev *bdev)
+{
+	struct bdev_core *core = bdev->core;
+	bool flushed;
+
+	if (core->deleting)
+		return true;
+	deletions_under_way++;
+	unpublish(bdev);
+	if (bdev->holder)
+		bdev->holder->evict(bdev->holder);
+	control_wait_until(!bdev->holder);
+	flushed = flush_for_good(bdev);
+
+	log_debug(LOG_BDEV, "%s: deleted", bdev->name);
+	bdev_channels_close(bdev);
+	bdev->driver->destroy(bdev);
+	free(core);
+	deletions_under_way--;
+	return flushed;
+}
+
+bool bdev_delete_all(void)
+{
+	bool flushed = true;
+
+	while (!TAILQ_EMPTY(&devices))
+		flushed &= bdev_delete(TAILQ_LAST(&devices, core_list)->bdev);
+	control_wait_until(deletions_under_way == 0);
+	return flushed;
+}
