@@ -79,8 +79,8 @@ def add_argument(parser: argparse.ArgumentParser, param: Json) -> None:
     if names[0].startswith("-"):
         parser.add_argument(*names, dest=param["name"], required=required, **options)
     else:
-        nargs = {} if required else {"nargs": "?"}
-        parser.add_argument(param["name"], metavar=names[0], **nargs, **options)
+        options |= {} if required else {"nargs": "?"}
+        parser.add_argument(param["name"], metavar=names[0], **options)
 
 
 class Command:

@@ -3,7 +3,6 @@
 import contextlib
 
 import pytest
-
 from support.daemon import Daemon
 
 

@@ -83,10 +83,11 @@ void rpc_add_copies(json_object *to, json_object *from);
 
 size_t rpc_length(json_object *array); /* 0 for anything but an array */
 
+/* `break` acts as `continue`. */
 #define RPC_FOREACH(item, array)                                                                   \
 	for (size_t item##_index = 0; item##_index < rpc_length(array); item##_index++)            \
-		for (json_object *item = json_object_array_get_idx(array, item##_index),           \
-				 **item##_once = &(item);                                          \
+		for (json_object * (item) = json_object_array_get_idx(array, item##_index),        \
+				   **item##_once = &(item);                                        \
 		     item##_once; item##_once = NULL)
 
 /* A JSON object as people save it: with a byte-order mark, comments or trailing commas. */

@@ -5,15 +5,15 @@
 
 #define MAX_HANDLERS 256
 
-static const struct rpc_handler *handlers[MAX_HANDLERS];
+static const struct rpc_handler *registered[MAX_HANDLERS];
 static size_t handler_count;
 static json_object *declarations; /* the user data of each is its handler */
 
-void rpc_register(const struct rpc_handler *more, size_t count)
+void rpc_register(const struct rpc_handler *handlers, size_t count)
 {
 	/* One that does not fit is reported by rpc_declare(). */
 	for (size_t i = 0; i < count && handler_count < MAX_HANDLERS; i++)
-		handlers[handler_count++] = &more[i];
+		registered[handler_count++] = &handlers[i];
 }
 
 static void declare_group(json_object *group)
@@ -30,12 +30,12 @@ static void declare_group(json_object *group)
 static int pair_with_handlers(struct error *error)
 {
 	for (size_t i = 0; i < handler_count; i++) {
-		json_object *declaration = rpc_declaration(handlers[i]->method);
+		json_object *declaration = rpc_declaration(registered[i]->method);
 
 		if (!declaration)
 			return fail(error, EINVAL, "The method %s has no declaration.",
-				    handlers[i]->method);
-		json_object_set_userdata(declaration, (void *)handlers[i], NULL);
+				    registered[i]->method);
+		json_object_set_userdata(declaration, (void *)registered[i], NULL);
 	}
 	json_object_object_foreach(declarations, method, declaration) {
 		if (!json_object_get_userdata(declaration))

@@ -28,7 +28,7 @@ int config_check_file(const char *path, struct error *error);
 
 /* ---- Keeping it saved. Without a claim the rest do nothing. Not under the control lock. ---- */
 
-int config_keep_claim(const char *path, struct error *error);
+int config_keep_claim(const char *file, struct error *error);
 void config_keep_release(void);
 
 /* Nothing is written before the start or after the stop, when only part of it is there. */

@@ -20,10 +20,10 @@ static struct message reminder;
 static pthread_mutex_t writer = PTHREAD_MUTEX_INITIALIZER;
 static char *written;
 
-int config_keep_claim(const char *given, struct error *error)
+int config_keep_claim(const char *file, struct error *error)
 {
 	/* The file is replaced, so a symbolic link must be followed first. */
-	path = realpath(given, NULL) ?: path_absolute(given);
+	path = realpath(file, NULL) ?: path_absolute(file);
 	lock_path = xasprintf("%s.lock", path);
 	claim = path_lock(lock_path, error);
 	return MIN(claim, 0);

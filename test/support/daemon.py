@@ -100,6 +100,7 @@ class Daemon:
         self.prefix = list(prefix)
         self.flags = list(flags)
         self.mask = mask or cpu_mask(reactors)
+        self.base_flags = ["-m", self.mask, "-r", self.rpc_socket, "-S", self.dir]
         self.config = config
         self.env = {
             **os.environ,
@@ -143,8 +144,7 @@ class Daemon:
 
     def spawn(self):
         """Starts it, and does not wait."""
-        command = [*self.prefix, self.program, "-m", self.mask, "-r", self.rpc_socket]
-        command += ["-S", self.dir, *self._config_flags(), *self.flags]
+        command = [*self.prefix, self.program, *self.base_flags, *self._config_flags(), *self.flags]
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -180,6 +180,13 @@ class Daemon:
             process.wait()
             raise AssertionError(f"the daemon did not exit:\n{self.log()}") from None
 
+    def refusal(self):
+        """Starts it, expecting it to refuse to run. Returns what it has printed."""
+        self.spawn()
+        status = self.wait()
+        assert status in (1, 2), f"the daemon exited with {status}:\n{self.log()}"
+        return self.log()
+
     def stop(self, expect=0):
         self.process.send_signal(signal.SIGTERM)
         status = self.wait()
@@ -214,6 +221,14 @@ class Daemon:
         with self.connect() as connection:
             return connection.call(method, **params)
 
+    def error(self, method, /, **params):
+        """Returns the RpcError of a call that must fail."""
+        try:
+            result = self.rpc(method, **params)
+        except RpcError as error:
+            return error
+        raise AssertionError(f"{method} succeeded with {result}")
+
     def cli(self, *args, stdin="", check=True):
         """Runs rpc.py, and returns the finished process."""
         command = [sys.executable, RPC_PY, "-s", self.rpc_socket, *args]
@@ -222,13 +237,17 @@ class Daemon:
         return done
 
     def save_config(self):
-        names = [entry["subsystem"] for entry in self.rpc("framework_get_subsystems")]
-        return {
-            "subsystems": [
-                {"subsystem": name, "config": self.rpc("framework_get_config", name=name)}
-                for name in names
-            ]
-        }
+        return self.rpc("framework_save_config")
+
+    def bdevs(self):
+        """The listing of each block device, by name."""
+        return {bdev["name"]: bdev for bdev in self.rpc("bdev_get_bdevs")}
+
+    def image(self, name, mib=16):
+        """Makes or resizes a sparse file in the daemon's folder, and returns its path."""
+        with (self.dir / name).open("ab") as file:
+            file.truncate(mib << 20)
+        return str(self.dir / name)
 
     def malloc(self, name, mib=16, block_size=512, **params):
         """Makes a RAM disk."""
