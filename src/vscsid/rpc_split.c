@@ -3,24 +3,45 @@
 
 #include "devices.h"
 
+/* Equal shares of a base that has grown would lie elsewhere, and show guests each other's data. */
+static void pin_size(const struct bdev *part, json_object *params)
+{
+	uint64_t bytes = part->nblocks * part->block_size;
+
+	json_object_object_del(params, "split_size_mb");
+	json_object_object_del(params, "split_size_blocks");
+	if (bytes % MiB == 0)
+		rpc_add_number(params, "split_size_mb", bytes / MiB);
+	else
+		rpc_add_number(params, "split_size_blocks", part->nblocks);
+}
+
 static int split_create(struct rpc_call *call)
 {
 	struct bdev *base = device_named(call, "base_bdev", NULL);
 	uint64_t bytes_each = rpc_number(call->params, "split_size_mb") * MiB;
+	uint64_t blocks_each = rpc_number(call->params, "split_size_blocks");
 	uint32_t count = rpc_number(call->params, "split_count");
 	int rc;
 
 	if (!base)
 		return -ENODEV;
-	rc = bdev_split_create(base, count, bytes_each / base->block_size, &call->error);
+	if (bytes_each && blocks_each)
+		return fail(&call->error, EINVAL,
+			    "Give split_size_mb or split_size_blocks, not both.");
+	rc = bdev_split_create(base, count, blocks_each ?: bytes_each / base->block_size,
+			       &call->error);
 	if (rc)
 		return rc;
 	call->result = json_object_new_array();
 	for (uint32_t i = 0; i < count; i++) {
 		char name[2 * NAME_BYTES];
+		struct bdev *part;
 
 		snprintf(name, sizeof(name), "%sp%u", base->name, i);
-		device_remember(bdev_find(name, NULL), call);
+		part = bdev_find(name, NULL);
+		pin_size(part, call->params);
+		device_remember(part, call);
 		rpc_add_string(call->result, NULL, name);
 	}
 	return 0;
