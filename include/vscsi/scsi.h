@@ -76,6 +76,22 @@ enum scsi_outcome {
 	SCSI_RESET,
 };
 
+/* private */
+struct scsi_range {
+	uint64_t lba;
+	uint64_t nblocks;
+};
+
+/* private: how resets, removal and range locks find a command that did not end at once. */
+struct scsi_claim {
+	TAILQ_ENTRY(scsi_claim) link;
+	struct scsi_task *task;
+	struct scsi_range range; /* the blocks that it may be touching */
+	uint8_t fate;		 /* SCSI_COMPLETED, or the outcome that an abort asks for */
+	bool delays_lock;
+	bool on_strand;
+};
+
 struct scsi_task {
 	/* From the transport. The CDB is a private copy; the vectors may be truncated in place. */
 	uint8_t cdb[SCSI_CDB_BYTES];
@@ -92,7 +108,10 @@ struct scsi_task {
 	uint32_t residual_bytes; /* of `data` */
 
 	/* private, and not zeroed between commands */
+	struct scsi_path *path;
 	struct bdev_io io;
+	struct scsi_claim claim;
+	struct scsi_job *job;
 
 	uint8_t sense[SCSI_SENSE_BYTES];
 };

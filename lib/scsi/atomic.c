@@ -1,0 +1,160 @@
+/* Commands that no other may be seen to interrupt. Each runs under the unit's range lock. */
+#include "job.h"
+
+uint32_t scsi_max_compare_blocks(const struct bdev *bdev)
+{
+	return MIN(UINT8_MAX, JOB_BUFFER_BYTES / bdev->block_size);
+}
+
+/* A job that waits for the lock must not be among those that the lock waits for. */
+static bool start_locked(struct scsi_task *task, scsi_step *take_lock)
+{
+	return scsi_job_start(task, NO_BLOCKS, take_lock);
+}
+
+static void lock_then(struct scsi_job *job, scsi_step *next)
+{
+	job->rest = cdb_range(job->task->cdb);
+	scsi_job_lock(job, next);
+}
+
+static void write_buffer(struct scsi_job *job, struct scsi_range range, scsi_step *next)
+{
+	struct scsi_task *task = job->task;
+
+	job->io_flags = (task->cdb[1] & CDB_FUA ? BDEV_FUA : 0) | task->path->write_flags;
+	scsi_job_transfer(job, task->path, BDEV_WRITE, range, 0, next);
+}
+
+static void read_piece(struct scsi_job *job, scsi_step *next)
+{
+	job->io_flags = 0;
+	scsi_job_transfer(job, job->task->path, BDEV_READ, scsi_job_take(job, JOB_BUFFER_BYTES), 0,
+			  next);
+}
+
+/* ---- COMPARE AND WRITE ---- */
+
+static void compare_then_write(struct scsi_job *job)
+{
+	struct scsi_range range = cdb_range(job->task->cdb);
+	uint32_t bytes = range.nblocks << job->task->path->block_shift;
+
+	if (!scsi_job_matches(job, job->buffer, 0, bytes)) {
+		scsi_job_finish(job);
+		return;
+	}
+	io_vec_read(&job->task->data, bytes, job->buffer, bytes);
+	write_buffer(job, range, scsi_job_finish);
+}
+
+static void read_to_compare(struct scsi_job *job)
+{
+	read_piece(job, compare_then_write);
+}
+
+static void lock_to_compare(struct scsi_job *job)
+{
+	lock_then(job, read_to_compare);
+}
+
+bool scsi_compare_and_write(struct scsi_task *task)
+{
+	struct scsi_range range = cdb_range(task->cdb);
+	uint32_t bytes = 2 * range.nblocks << task->path->block_shift;
+
+	/* In a buffer of any other size, the two halves are not where the guest meant. */
+	if (range.nblocks > scsi_max_compare_blocks(scsi_bdev(task)) ||
+	    bytes != scsi_buffer_bytes(task, SCSI_TO_DEVICE))
+		return scsi_bad_cdb_field(task, 13);
+	return !scsi_check_range(task, range, UINT8_MAX) || range.nblocks == 0 ||
+	       !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) || start_locked(task, lock_to_compare);
+}
+
+/* ---- ORWRITE ---- */
+
+static scsi_step or_more;
+
+static void or_then_write(struct scsi_job *job)
+{
+	const struct bdev_io *io = &job->task->io;
+	struct io_cursor cursor = { job->task->data.iov, 0 };
+
+	io_cursor_skip(&cursor, scsi_job_guest_offset(job));
+	for (uint8_t *ours = job->buffer,
+		     *end = ours + (io->nblocks << job->task->path->block_shift);
+	     ours < end;) {
+		struct iovec piece = io_cursor_next(&cursor, end - ours);
+
+		for (size_t i = 0; i < piece.iov_len; i++)
+			*ours++ |= ((const uint8_t *)piece.iov_base)[i];
+	}
+	write_buffer(job, (struct scsi_range){ io->lba, io->nblocks }, or_more);
+}
+
+static void or_more(struct scsi_job *job)
+{
+	if (job->rest.nblocks)
+		read_piece(job, or_then_write);
+	else
+		scsi_job_finish(job);
+}
+
+static void lock_to_or(struct scsi_job *job)
+{
+	lock_then(job, or_more);
+}
+
+bool scsi_orwrite(struct scsi_task *task)
+{
+	struct scsi_range range = cdb_range(task->cdb);
+
+	return !scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
+	       range.nblocks == 0 ||
+	       !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->path->block_shift) ||
+	       start_locked(task, lock_to_or);
+}
+
+/* ---- WRITE ATOMIC ---- */
+
+/* The most that the block layer never cuts, even when it has to bounce it. */
+#define MOST_ATOMIC_BYTES (128 * KiB)
+
+/* Zero if there is nothing to offer: any disk writes one block whole. */
+uint32_t scsi_max_atomic_blocks(const struct bdev *bdev)
+{
+	uint32_t blocks = MIN(bdev->atomic_blocks, MOST_ATOMIC_BYTES / bdev->block_size);
+
+	if (bdev->limits.max_blocks)
+		blocks = MIN(blocks, bdev->limits.max_blocks);
+	if (blocks < 2 || bdev->atomic_blocks % blocks || bdev->limits.boundary_blocks % blocks)
+		return 0;
+	return blocks;
+}
+
+/* From our own buffer, since the shape of the guest's might have the request cut in two. */
+static void write_whole(struct scsi_job *job)
+{
+	struct scsi_task *task = job->task;
+
+	io_vec_read(&task->data, 0, job->buffer, job->rest.nblocks << task->path->block_shift);
+	write_buffer(job, job->rest, scsi_job_finish);
+}
+
+static void lock_to_write(struct scsi_job *job)
+{
+	lock_then(job, write_whole);
+}
+
+bool scsi_write_atomic(struct scsi_task *task)
+{
+	struct scsi_range range = cdb_range(task->cdb);
+	uint32_t most_blocks = scsi_max_atomic_blocks(scsi_bdev(task));
+
+	if (!scsi_check_range(task, range, most_blocks) || range.nblocks == 0)
+		return true;
+	if (range.lba % most_blocks)
+		return scsi_bad_cdb_field(task, 2);
+	return !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->path->block_shift) ||
+	       start_locked(task, lock_to_write);
+}

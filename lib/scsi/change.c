@@ -1,0 +1,163 @@
+/* The one way that a unit's state changes: read the file, edit, save, then tell the reactors. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "job.h"
+
+/* A change in the making. Nothing here needs the control lock. */
+struct draft {
+	const struct bdev *bdev;
+	struct scsi_change *change;
+	struct scsi_state before; /* the file's, as another daemon may have written it */
+	struct error error;
+};
+
+static bool has_changed(const struct draft *draft)
+{
+	return memcmp(&draft->before, draft->change->state, sizeof(draft->before)) != 0;
+}
+
+static enum scsi_verdict load_and_edit(struct draft *draft)
+{
+	struct scsi_change *change = draft->change;
+	int rc = scsi_state_load(draft->bdev->uuid, &draft->before, &draft->error);
+	enum scsi_verdict verdict;
+
+	*change->state = draft->before;
+	change->notices = (struct scsi_notices){ 0 };
+	if (rc && rc != -ENOENT)
+		return INTERNAL_TARGET_FAILURE;
+	/* The command passed the gate, but another change may have got here first. */
+	verdict = scsi_gate_verdict(scsi_reservation_gate(change->state, change->initiator) &
+				    change->heeds);
+	if (verdict == GOOD)
+		verdict = change->edit(change);
+	return verdict == GOOD && change->read_only && has_changed(draft) ? WRITE_PROTECTED
+									  : verdict;
+}
+
+static enum scsi_verdict edit_and_save(struct draft *draft)
+{
+	enum scsi_verdict verdict = load_and_edit(draft);
+	int lock;
+
+	/* Most resets and reconnections change nothing, and then need no folder and no lock. */
+	if (verdict || !has_changed(draft))
+		return verdict;
+	lock = scsi_state_lock(&draft->error);
+	if (lock < 0)
+		return INTERNAL_TARGET_FAILURE;
+	verdict = load_and_edit(draft);
+	if (verdict == GOOD) {
+		uuid_copy(draft->change->state->server, scsi_this_server());
+		if (scsi_state_save(draft->bdev->uuid, draft->change->state, &draft->error))
+			verdict = INTERNAL_TARGET_FAILURE;
+	}
+	close(lock);
+	return verdict;
+}
+
+static void raise_attentions(struct scsi_lu *lu, const struct draft *draft)
+{
+	const struct scsi_change *change = draft->change;
+	struct scsi_nexus *nexus;
+
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
+		const char *name = nexus->port->name;
+
+		if (!strcmp(name, change->initiator))
+			continue;
+		scsi_raise_attention(nexus, change->notices.to_others);
+		if (scsi_find_registrant(change->state, name))
+			scsi_raise_attention(nexus, change->notices.to_registered);
+		else if (scsi_find_registrant(&draft->before, name))
+			scsi_raise_attention(nexus, change->notices.to_unregistered);
+	}
+}
+
+static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
+{
+	const struct scsi_change *change = draft->change;
+	struct scsi_selection which = { .spare_strand = true };
+	struct scsi_nexus *nexus;
+
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
+		const char *name = nexus->port->name;
+
+		which.nexus_id = nexus->id;
+		if (scsi_find_registrant(&draft->before, name) &&
+		    !scsi_find_registrant(change->state, name) &&
+		    strcmp(name, change->initiator) != 0)
+			scsi_abort(lu, &which, SCSI_ABORTED);
+	}
+}
+
+enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
+{
+	struct draft draft = { .bdev = lu->bdev, .change = change };
+	enum scsi_verdict verdict;
+
+	control_wait_until(!lu->changing);
+	lu->changing = true;
+	draft.before = *lu->state;
+	change->state = xalloc(sizeof(*change->state));
+	control_unlock();
+	verdict = edit_and_save(&draft);
+	control_lock();
+	lu->changing = false;
+
+	if (verdict == INTERNAL_TARGET_FAILURE)
+		log_error("disk %s keeps its reservations and settings as they were for %s: %s",
+			  lu->bdev->name, change->initiator, draft.error.text);
+	if (verdict)
+		*change->state = draft.before;
+	if (memcmp(change->state, lu->state, sizeof(*lu->state)) == 0) {
+		free(change->state);
+		return verdict;
+	}
+	if (verdict == GOOD)
+		raise_attentions(lu, &draft);
+	scsi_lu_set_state(lu, change->state);
+	if (verdict == GOOD && change->notices.abort_unregistered) {
+		abort_preempted(lu, &draft);
+		scsi_await_aborted(lu, &(struct scsi_selection){ .spare_strand = true });
+	}
+	return verdict;
+}
+
+/* ---- Changes that commands ask for ---- */
+
+static void make_change(struct scsi_job *job)
+{
+	struct scsi_job_change *request = scsi_job_locals(job, struct scsi_job_change);
+
+	request->verdict = scsi_lu_change(job->task->path->nexus->lu, &request->change);
+}
+
+static void change_made(struct scsi_job *job)
+{
+	struct scsi_job_change *request = scsi_job_locals(job, struct scsi_job_change);
+
+	if (request->verdict)
+		scsi_job_end(job, request->verdict);
+	else
+		request->next(job);
+}
+
+void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi_change *change),
+		     unsigned heeds, scsi_step *next)
+{
+	struct scsi_job_change *request = scsi_job_locals(job, struct scsi_job_change);
+	const struct scsi_nexus *nexus = job->task->path->nexus;
+
+	/* A VM that may only read a disk must not be able to keep others from it. */
+	*request = (struct scsi_job_change){
+		.change = { .edit = edit,
+			    .initiator = nexus->port->name,
+			    .read_only = scsi_is_read_only(nexus),
+			    .heeds = heeds },
+		.job = job,
+		.next = next,
+	};
+	scsi_job_on_strand(job, make_change, change_made);
+}

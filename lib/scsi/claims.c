@@ -1,0 +1,115 @@
+/* Commands that outlive scsi_execute(): keeping track of them, parking them, aborting them. */
+#include "command.h"
+
+void scsi_claim_add(struct scsi_path *path, struct scsi_claim *claim, struct scsi_task *task,
+		    struct scsi_range range)
+{
+	*claim = (struct scsi_claim){ .task = task, .range = range, .fate = SCSI_COMPLETED };
+	TAILQ_INSERT_TAIL(&path->running, claim, link);
+}
+
+void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim)
+{
+	TAILQ_REMOVE(&path->running, claim, link);
+	if (unlikely(claim->delays_lock))
+		scsi_lock_delayer_ended(path->local);
+}
+
+COLD bool scsi_park(struct scsi_task *task, enum scsi_wait wait)
+{
+	task->claim = (struct scsi_claim){ .task = task, .fate = SCSI_COMPLETED };
+	TAILQ_INSERT_TAIL(&task->path->parked[wait], &task->claim, link);
+	return false;
+}
+
+void scsi_wake_first(struct scsi_claims *parked)
+{
+	struct scsi_task *task = TAILQ_FIRST(parked)->task;
+
+	TAILQ_REMOVE(parked, &task->claim, link);
+	if (scsi_dispatch(task))
+		task->done(task);
+}
+
+/* ---- Searches, which Control runs on every reactor ---- */
+
+struct search {
+	struct scsi_lu *lu;
+	const struct scsi_selection *which;
+	void (*visit)(struct search *search, struct scsi_claims *parked, struct scsi_claim *claim);
+	enum scsi_outcome fate;
+	bool found;
+};
+
+static void search_list(struct search *search, struct scsi_claims *list, bool parked)
+{
+	const struct scsi_selection *which = search->which;
+
+	for (struct scsi_claim *claim = TAILQ_FIRST(list), *next; claim; claim = next) {
+		next = TAILQ_NEXT(claim, link);
+		if ((!which->by_tag || claim->task->tag == which->tag) &&
+		    !(which->spare_strand && claim->on_strand))
+			search->visit(search, parked ? list : NULL, claim);
+	}
+}
+
+static void search_here(void *arg)
+{
+	struct search *search = arg;
+	struct scsi_path *path;
+
+	LIST_FOREACH(path, &search->lu->locals[reactor_self()].paths, link) {
+		if (search->which->nexus_id && search->which->nexus_id != path->nexus->id)
+			continue;
+		search_list(search, &path->running, false);
+		for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
+			search_list(search, &path->parked[wait], true);
+	}
+}
+
+static bool run_search(struct search *search)
+{
+	reactors_call(search_here, search);
+	return search->found;
+}
+
+static void abort_one(struct search *search, struct scsi_claims *parked, struct scsi_claim *claim)
+{
+	claim->fate = search->fate;
+	if (parked) {
+		TAILQ_REMOVE(parked, claim, link);
+		scsi_abandon(claim->task, search->fate);
+		claim->task->done(claim->task);
+	}
+}
+
+void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which, enum scsi_outcome fate)
+{
+	run_search(&(struct search){ .lu = lu, .which = which, .visit = abort_one, .fate = fate });
+}
+
+static void note_any(struct search *search, struct scsi_claims *parked, struct scsi_claim *claim)
+{
+	search->found = true;
+}
+
+bool scsi_has_commands(struct scsi_lu *lu, const struct scsi_selection *which)
+{
+	return run_search(&(struct search){ .lu = lu, .which = which, .visit = note_any });
+}
+
+static void note_aborted(struct search *search, struct scsi_claims *parked,
+			 struct scsi_claim *claim)
+{
+	search->found |= claim->fate != SCSI_COMPLETED;
+}
+
+void scsi_await_aborted(struct scsi_lu *lu, const struct scsi_selection *which)
+{
+	unsigned round = 0;
+
+	while (run_search(&(struct search){ .lu = lu, .which = which, .visit = note_aborted })) {
+		bdev_expedite(lu->bdev);
+		control_pause(&round);
+	}
+}

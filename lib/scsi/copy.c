@@ -1,0 +1,301 @@
+/*
+ * EXTENDED COPY (LID1) and RECEIVE COPY RESULTS. A copy goes piece by piece. For each it finds both
+ * disks again, passes their gates, and has a claim on each, as a READ and a WRITE would.
+ */
+#include "copy_list.h"
+#include "job.h"
+
+#define RETRY_LOCKED_NS (2 * NS_PER_MS)
+
+/* A nexus keeps one word for each list identifier: bytes copied, segments begun, and these. */
+enum copy_status {
+	NO_COPY,
+	COPY_RUNNING,
+	COPY_SUCCEEDED,
+	COPY_FAILED,
+};
+
+#define RESULT_STATUS(word)   ((word)&0xff)
+#define RESULT_SEGMENTS(word) ((word) >> 8 & 0xffff)
+#define RESULT_BYTES(word)    ((word) >> 24)
+
+struct copy {
+	struct copy_list list;
+	unsigned segment;
+	uint32_t segment_bytes_done;
+	uint64_t bytes_done;
+	bool offload_failed;
+
+	/* The piece in hand. */
+	bool claimed;
+	uint32_t piece_bytes;
+	struct scsi_path *paths[SIDE_COUNT];
+	struct scsi_claim claims[SIDE_COUNT];
+};
+
+static struct copy *copy_of(struct scsi_job *job)
+{
+	return scsi_job_locals(job, struct copy);
+}
+
+static void report(struct scsi_job *job, enum copy_status status)
+{
+	const struct copy *copy = copy_of(job);
+	uint64_t segments = MIN(copy->segment + 1, copy->list.segment_count);
+
+	if (copy->list.has_id)
+		job->task->path->nexus->copy_results[copy->list.id] =
+			status == NO_COPY ? 0 : copy->bytes_done << 24 | segments << 8 | status;
+}
+
+static void drop_claims(struct copy *copy)
+{
+	for (enum copy_side side = SOURCE; copy->claimed && side < SIDE_COUNT; side++)
+		scsi_claim_remove(copy->paths[side], &copy->claims[side]);
+	copy->claimed = false;
+}
+
+static void clean_up(struct scsi_job *job)
+{
+	struct copy *copy = copy_of(job);
+	bool complete = copy->segment == copy->list.segment_count;
+
+	drop_claims(copy);
+	report(job, !copy->list.holds_result ? NO_COPY : complete ? COPY_SUCCEEDED : COPY_FAILED);
+}
+
+static scsi_step start_piece;
+
+/* A reset or a removal on either disk ends the whole copy. */
+static bool end_if_disturbed(struct scsi_job *job)
+{
+	const struct copy *copy = copy_of(job);
+
+	if (job->task->claim.fate != SCSI_COMPLETED ||
+	    (copy->claims[SOURCE].fate == SCSI_COMPLETED &&
+	     copy->claims[DESTINATION].fate == SCSI_COMPLETED))
+		return false;
+	scsi_job_end(job, COPY_ABORTED);
+	return true;
+}
+
+static void piece_done(struct scsi_job *job)
+{
+	struct copy *copy = copy_of(job);
+
+	copy->segment_bytes_done += copy->piece_bytes;
+	copy->bytes_done += copy->piece_bytes;
+	if (end_if_disturbed(job))
+		return;
+	drop_claims(copy);
+	start_piece(job);
+}
+
+static void write_piece(struct scsi_job *job)
+{
+	struct copy *copy = copy_of(job);
+
+	if (end_if_disturbed(job))
+		return;
+	job->io_flags = copy->paths[DESTINATION]->write_flags;
+	scsi_job_transfer(job, copy->paths[DESTINATION], BDEV_WRITE,
+			  copy->claims[DESTINATION].range, 0, piece_done);
+}
+
+static void offload_ended(struct scsi_job *job)
+{
+	struct copy *copy = copy_of(job);
+
+	if (job->task->io.status == BDEV_UNSUPPORTED) {
+		copy->offload_failed = true;
+		copy->piece_bytes = 0;
+		piece_done(job);
+	} else if (copy->paths[DESTINATION]->write_flags & BDEV_FUA) {
+		scsi_job_flush(job, copy->paths[DESTINATION], piece_done);
+	} else {
+		piece_done(job);
+	}
+}
+
+static void move_piece(struct scsi_job *job, bool offload)
+{
+	struct copy *copy = copy_of(job);
+	struct scsi_range from = copy->claims[SOURCE].range, to = copy->claims[DESTINATION].range;
+
+	if (offload) {
+		job->task->io = (struct bdev_io){
+			.op = BDEV_COPY,
+			.lba = to.lba,
+			.nblocks = to.nblocks,
+			.source = { copy->paths[SOURCE]->nexus->lu->bdev, from.lba },
+		};
+		scsi_job_submit(job, copy->paths[DESTINATION], offload_ended);
+	} else {
+		job->io_flags = 0;
+		scsi_job_transfer(job, copy->paths[SOURCE], BDEV_READ, from, 0, write_piece);
+	}
+}
+
+static enum scsi_verdict find_paths(struct scsi_job *job, const struct copy_segment *segment)
+{
+	struct scsi_port *port = job->task->path->nexus->port;
+	struct copy *copy = copy_of(job);
+	enum scsi_verdict verdict = GOOD;
+
+	for (enum copy_side side = SOURCE; side < SIDE_COUNT && verdict == GOOD; side++) {
+		const struct copy_place *place = &segment->places[side];
+		struct scsi_nexus *nexus =
+			scsi_find_lun(scsi_find_target(port, place->target), place->lun);
+
+		if (!nexus || nexus->id != place->nexus_id)
+			return UNREACHABLE_COPY_TARGET;
+		copy->paths[side] = &nexus->paths[reactor_self()];
+		verdict = copy_verdict(copy->paths[side], side);
+	}
+	return verdict;
+}
+
+static struct scsi_range part_of(const struct copy *copy, enum copy_side side, uint32_t offset,
+				 uint32_t bytes)
+{
+	unsigned shift = copy->paths[side]->block_shift;
+
+	return (struct scsi_range){ copy->list.segments[copy->segment].places[side].lba +
+					    (offset >> shift),
+				    bytes >> shift };
+}
+
+static void claim_and_move(struct scsi_job *job, const struct copy_segment *segment)
+{
+	struct copy *copy = copy_of(job);
+	const struct scsi_path *from = copy->paths[SOURCE], *to = copy->paths[DESTINATION];
+	bool overlaps = from == to && ranges_overlap(part_of(copy, SOURCE, 0, segment->bytes),
+						     part_of(copy, DESTINATION, 0, segment->bytes));
+	bool backwards = overlaps && segment->places[SOURCE].lba < segment->places[DESTINATION].lba;
+	bool offload = !copy->offload_failed && !overlaps && from->block_shift == to->block_shift &&
+		       !from->pi_type && !to->pi_type;
+	uint32_t left = segment->bytes - copy->segment_bytes_done;
+	uint32_t bytes = MIN(left, offload ? JOB_OFFLOAD_BYTES : JOB_BUFFER_BYTES);
+	uint32_t offset = backwards ? left - bytes : copy->segment_bytes_done;
+
+	/* Both or neither: a claim held while waiting could be what the lock waits for. */
+	if (scsi_is_locked(from, part_of(copy, SOURCE, offset, bytes)) ||
+	    scsi_is_locked(to, part_of(copy, DESTINATION, offset, bytes))) {
+		scsi_job_pause(job, RETRY_LOCKED_NS, start_piece);
+		return;
+	}
+	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++)
+		scsi_claim_add(copy->paths[side], &copy->claims[side], job->task,
+			       part_of(copy, side, offset, bytes));
+	copy->claimed = true;
+	copy->piece_bytes = bytes;
+	move_piece(job, offload);
+}
+
+static void start_piece(struct scsi_job *job)
+{
+	struct copy *copy = copy_of(job);
+	const struct copy_list *list = &copy->list;
+	enum scsi_verdict verdict;
+
+	while (copy->segment < list->segment_count &&
+	       copy->segment_bytes_done == list->segments[copy->segment].bytes) {
+		copy->segment++;
+		copy->segment_bytes_done = 0;
+		copy->offload_failed = false;
+	}
+	if (copy->segment == list->segment_count) {
+		scsi_job_finish(job);
+		return;
+	}
+	report(job, COPY_RUNNING);
+	verdict = find_paths(job, &list->segments[copy->segment]);
+	if (verdict)
+		scsi_job_end(job, verdict);
+	else
+		claim_and_move(job, &list->segments[copy->segment]);
+}
+
+/* Forgets the result of the last copy with this identifier, unless that is still running. */
+static bool reuse_id(struct scsi_nexus *nexus, uint8_t id, enum copy_status status)
+{
+	uint64_t word = nexus->copy_results[id];
+
+	while (RESULT_STATUS(word) != COPY_RUNNING)
+		if (atomic_compare_exchange_weak(&nexus->copy_results[id], &word, status))
+			return true;
+	return false;
+}
+
+static void start_copy(struct scsi_job *job)
+{
+	struct scsi_nexus *nexus = job->task->path->nexus;
+	struct copy *copy = copy_of(job);
+	bool refused;
+
+	*copy = (struct copy){ 0 };
+	refused = scsi_take_copy_list(job->task, &copy->list);
+	if (copy->list.has_id && !reuse_id(nexus, copy->list.id, refused ? NO_COPY : COPY_RUNNING))
+		refused = scsi_end(job->task, OPERATION_IN_PROGRESS);
+	if (refused) {
+		scsi_job_finish(job);
+		return;
+	}
+	job->cleanup = clean_up;
+	start_piece(job);
+}
+
+bool scsi_extended_copy(struct scsi_task *task)
+{
+	uint32_t bytes = cdb_length(task->cdb);
+
+	return !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) || bytes == 0 ||
+	       scsi_job_start(task, NO_BLOCKS, start_copy);
+}
+
+/* ---- RECEIVE COPY RESULTS ---- */
+
+void scsi_forget_copies(struct scsi_nexus *nexus)
+{
+	for (unsigned id = 0; id < ARRAY_SIZE(nexus->copy_results); id++)
+		reuse_id(nexus, id, NO_COPY);
+}
+
+bool scsi_receive_copy_status(struct scsi_task *task)
+{
+	_Atomic uint64_t *result = &task->path->nexus->copy_results[task->cdb[2]];
+	uint64_t word = *result, bytes = RESULT_BYTES(word);
+	bool in_kib = bytes > UINT32_MAX;
+	uint8_t data[12] = { [3] = sizeof(data) - 4, [4] = RESULT_STATUS(word) - 1, [7] = in_kib };
+
+	if (RESULT_STATUS(word) == NO_COPY)
+		return scsi_bad_cdb_field(task, 2);
+	put16(data + 5, RESULT_SEGMENTS(word));
+	put32(data + 8, in_kib ? bytes / KiB : bytes);
+	scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
+	/* A final result is kept until it has been read whole. */
+	if (RESULT_STATUS(word) != COPY_RUNNING &&
+	    task->data.bytes - task->residual_bytes == sizeof(data))
+		atomic_compare_exchange_strong(result, &word, NO_COPY);
+	return true;
+}
+
+bool scsi_receive_copy_parameters(struct scsi_task *task)
+{
+	uint8_t data[46] = {
+		[3] = sizeof(data) - 4,
+		[4] = 0x01, /* lists need no identifier */
+		[36] = JOBS_PER_PATH,
+		[37] = task->path->block_shift,
+		[43] = 2,
+		[44] = COPY_BLOCK_TO_BLOCK,
+		[45] = COPY_BY_IDENTIFIER,
+	};
+
+	put16(data + 8, MAX_COPY_DISKS);
+	put16(data + 10, MAX_COPY_SEGMENTS);
+	put32(data + 12, MAX_COPY_DESCRIPTOR_BYTES);
+	put32(data + 16, UINT16_MAX << task->path->block_shift);
+	put16(data + 34, JOBS_PER_PATH);
+	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
+}

@@ -1,0 +1,100 @@
+/* From a target and LUN to a command's handler. */
+#include "command.h"
+
+#define OPCODE_REQUEST_SENSE 0x03
+#define OPCODE_INQUIRY	     0x12
+#define OPCODE_REPORT_LUNS   0xa0
+
+enum scsi_verdict scsi_gate_verdict(unsigned closed)
+{
+	if (closed & (GATE_RESERVED | GATE_NO_READS | GATE_NO_WRITES))
+		return RESERVATION_CONFLICT;
+	if (closed & GATE_STOPPED)
+		return NOT_READY_START_NEEDED;
+	if (closed & GATE_READ_ONLY)
+		return WRITE_PROTECTED;
+	return closed & GATE_WRITE_PROTECT ? SOFTWARE_WRITE_PROTECTED : GOOD;
+}
+
+static bool sets_reserved_bits(const struct scsi_command *command, const uint8_t *cdb)
+{
+	uint64_t words[2];
+
+	memcpy(words, cdb, sizeof(words));
+	return (words[0] & command->reserved[0]) | (words[1] & command->reserved[1]);
+}
+
+static bool refuse_reserved_bits(const struct scsi_command *command, struct scsi_task *task)
+{
+	const uint8_t *reserved = (const uint8_t *)command->reserved;
+	unsigned byte = 1;
+
+	while (!(task->cdb[byte] & reserved[byte]))
+		byte++;
+	return scsi_bad_cdb_field(task, byte);
+}
+
+/* Finds out which of the things that stopped scsi_dispatch() matter, in the standard's order. */
+static COLD bool examine(const struct scsi_command *command, struct scsi_task *task)
+{
+	struct scsi_path *path = task->path;
+	enum scsi_verdict verdict = GOOD;
+
+	if (path->gate & (command ? command->heeds : GATE_ATTENTION) & GATE_ATTENTION)
+		verdict = scsi_take_attention(path);
+	if (verdict)
+		return scsi_end(task, verdict);
+	if (!command || (command->offered && !command->offered(scsi_bdev(task))))
+		return scsi_end(task, INVALID_OPCODE);
+	if (command->has_service_action)
+		command = scsi_find_action(command, task->cdb[1] & CDB_SERVICE_ACTION);
+	if (!command)
+		return scsi_bad_cdb_field(task, 1);
+	if (sets_reserved_bits(command, task->cdb))
+		return refuse_reserved_bits(command, task);
+	verdict = scsi_gate_verdict(path->gate & command->heeds);
+	return verdict ? scsi_end(task, verdict) : command->run(task);
+}
+
+bool scsi_dispatch(struct scsi_task *task)
+{
+	const struct scsi_command *command = scsi_commands_by_opcode[task->cdb[0]];
+
+	if (unlikely(!command || command->needs_examining || task->path->gate & command->heeds ||
+		     sets_reserved_bits(command, task->cdb)))
+		return examine(command, task);
+	return command->run(task);
+}
+
+/* A target answers for the LUNs that it lacks, so that a scan finds those that it has. */
+static COLD bool execute_without_lun(struct scsi_target *target, struct scsi_task *task)
+{
+	task->path = NULL;
+	if (!target)
+		return scsi_abandon(task, SCSI_NO_TARGET);
+	switch (task->cdb[0]) {
+	case OPCODE_INQUIRY:
+		return scsi_inquire_absent(task);
+	case OPCODE_REPORT_LUNS:
+		return scsi_list_luns(task, target);
+	case OPCODE_REQUEST_SENSE:
+		return scsi_reply_sense(task, LOGICAL_UNIT_NOT_SUPPORTED);
+	default:
+		return scsi_end(task, LOGICAL_UNIT_NOT_SUPPORTED);
+	}
+}
+
+bool scsi_execute(struct scsi_port *port, unsigned target, unsigned lun, struct scsi_task *task)
+{
+	struct scsi_target *found = scsi_find_target(port, target);
+	struct scsi_nexus *nexus = scsi_find_lun(found, lun);
+
+	task->outcome = SCSI_COMPLETED;
+	task->status = GOOD;
+	task->sense_bytes = 0;
+	task->residual_bytes = task->data.bytes;
+	if (unlikely(!nexus))
+		return execute_without_lun(found, task);
+	task->path = &nexus->paths[reactor_self()];
+	return scsi_dispatch(task);
+}

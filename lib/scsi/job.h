@@ -1,0 +1,114 @@
+/*
+ * A job is a command that takes several steps. Each step does a bounded piece of work and ends by
+ * naming the next one, or by finishing the job. The reactor goes round between any two.
+ */
+#pragma once
+
+#include "command.h"
+
+/* The bound on memory is by path, so a disk that hangs or a guest that floods starves no other. */
+#define JOBS_PER_PATH	 4
+#define JOB_BUFFER_BYTES (256 * KiB)
+#define JOB_LOCALS_BYTES (7 * KiB)
+
+/* Zeroing, unmapping and offloaded copies move no data through us, so their steps are longer. */
+#define JOB_OFFLOAD_BYTES (64 * MiB)
+
+typedef void scsi_step(struct scsi_job *job);
+
+struct scsi_job {
+	struct scsi_task *task;
+	struct scsi_range rest; /* the blocks still to do */
+	scsi_step *cleanup;	/* if set, runs when the job ends in any way */
+	uint8_t io_flags;	/* for scsi_job_transfer() */
+
+	/* private */
+	scsi_step *next;
+	scsi_step *on_strand;
+	unsigned reactor;
+	bool holds_lock;
+	struct timer timer;
+	struct message message;
+	struct iovec segment;
+	STAILQ_ENTRY(scsi_job) link;
+
+	/* Neither is cleared between jobs, or between guests. */
+	alignas(max_align_t) uint8_t locals[JOB_LOCALS_BYTES];
+	alignas(PAGE_BYTES) uint8_t buffer[JOB_BUFFER_BYTES];
+};
+
+#define scsi_job_locals(job, type)                                                                 \
+	({                                                                                         \
+		_Static_assert(sizeof(type) <= JOB_LOCALS_BYTES, "too big for a job");             \
+		(type *)(job)->locals;                                                             \
+	})
+
+/* For a handler to return. `range` is what the job will touch, and becomes `rest`. */
+bool scsi_job_start(struct scsi_task *task, struct scsi_range range, scsi_step *first);
+
+/* ---- Ways to end a step. An abort or a failed request finishes the job instead. ---- */
+
+void scsi_job_finish(struct scsi_job *job);
+void scsi_job_end(struct scsi_job *job, enum scsi_verdict verdict);
+void scsi_job_pause(struct scsi_job *job, uint64_t delay_ns, scsi_step *next);
+
+/* Submits `task->io` to the disk of `path`. A COPY that is unsupported does not count as failed. */
+void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *next);
+
+/* A READ into the buffer, or a WRITE from it. */
+void scsi_job_transfer(struct scsi_job *job, struct scsi_path *path, enum bdev_op op,
+		       struct scsi_range range, unsigned protect_code, scsi_step *next);
+void scsi_job_flush(struct scsi_job *job, struct scsi_path *path, scsi_step *next);
+
+/* Finishes a job that has written, flushing first if the guest has the cache off. */
+void scsi_job_finish_write(struct scsi_job *job);
+
+/* Runs `work` on the unit's strand, under the control lock, and then `next` here. */
+void scsi_job_on_strand(struct scsi_job *job, scsi_step *work, scsi_step *next);
+
+/* range_lock.c. Runs `next` once nothing else touches `rest`, nor will until the job finishes. */
+void scsi_job_lock(struct scsi_job *job, scsi_step *next);
+void scsi_job_unlock(struct scsi_job *job);
+
+/* change.c. A change that a command asks for; it takes up the job's locals. */
+struct scsi_job_change {
+	struct scsi_change change;
+	struct scsi_job *job;
+	enum scsi_verdict verdict;
+	scsi_step *next;
+};
+
+void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi_change *change),
+		     unsigned heeds, scsi_step *next);
+
+static inline struct scsi_job *scsi_job_of(struct scsi_change *change)
+{
+	return container_of(change, struct scsi_job_change, change)->job;
+}
+
+/* ---- Helpers ---- */
+
+/* Takes up to `most_bytes` off the front of `rest`. */
+static inline struct scsi_range scsi_job_take(struct scsi_job *job, uint64_t most_bytes)
+{
+	struct scsi_range piece = {
+		job->rest.lba, MIN(job->rest.nblocks, most_bytes >> job->task->path->block_shift)
+	};
+
+	job->rest.lba += piece.nblocks;
+	job->rest.nblocks -= piece.nblocks;
+	return piece;
+}
+
+/* Where the guest's buffer has the blocks of the job's last request. */
+static inline uint32_t scsi_job_guest_offset(const struct scsi_job *job)
+{
+	return (job->task->io.lba - cdb_range(job->task->cdb).lba) << job->task->path->block_shift;
+}
+
+/*
+ * verify.c. Compares part of the job's buffer with the guest's bytes from `guest_offset` on. If
+ * they differ, sets the command's sense, with the offset of the first such byte of the guest's.
+ */
+bool scsi_job_matches(struct scsi_job *job, const uint8_t *ours, uint32_t guest_offset,
+		      uint32_t bytes);

@@ -1,0 +1,220 @@
+/* What befalls a nexus from outside its commands: resets, aborts, and its initiator's moves. */
+#include "command.h"
+
+/* ---- Visiting every unit of a port, though each visit may wait ---- */
+
+struct visit {
+	struct scsi_port *port;
+	struct scsi_lu *lu;
+	uint64_t nexus_id;
+};
+
+static void visit_nexus(struct scsi_nexus *nexus, void (*run)(const struct visit *visit))
+{
+	struct visit visit = { nexus->port, nexus->lu, nexus->id };
+
+	visit.lu->references++;
+	run(&visit);
+	scsi_lu_put(visit.lu);
+}
+
+static void visit_target(struct scsi_port *port, unsigned target,
+			 void (*run)(const struct visit *visit))
+{
+	for (unsigned lun = 0; port->targets[target] && lun < port->targets[target]->lun_limit;
+	     lun++)
+		if (port->targets[target]->luns[lun])
+			visit_nexus(port->targets[target]->luns[lun], run);
+}
+
+static void visit_port(struct scsi_port *port, void (*run)(const struct visit *visit))
+{
+	for (unsigned target = 0; target < SCSI_MAX_TARGETS; target++)
+		visit_target(port, target, run);
+}
+
+static void change(const struct visit *visit, enum scsi_verdict (*edit)(struct scsi_change *))
+{
+	scsi_lu_change(visit->lu,
+		       &(struct scsi_change){ .edit = edit, .initiator = visit->port->name });
+}
+
+static bool has_settings(const struct scsi_state *state)
+{
+	return !is_zero((const uint8_t *)&state->settings, sizeof(state->settings));
+}
+
+/* ---- The initiator comes and goes ---- */
+
+/* From now on the daemon that a VM has migrated from leaves its settings alone. */
+static enum scsi_verdict take_over(struct scsi_change *change)
+{
+	if (has_settings(change->state) || !strcmp(change->state->reserver, change->initiator))
+		uuid_copy(change->state->server, scsi_this_server());
+	return GOOD;
+}
+
+static void resume(const struct visit *visit)
+{
+	change(visit, take_over);
+}
+
+void scsi_port_resume(struct scsi_port *port)
+{
+	port->connected = true;
+	visit_port(port, resume);
+}
+
+void scsi_port_migrating(struct scsi_port *port)
+{
+	const struct scsi_nexus *nexus;
+
+	TAILQ_FOREACH(nexus, &port->nexuses, port_link) {
+		const struct scsi_state *state = nexus->lu->state;
+
+		if (state->registrant_count || state->reserver[0] || has_settings(state))
+			log_warning(
+				"%s is migrating, and its disk %s has reservations or mode "
+				"settings. They follow it only to a controller of the same name "
+				"in a daemon with the same state folder",
+				port->name, nexus->lu->bdev->name);
+	}
+}
+
+static bool has_moved_on(const struct scsi_state *state)
+{
+	return uuid_compare(state->server, scsi_this_server()) != 0;
+}
+
+static enum scsi_verdict leave(struct scsi_change *change)
+{
+	return has_moved_on(change->state) ? GOOD : scsi_release_own(change);
+}
+
+/* Like switching the disk off: the next VM must not find it stopped or protected. */
+static enum scsi_verdict leave_last(struct scsi_change *change)
+{
+	if (!has_moved_on(change->state))
+		change->state->settings = (struct scsi_settings){ 0 };
+	return leave(change);
+}
+
+static void disconnect(const struct visit *visit)
+{
+	const struct scsi_nexus *nexus;
+	bool last = true;
+
+	LIST_FOREACH(nexus, &visit->lu->nexuses, lu_link)
+		last &= !nexus->port->connected;
+	change(visit, last ? leave_last : leave);
+}
+
+void scsi_port_disconnect(struct scsi_port *port)
+{
+	/* A front end that never started, such as a migration's abandoned end, has lost nothing. */
+	if (!port->connected)
+		return;
+	port->connected = false;
+	visit_port(port, disconnect);
+}
+
+/* ---- Task management ---- */
+
+static void abort_and_wait(struct scsi_lu *lu, const struct scsi_selection *which,
+			   enum scsi_outcome fate)
+{
+	lu->references++;
+	scsi_abort(lu, which, fate);
+	scsi_await_aborted(lu, which);
+	scsi_lu_put(lu);
+}
+
+/* The cache stays off if it was: a guest that has stopped flushing would not start again. */
+static enum scsi_verdict reset_state(struct scsi_change *change)
+{
+	struct scsi_state *state = change->state;
+
+	memset(state->reserver, 0, NAME_BYTES);
+	state->settings = (struct scsi_settings){ .cache_mode = state->settings.cache_mode };
+	return GOOD;
+}
+
+static void reset(const struct visit *visit, uint64_t nexus_id,
+		  enum scsi_verdict (*edit)(struct scsi_change *), enum scsi_verdict attention)
+{
+	struct scsi_nexus *nexus;
+
+	abort_and_wait(visit->lu, &(struct scsi_selection){ .nexus_id = nexus_id }, SCSI_RESET);
+	change(visit, edit);
+	LIST_FOREACH(nexus, &visit->lu->nexuses, lu_link) {
+		if (!nexus_id || nexus->id == nexus_id) {
+			scsi_raise_attention(nexus, attention);
+			scsi_forget_copies(nexus);
+		}
+	}
+	scsi_lu_publish(visit->lu);
+}
+
+static void reset_unit(const struct visit *visit)
+{
+	reset(visit, 0, reset_state, DEVICE_RESET_OCCURRED);
+}
+
+/* A VM that may only read a shared disk resets no more than its own view of it. */
+static void reset_own_view(const struct visit *visit)
+{
+	reset(visit, visit->nexus_id, scsi_release_own, DEVICE_RESET_OCCURRED);
+}
+
+static void reset_nexus(const struct visit *visit)
+{
+	reset(visit, visit->nexus_id, scsi_release_own, NEXUS_LOSS_OCCURRED);
+}
+
+enum scsi_tmf_result scsi_manage(struct scsi_port *port, enum scsi_tmf function, unsigned target,
+				 unsigned lun, uint64_t tag)
+{
+	struct scsi_nexus *nexus = scsi_find_lun(scsi_find_target(port, target), lun);
+	struct scsi_selection which = {
+		.by_tag = function == SCSI_ABORT_TASK || function == SCSI_QUERY_TASK, .tag = tag
+	};
+
+	if (!scsi_find_target(port, target))
+		return SCSI_TMF_NO_TARGET;
+	if (function == SCSI_I_T_NEXUS_RESET) {
+		visit_target(port, target, reset_nexus);
+		return SCSI_TMF_COMPLETE;
+	}
+	if (!nexus)
+		return SCSI_TMF_INCORRECT_LUN;
+
+	which.nexus_id = nexus->id;
+	switch (function) {
+	case SCSI_ABORT_TASK:
+	case SCSI_ABORT_TASK_SET:
+	case SCSI_CLEAR_TASK_SET: /* each initiator has its own task set */
+		abort_and_wait(nexus->lu, &which, SCSI_ABORTED);
+		return SCSI_TMF_COMPLETE;
+	case SCSI_LOGICAL_UNIT_RESET:
+		visit_nexus(nexus, scsi_is_read_only(nexus) ? reset_own_view : reset_unit);
+		return SCSI_TMF_COMPLETE;
+	case SCSI_QUERY_TASK:
+	case SCSI_QUERY_TASK_SET:
+		return scsi_has_commands(nexus->lu, &which) ? SCSI_TMF_SUCCEEDED
+							    : SCSI_TMF_COMPLETE;
+	default:
+		return SCSI_TMF_REJECTED;
+	}
+}
+
+bool scsi_report_task_management(struct scsi_task *task)
+{
+	bool extended = task->cdb[2] & 0x80;
+	/* ABORT TASK, ABORT and CLEAR TASK SET, LU RESET, QUERY TASK; QUERY TASK SET, NEXUS RESET
+	 */
+	const uint8_t data[16] = { 0xdc, 0x03, 0, extended ? sizeof(data) - 4 : 0 };
+
+	if (cdb_length(task->cdb) < 4)
+		return scsi_bad_cdb_field(task, 6);
+	return scsi_reply(task, cdb_length(task->cdb), data, extended ? sizeof(data) : 4);
+}

@@ -1,0 +1,272 @@
+/* Ports, and the coming and going of their LUNs. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "unit.h"
+
+struct scsi_port *scsi_port_create(const char *name, scsi_event_fn *on_event, void *arg)
+{
+	struct scsi_port *port = xalloc(sizeof(*port));
+
+	snprintf(port->name, sizeof(port->name), "%s", name);
+	port->on_event = on_event;
+	port->arg = arg;
+	TAILQ_INIT(&port->nexuses);
+	return port;
+}
+
+const struct scsi_lun_config *scsi_port_next(struct scsi_port *port,
+					     const struct scsi_lun_config *previous)
+{
+	const struct scsi_nexus *next =
+		previous ? TAILQ_NEXT(container_of(previous, struct scsi_nexus, config), port_link)
+			 : TAILQ_FIRST(&port->nexuses);
+
+	return next ? &next->config : NULL;
+}
+
+void scsi_announce(const struct scsi_nexus *nexus, enum scsi_event event)
+{
+	struct scsi_port *port = nexus->port;
+
+	if (port->on_event)
+		port->on_event(port->arg, event, nexus->config.target, nexus->config.lun);
+}
+
+/* An initiator that has yet to arrive, as after a restart, will have seen no change. */
+static void tell_siblings(const struct scsi_nexus *nexus)
+{
+	struct scsi_target *target = nexus->port->targets[nexus->config.target];
+
+	if (!target || !nexus->port->connected)
+		return;
+	for (unsigned lun = 0; lun < target->lun_limit; lun++) {
+		struct scsi_nexus *sibling = target->luns[lun];
+
+		if (sibling && sibling != nexus) {
+			scsi_raise_attention(sibling, REPORTED_LUNS_CHANGED);
+			scsi_lu_publish(sibling->lu);
+		}
+	}
+}
+
+/* ---- Adding ---- */
+
+static int check_address(struct scsi_port *port, const struct scsi_lun_config *config,
+			 struct error *error)
+{
+	const struct scsi_nexus *taken;
+
+	if (config->target >= SCSI_MAX_TARGETS)
+		return fail(error, EINVAL, "A target number must be 0 to %d, not %u.",
+			    SCSI_MAX_TARGETS - 1, config->target);
+	if (config->lun >= SCSI_MAX_LUNS)
+		return fail(error, EINVAL, "A LUN must be 0 to %d, not %u.", SCSI_MAX_LUNS - 1,
+			    config->lun);
+	taken = scsi_find_lun(port->targets[config->target], config->lun);
+	if (taken)
+		return fail(error, EEXIST,
+			    "Target %u, LUN %u of '%s' already serves '%s'. Remove that, or choose "
+			    "another number.",
+			    config->target, config->lun, port->name, taken->lu->bdev->name);
+	return 0;
+}
+
+/* A guest would take two disks with one identity for two paths to one disk. */
+static int check_distinct(struct scsi_port *port, const struct bdev *bdev,
+			  const struct scsi_identity *identity, struct error *error)
+{
+	const struct scsi_nexus *other;
+
+	TAILQ_FOREACH(other, &port->nexuses, port_link) {
+		const struct scsi_lu *lu = other->lu;
+
+		if (lu->bdev == bdev)
+			return fail(error, EEXIST,
+				    "'%s' is already target %u, LUN %u of '%s'. A controller can "
+				    "have a disk only once.",
+				    bdev->name, other->config.target, other->config.lun,
+				    port->name);
+		if (!strcmp(lu->identity.serial, identity->serial) ||
+		    !memcmp(lu->identity.naa, identity->naa, NAA_BYTES))
+			return fail(error, EEXIST,
+				    "'%s' on '%s' already has that serial number or WWN. Choose "
+				    "another.",
+				    lu->bdev->name, port->name);
+	}
+	return 0;
+}
+
+static void open_path(void *arg)
+{
+	struct scsi_nexus *nexus = arg;
+	struct scsi_path *path = &nexus->paths[reactor_self()];
+	struct bdev *bdev = nexus->lu->bdev;
+
+	path->block_shift = __builtin_ctz(bdev->block_size);
+	path->pi_type = bdev->pi_type;
+	path->chan = bdev_channel(bdev, reactor_self());
+	path->nexus = nexus;
+	path->local = &nexus->lu->locals[reactor_self()];
+	TAILQ_INIT(&path->running);
+	for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
+		TAILQ_INIT(&path->parked[wait]);
+	LIST_INSERT_HEAD(&path->local->paths, path, link);
+	scsi_path_refresh(path);
+}
+
+static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *lu,
+				       const struct scsi_lun_config *config)
+{
+	static uint64_t last_id;
+	struct scsi_nexus *nexus =
+		xalloc(sizeof(*nexus) + reactor_count() * sizeof(nexus->paths[0]));
+
+	nexus->config = *config;
+	nexus->config.serial = config->serial ? xstrdup(config->serial) : NULL;
+	nexus->config.wwn = config->wwn ? xstrdup(config->wwn) : NULL;
+	nexus->port = port;
+	nexus->lu = lu;
+	nexus->id = ++last_id;
+	LIST_INSERT_HEAD(&lu->nexuses, nexus, lu_link);
+	reactors_call(open_path, nexus);
+	return nexus;
+}
+
+static void list_in_order(struct scsi_port *port, struct scsi_nexus *nexus)
+{
+	struct scsi_nexus *earlier;
+
+	TAILQ_FOREACH_REVERSE(earlier, &port->nexuses, scsi_nexus_list, port_link) {
+		if (scsi_address(earlier) < scsi_address(nexus)) {
+			TAILQ_INSERT_AFTER(&port->nexuses, earlier, nexus, port_link);
+			return;
+		}
+	}
+	TAILQ_INSERT_HEAD(&port->nexuses, nexus, port_link);
+}
+
+static void publish(struct scsi_port *port, struct scsi_nexus *nexus)
+{
+	struct scsi_target *target = port->targets[nexus->config.target];
+
+	if (!target)
+		target = xalloc(sizeof(*target));
+	target->lun_count++;
+	target->lun_limit = MAX(target->lun_limit, nexus->config.lun + 1);
+	target->luns[nexus->config.lun] = nexus;
+	port->targets[nexus->config.target] = target;
+	list_in_order(port, nexus);
+	tell_siblings(nexus);
+	scsi_announce(nexus, SCSI_LUN_ADDED);
+}
+
+int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config, struct error *error)
+{
+	struct scsi_identity identity;
+	struct scsi_lu *lu;
+	int rc = check_address(port, config, error);
+
+	if (rc == 0)
+		rc = scsi_identity_make(&identity, config, error);
+	if (rc == 0)
+		rc = check_distinct(port, config->bdev, &identity, error);
+	if (rc)
+		return rc;
+	lu = scsi_lu_open(config->bdev, &identity, error);
+	if (!lu)
+		return -EBUSY;
+	publish(port, create_nexus(port, lu, config));
+	return 0;
+}
+
+/* ---- Removing: first all at once and without waiting, then the wait for each ---- */
+
+static void withdraw(struct scsi_nexus *nexus, struct scsi_nexus_list *withdrawn)
+{
+	struct scsi_port *port = nexus->port;
+	struct scsi_target *target = port->targets[nexus->config.target];
+
+	nexus->leaving = true;
+	port->leaving_count++;
+	TAILQ_REMOVE(&port->nexuses, nexus, port_link);
+	TAILQ_INSERT_TAIL(withdrawn, nexus, port_link);
+	if (--target->lun_count == 0)
+		port->targets[nexus->config.target] = NULL;
+	target->luns[nexus->config.lun] = NULL;
+
+	/* This visits every reactor, so afterwards none has the target or the nexus in hand. */
+	scsi_abort(nexus->lu, &(struct scsi_selection){ .nexus_id = nexus->id }, SCSI_NO_TARGET);
+	if (target->lun_count == 0)
+		free(target);
+	tell_siblings(nexus);
+	scsi_announce(nexus, SCSI_LUN_REMOVED);
+}
+
+static void close_path(void *arg)
+{
+	struct scsi_nexus *nexus = arg;
+
+	LIST_REMOVE(&nexus->paths[reactor_self()], link);
+}
+
+static void drain_and_free(struct scsi_nexus_list *withdrawn)
+{
+	for (struct scsi_nexus *nexus = TAILQ_FIRST(withdrawn), *next; nexus; nexus = next) {
+		struct scsi_lu *lu = nexus->lu;
+
+		next = TAILQ_NEXT(nexus, port_link);
+		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
+		reactors_call(close_path, nexus);
+		LIST_REMOVE(nexus, lu_link);
+		nexus->port->leaving_count--;
+		free((void *)nexus->config.serial);
+		free((void *)nexus->config.wwn);
+		free(nexus);
+		scsi_lu_put(lu);
+	}
+}
+
+int scsi_port_remove(struct scsi_port *port, unsigned target, int lun, struct error *error)
+{
+	struct scsi_nexus_list withdrawn = TAILQ_HEAD_INITIALIZER(withdrawn);
+
+	for (struct scsi_nexus *nexus = TAILQ_FIRST(&port->nexuses), *next; nexus; nexus = next) {
+		next = TAILQ_NEXT(nexus, port_link);
+		if (nexus->config.target == target &&
+		    (lun == SCSI_ALL_LUNS || nexus->config.lun == (unsigned)lun))
+			withdraw(nexus, &withdrawn);
+	}
+	if (!TAILQ_EMPTY(&withdrawn)) {
+		drain_and_free(&withdrawn);
+		return 0;
+	}
+	if (scsi_find_target(port, target))
+		return fail(error, ENODEV, "Target %u of '%s' has no LUN %d.", target, port->name,
+			    lun);
+	return fail(error, ENODEV, "'%s' has no target %u.", port->name, target);
+}
+
+void scsi_remove_everywhere(struct scsi_lu *lu)
+{
+	struct scsi_nexus_list withdrawn = TAILQ_HEAD_INITIALIZER(withdrawn);
+	struct scsi_nexus *nexus;
+
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
+		if (!nexus->leaving)
+			withdraw(nexus, &withdrawn);
+	drain_and_free(&withdrawn);
+}
+
+void scsi_port_free(struct scsi_port *port)
+{
+	struct scsi_nexus_list withdrawn = TAILQ_HEAD_INITIALIZER(withdrawn);
+
+	port->on_event = NULL;
+	port->connected = false;
+	while (!TAILQ_EMPTY(&port->nexuses))
+		withdraw(TAILQ_FIRST(&port->nexuses), &withdrawn);
+	drain_and_free(&withdrawn);
+	control_wait_until(port->leaving_count == 0); /* others may be removing some too */
+	free(port);
+}

@@ -1,0 +1,214 @@
+/* Thin provisioning: UNMAP, WRITE SAME and GET LBA STATUS. */
+#include "job.h"
+
+#define LIST_HEADER_BYTES 8
+#define DESCRIPTOR_BYTES  16
+
+/* Submits the next piece of `rest`. */
+static void clear_piece(struct scsi_job *job, enum bdev_op op, unsigned flags, scsi_step *next)
+{
+	struct scsi_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
+
+	job->task->io = (struct bdev_io){
+		.op = op, .flags = flags, .lba = piece.lba, .nblocks = piece.nblocks
+	};
+	scsi_job_submit(job, job->task->path, next);
+}
+
+/* ---- UNMAP ---- */
+
+struct unmap_list {
+	unsigned count;
+	unsigned next;
+	struct scsi_range ranges[MAX_UNMAP_DESCRIPTORS];
+};
+
+static void unmap_more(struct scsi_job *job)
+{
+	struct unmap_list *list = scsi_job_locals(job, struct unmap_list);
+
+	while (job->rest.nblocks == 0 && list->next < list->count)
+		job->rest = list->ranges[list->next++];
+	if (job->rest.nblocks)
+		clear_piece(job, BDEV_UNMAP, 0, unmap_more);
+	else
+		scsi_job_finish_write(job);
+}
+
+/* Returns true if that ends the command. A descriptor that is cut short does not count. */
+static bool take_unmap_list(struct scsi_task *task, struct unmap_list *list)
+{
+	struct io_cursor cursor = { task->data.iov, 0 };
+	uint8_t field[DESCRIPTOR_BYTES];
+	uint64_t total_blocks = 0;
+
+	io_cursor_read(&cursor, field, LIST_HEADER_BYTES);
+	list->next = 0;
+	list->count =
+		MIN(get16(field + 2), cdb_length(task->cdb) - LIST_HEADER_BYTES) / DESCRIPTOR_BYTES;
+	if (list->count > MAX_UNMAP_DESCRIPTORS)
+		return scsi_bad_parameter(task, 2);
+	for (unsigned i = 0; i < list->count; i++) {
+		io_cursor_read(&cursor, field, DESCRIPTOR_BYTES);
+		list->ranges[i] = (struct scsi_range){ get64(field), get32(field + 8) };
+		if (!scsi_in_range(scsi_bdev(task), list->ranges[i]))
+			return scsi_end(task, LBA_OUT_OF_RANGE);
+		total_blocks += list->ranges[i].nblocks;
+		if (total_blocks > MAX_UNMAP_BLOCKS)
+			return scsi_bad_parameter(task,
+						  LIST_HEADER_BYTES + i * DESCRIPTOR_BYTES + 8);
+	}
+	return false;
+}
+
+static void start_unmap(struct scsi_job *job)
+{
+	job->rest = NO_BLOCKS;
+	if (take_unmap_list(job->task, scsi_job_locals(job, struct unmap_list)))
+		scsi_job_finish(job);
+	else
+		unmap_more(job);
+}
+
+bool scsi_unmap(struct scsi_task *task)
+{
+	uint32_t bytes = cdb_length(task->cdb);
+
+	if (!scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) || bytes == 0)
+		return true;
+	if (bytes < LIST_HEADER_BYTES)
+		return scsi_end(task, PARAMETER_LIST_LENGTH_ERROR);
+	/* Which blocks it touches is in a list that we have yet to copy. */
+	return scsi_job_start(task, (struct scsi_range){ 0, UINT64_MAX }, start_unmap);
+}
+
+/* ---- WRITE SAME ---- */
+
+#define MAY_UNMAP 0x08
+#define NO_BUFFER 0x01
+
+static void zero_more(struct scsi_job *job)
+{
+	if (job->rest.nblocks)
+		clear_piece(job, BDEV_WRITE_ZEROES,
+			    job->task->cdb[1] & MAY_UNMAP ? BDEV_MAY_UNMAP : 0, zero_more);
+	else
+		scsi_job_finish_write(job);
+}
+
+static void repeat_more(struct scsi_job *job)
+{
+	if (job->rest.nblocks)
+		scsi_job_transfer(job, job->task->path, BDEV_WRITE,
+				  scsi_job_take(job, JOB_BUFFER_BYTES), 0, repeat_more);
+	else
+		scsi_job_finish_write(job);
+}
+
+static void start_write_same(struct scsi_job *job)
+{
+	struct scsi_task *task = job->task;
+	uint32_t block_bytes = 1U << task->path->block_shift;
+	uint64_t fill_bytes = MIN(job->rest.nblocks * block_bytes, JOB_BUFFER_BYTES);
+
+	if (!(task->cdb[1] & NO_BUFFER))
+		io_vec_read(&task->data, 0, job->buffer, block_bytes);
+	if (task->cdb[1] & NO_BUFFER || is_zero(job->buffer, block_bytes)) {
+		zero_more(job);
+		return;
+	}
+	for (uint32_t offset = block_bytes; offset < fill_bytes; offset += block_bytes)
+		memcpy(job->buffer + offset, job->buffer, block_bytes);
+	repeat_more(job);
+}
+
+bool scsi_write_same(struct scsi_task *task)
+{
+	const struct bdev *bdev = scsi_bdev(task);
+	struct scsi_range range = cdb_range(task->cdb);
+	uint32_t bytes = task->cdb[1] & NO_BUFFER ? 0 : bdev->block_size;
+	uint64_t capacity = bdev->nblocks;
+
+	if (task->cdb[1] & MAY_UNMAP && !bdev->can_unmap)
+		return scsi_bad_cdb_field(task, 1);
+	if (range.nblocks == 0) /* to the end of the disk */
+		range.nblocks = range.lba < capacity ? capacity - range.lba : 1;
+	if (!scsi_check_range(task, range, MAX_WRITE_SAME_BLOCKS) ||
+	    !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes))
+		return true;
+	if (bytes && task->residual_bytes)
+		return scsi_end(task, INVALID_FIELD_IN_CDB); /* it has our block size wrong */
+	return scsi_job_start(task, range, start_write_same);
+}
+
+/* ---- GET LBA STATUS ---- */
+
+#define MOST_EXTENT_QUERIES 256
+#define MOST_QUERY_BLOCKS   (1U << 23) /* so that no descriptor's count can overflow */
+
+struct extent_list {
+	unsigned count;
+	unsigned queries;
+};
+
+static scsi_step query_extent;
+
+static void reply_extents(struct scsi_job *job, unsigned count)
+{
+	uint32_t bytes = LIST_HEADER_BYTES + count * DESCRIPTOR_BYTES;
+
+	put32(job->buffer, bytes - 4);
+	put32(job->buffer + 4, 0);
+	scsi_reply(job->task, cdb_length(job->task->cdb), job->buffer, bytes);
+	scsi_job_finish(job);
+}
+
+static void note_extent(struct scsi_job *job)
+{
+	struct extent_list *list = scsi_job_locals(job, struct extent_list);
+	const struct bdev_io *io = &job->task->io;
+	uint8_t *descriptor = job->buffer + LIST_HEADER_BYTES + list->count * DESCRIPTOR_BYTES;
+	uint8_t deallocated = !io->extent.allocated && scsi_bdev(job->task)->can_unmap;
+
+	if (list->count && descriptor[12 - DESCRIPTOR_BYTES] == deallocated) {
+		descriptor -= DESCRIPTOR_BYTES;
+	} else if (list->count && descriptor >= job->buffer + cdb_length(job->task->cdb)) {
+		reply_extents(job, list->count);
+		return;
+	} else {
+		memset(descriptor, 0, DESCRIPTOR_BYTES);
+		put64(descriptor, job->rest.lba);
+		descriptor[12] = deallocated;
+		list->count++;
+	}
+	put32(descriptor + 8, get32(descriptor + 8) + io->extent.nblocks);
+	job->rest.lba += io->extent.nblocks;
+	job->rest.nblocks -= io->extent.nblocks;
+	if (job->rest.nblocks && ++list->queries < MOST_EXTENT_QUERIES)
+		query_extent(job);
+	else
+		reply_extents(job, list->count);
+}
+
+static void query_extent(struct scsi_job *job)
+{
+	job->task->io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
+					  .lba = job->rest.lba,
+					  .nblocks = MIN(job->rest.nblocks, MOST_QUERY_BLOCKS) };
+	scsi_job_submit(job, job->task->path, note_extent);
+}
+
+static void start_lba_status(struct scsi_job *job)
+{
+	uint64_t lba = get64(job->task->cdb + 2);
+
+	job->rest = (struct scsi_range){ lba, scsi_bdev(job->task)->nblocks - lba };
+	*scsi_job_locals(job, struct extent_list) = (struct extent_list){ 0 };
+	query_extent(job);
+}
+
+bool scsi_get_lba_status(struct scsi_task *task)
+{
+	return !scsi_check_range(task, (struct scsi_range){ get64(task->cdb + 2), 1 }, 1) ||
+	       scsi_job_start(task, NO_BLOCKS, start_lba_status);
+}

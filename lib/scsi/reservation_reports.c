@@ -1,0 +1,82 @@
+/* PERSISTENT RESERVE IN. */
+#include "command.h"
+
+enum service_action {
+	READ_KEYS,
+	READ_RESERVATION,
+	REPORT_CAPABILITIES,
+	READ_FULL_STATUS,
+};
+
+static void add_key(struct scsi_reply *reply, const struct scsi_registrant *registrant)
+{
+	uint8_t key[8];
+
+	put64(key, registrant->key);
+	scsi_reply_add(reply, key, sizeof(key));
+}
+
+static void add_reservation(struct scsi_reply *reply, const struct scsi_state *state)
+{
+	const struct scsi_registrant *holder = scsi_find_registrant(state, state->holder);
+	uint8_t descriptor[16] = { [13] = state->type };
+
+	put64(descriptor, holder ? holder->key : 0);
+	scsi_reply_add(reply, descriptor, sizeof(descriptor));
+}
+
+/* virtio-scsi has no TransportID. iSCSI's holds a name, so tools can show the controller's. */
+static void add_full_status(struct scsi_reply *reply, const struct scsi_state *state,
+			    const struct scsi_registrant *registrant)
+{
+	unsigned name_bytes = MAX(20, roundup(strlen(registrant->initiator) + 1, 4));
+	bool holds = scsi_holds_reservation(state, registrant->initiator);
+	uint8_t descriptor[28] = { [12] = holds, [13] = holds ? state->type : 0, [24] = 0x05 };
+
+	put64(descriptor, registrant->key);
+	put16(descriptor + 18, RELATIVE_TARGET_PORT);
+	put32(descriptor + 20, 4 + name_bytes);
+	put16(descriptor + 26, name_bytes);
+	scsi_reply_add(reply, descriptor, sizeof(descriptor));
+	scsi_reply_add(reply, registrant->initiator, name_bytes);
+}
+
+static bool report_capabilities(struct scsi_task *task, const struct scsi_state *state)
+{
+	const uint8_t data[8] = {
+		[1] = sizeof(data),
+		[2] = 0x15, /* RESERVE and RELEASE as SPC-3 has them; ALL_TG_PT; APTPL */
+		[3] = 0xb0 /* types follow; queries pass Write Exclusive */ |
+		      state->survives_reboot,
+		[4] = 0xea, /* all six types */
+		[5] = 0x01,
+	};
+
+	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
+}
+
+bool scsi_persistent_reserve_in(struct scsi_task *task)
+{
+	enum service_action action = task->cdb[1] & CDB_SERVICE_ACTION;
+	const struct scsi_state *state = scsi_state(task);
+	struct scsi_reply reply;
+	uint8_t header[8];
+
+	if (state->reserver[0])
+		return scsi_end(task, RESERVATION_CONFLICT);
+	if (action == REPORT_CAPABILITIES)
+		return report_capabilities(task, state);
+
+	reply = scsi_reply_start(task, cdb_length(task->cdb), sizeof(header));
+	if (action == READ_RESERVATION && state->type)
+		add_reservation(&reply, state);
+	for (unsigned i = 0; i < state->registrant_count; i++) {
+		if (action == READ_KEYS)
+			add_key(&reply, &state->registrants[i]);
+		else if (action == READ_FULL_STATUS)
+			add_full_status(&reply, state, &state->registrants[i]);
+	}
+	put32(header, state->generation);
+	put32(header + 4, reply.bytes - sizeof(header));
+	return scsi_reply_end(&reply, header, sizeof(header));
+}

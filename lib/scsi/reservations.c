@@ -1,0 +1,312 @@
+/* The rules of reservations: whom they shut out, and how commands change them. */
+#include "job.h"
+
+#define PARAMETER_BYTES 24
+#define SPEC_I_PT	0x08 /* in byte 20 of the parameters */
+#define APTPL		0x01
+
+enum service_action {
+	REGISTER,
+	RESERVE,
+	RELEASE,
+	CLEAR,
+	PREEMPT,
+	PREEMPT_AND_ABORT,
+	REGISTER_AND_IGNORE_KEY,
+};
+
+/* ---- Access ---- */
+
+static bool all_are_holders(enum scsi_reservation_type type)
+{
+	return type >= WRITE_EXCLUSIVE_ALL_REGISTRANTS;
+}
+
+static bool admits_registrants(enum scsi_reservation_type type)
+{
+	return type >= WRITE_EXCLUSIVE_REGISTRANTS_ONLY;
+}
+
+static bool excludes_readers(enum scsi_reservation_type type)
+{
+	return type == EXCLUSIVE_ACCESS || type == EXCLUSIVE_ACCESS_REGISTRANTS_ONLY ||
+	       type == EXCLUSIVE_ACCESS_ALL_REGISTRANTS;
+}
+
+const struct scsi_registrant *scsi_find_registrant(const struct scsi_state *state,
+						   const char *initiator)
+{
+	for (unsigned i = 0; i < state->registrant_count; i++)
+		if (!strcmp(state->registrants[i].initiator, initiator))
+			return &state->registrants[i];
+	return NULL;
+}
+
+bool scsi_holds_reservation(const struct scsi_state *state, const char *initiator)
+{
+	if (all_are_holders(state->type))
+		return scsi_find_registrant(state, initiator);
+	return state->type && !strcmp(state->holder, initiator);
+}
+
+static bool is_admitted(const struct scsi_state *state, const char *initiator)
+{
+	return scsi_holds_reservation(state, initiator) ||
+	       (admits_registrants(state->type) && scsi_find_registrant(state, initiator));
+}
+
+unsigned scsi_reservation_gate(const struct scsi_state *state, const char *initiator)
+{
+	if (state->reserver[0] && strcmp(state->reserver, initiator) != 0)
+		return GATE_RESERVED;
+	if (state->type == NOT_RESERVED || is_admitted(state, initiator))
+		return 0;
+	return GATE_NO_WRITES | (excludes_readers(state->type) ? GATE_NO_READS : 0);
+}
+
+/* ---- RESERVE and RELEASE, which give way to registrations ---- */
+
+static enum scsi_verdict beside_registrations(const struct scsi_change *change)
+{
+	return is_admitted(change->state, change->initiator) ? GOOD : RESERVATION_CONFLICT;
+}
+
+static enum scsi_verdict reserve_unit(struct scsi_change *change)
+{
+	if (change->state->registrant_count)
+		return beside_registrations(change);
+	memcpy(change->state->reserver, change->initiator, NAME_BYTES);
+	return GOOD;
+}
+
+enum scsi_verdict scsi_release_own(struct scsi_change *change)
+{
+	if (!strcmp(change->state->reserver, change->initiator))
+		memset(change->state->reserver, 0, NAME_BYTES);
+	return GOOD;
+}
+
+static enum scsi_verdict release_unit(struct scsi_change *change)
+{
+	return change->state->registrant_count ? beside_registrations(change)
+					       : scsi_release_own(change);
+}
+
+static void start_reserve(struct scsi_job *job)
+{
+	scsi_job_change(job, reserve_unit, HEED_RESERVE, scsi_job_finish);
+}
+
+static void start_release(struct scsi_job *job)
+{
+	scsi_job_change(job, release_unit, 0, scsi_job_finish);
+}
+
+bool scsi_reserve(struct scsi_task *task)
+{
+	return scsi_job_start(task, NO_BLOCKS, start_reserve);
+}
+
+bool scsi_release(struct scsi_task *task)
+{
+	return scsi_job_start(task, NO_BLOCKS, start_release);
+}
+
+/* ---- PERSISTENT RESERVE OUT ---- */
+
+struct request {
+	enum service_action action;
+	enum scsi_reservation_type type;
+	uint64_t key;
+	uint64_t action_key;
+	uint8_t flags;
+};
+
+static struct request request_of(const struct scsi_job *job)
+{
+	const uint8_t *cdb = job->task->cdb;
+
+	return (struct request){ cdb[1] & CDB_SERVICE_ACTION, cdb[2] & 0x0f, get64(job->buffer),
+				 get64(job->buffer + 8), job->buffer[20] };
+}
+
+static void set_reservation(struct scsi_state *state, enum scsi_reservation_type type,
+			    const char *holder)
+{
+	state->type = type;
+	memset(state->holder, 0, NAME_BYTES);
+	if (type && !all_are_holders(type))
+		memcpy(state->holder, holder, NAME_BYTES);
+}
+
+static void release_reservation(struct scsi_change *change)
+{
+	if (admits_registrants(change->state->type))
+		change->notices.to_registered = RESERVATIONS_RELEASED;
+	set_reservation(change->state, NOT_RESERVED, NULL);
+}
+
+static void remove_registrant(struct scsi_state *state, unsigned index)
+{
+	struct scsi_registrant *list = state->registrants;
+	unsigned last = --state->registrant_count;
+
+	memmove(&list[index], &list[index + 1], (last - index) * sizeof(*list));
+	memset(&list[last], 0, sizeof(*list));
+}
+
+static enum scsi_verdict register_key(struct scsi_change *change, const struct request *request)
+{
+	struct scsi_state *state = change->state;
+	const struct scsi_registrant *own = scsi_find_registrant(state, change->initiator);
+	unsigned index = own ? own - state->registrants : state->registrant_count;
+
+	if (request->action == REGISTER && request->key != (own ? own->key : 0))
+		return RESERVATION_CONFLICT;
+	if (!own && !request->action_key)
+		return GOOD;
+	if (index == MAX_REGISTRANTS)
+		return INSUFFICIENT_REGISTRATION_RESOURCES;
+
+	if (request->action_key) {
+		state->registrant_count += !own;
+		state->registrants[index].key = request->action_key;
+		memcpy(state->registrants[index].initiator, change->initiator, NAME_BYTES);
+	} else {
+		if (all_are_holders(state->type) ? state->registrant_count == 1
+						 : scsi_holds_reservation(state, change->initiator))
+			release_reservation(change);
+		remove_registrant(state, index);
+	}
+	state->survives_reboot = request->flags & APTPL;
+	state->generation++;
+	return GOOD;
+}
+
+static enum scsi_verdict reserve(struct scsi_change *change, const struct request *request)
+{
+	struct scsi_state *state = change->state;
+
+	if (state->type == NOT_RESERVED)
+		set_reservation(state, request->type, change->initiator);
+	return state->type == request->type && scsi_holds_reservation(state, change->initiator)
+		       ? GOOD
+		       : RESERVATION_CONFLICT;
+}
+
+static enum scsi_verdict release(struct scsi_change *change, const struct request *request)
+{
+	if (!scsi_holds_reservation(change->state, change->initiator))
+		return GOOD;
+	if (change->state->type != request->type)
+		return INVALID_RELEASE;
+	release_reservation(change);
+	return GOOD;
+}
+
+static enum scsi_verdict clear(struct scsi_change *change)
+{
+	struct scsi_state *state = change->state;
+
+	set_reservation(state, NOT_RESERVED, NULL);
+	memset(state->registrants, 0, sizeof(state->registrants));
+	state->registrant_count = 0;
+	state->generation++;
+	change->notices.to_unregistered = RESERVATIONS_PREEMPTED;
+	return GOOD;
+}
+
+/* Removes those with `key`, or all if that is 0, but not `spared`. Returns whether any had it. */
+static bool remove_by_key(struct scsi_state *state, uint64_t key, const char *spared)
+{
+	bool found = false;
+
+	for (unsigned i = state->registrant_count; i-- > 0;) {
+		if (key && state->registrants[i].key != key)
+			continue;
+		found = true;
+		if (!spared || strcmp(state->registrants[i].initiator, spared) != 0)
+			remove_registrant(state, i);
+	}
+	return found;
+}
+
+static enum scsi_verdict preempt(struct scsi_change *change, const struct request *request)
+{
+	struct scsi_state *state = change->state;
+	const struct scsi_registrant *holder = scsi_find_registrant(state, state->holder);
+	bool takes_reservation = all_are_holders(state->type)
+					 ? request->action_key == 0
+					 : holder && holder->key == request->action_key;
+
+	if (!takes_reservation && request->action_key == 0)
+		return INVALID_FIELD_IN_PARAMETER_LIST;
+	if (takes_reservation && !scsi_is_reservation_type(request->type))
+		return INVALID_FIELD_IN_CDB;
+	if (!remove_by_key(state, request->action_key,
+			   takes_reservation ? change->initiator : NULL))
+		return RESERVATION_CONFLICT;
+
+	if (takes_reservation) {
+		if (state->type != request->type)
+			change->notices.to_registered = RESERVATIONS_RELEASED;
+		set_reservation(state, request->type, change->initiator);
+	} else if (state->registrant_count == 0) {
+		set_reservation(state, NOT_RESERVED, NULL);
+	}
+	state->generation++;
+	change->notices.to_unregistered = REGISTRATIONS_PREEMPTED;
+	change->notices.abort_unregistered = request->action == PREEMPT_AND_ABORT;
+	return GOOD;
+}
+
+static enum scsi_verdict apply_request(struct scsi_change *change)
+{
+	struct request request = request_of(scsi_job_of(change));
+	const struct scsi_registrant *own = scsi_find_registrant(change->state, change->initiator);
+
+	if (change->state->reserver[0])
+		return RESERVATION_CONFLICT;
+	if (request.action == REGISTER || request.action == REGISTER_AND_IGNORE_KEY)
+		return register_key(change, &request);
+	if (!own || own->key != request.key)
+		return RESERVATION_CONFLICT;
+	switch (request.action) {
+	case RESERVE:
+		return reserve(change, &request);
+	case RELEASE:
+		return release(change, &request);
+	case CLEAR:
+		return clear(change);
+	default:
+		return preempt(change, &request);
+	}
+}
+
+static void start_request(struct scsi_job *job)
+{
+	struct scsi_task *task = job->task;
+
+	io_vec_read(&task->data, 0, job->buffer, PARAMETER_BYTES);
+	if (request_of(job).flags & SPEC_I_PT) {
+		scsi_bad_parameter(task, 20);
+		scsi_job_finish(job);
+	} else if (get32(task->cdb + 5) != PARAMETER_BYTES) {
+		scsi_job_end(job, PARAMETER_LIST_LENGTH_ERROR);
+	} else {
+		scsi_job_change(job, apply_request, HEED_RESERVE, scsi_job_finish);
+	}
+}
+
+bool scsi_persistent_reserve_out(struct scsi_task *task)
+{
+	uint32_t bytes = get32(task->cdb + 5);
+
+	if ((task->cdb[1] & CDB_SERVICE_ACTION) == RESERVE &&
+	    !scsi_is_reservation_type(task->cdb[2]))
+		return scsi_bad_cdb_field(task, 2);
+	if (bytes < PARAMETER_BYTES)
+		return scsi_end(task, PARAMETER_LIST_LENGTH_ERROR);
+	return !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) ||
+	       scsi_job_start(task, NO_BLOCKS, start_request);
+}

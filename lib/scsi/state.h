@@ -1,0 +1,79 @@
+/* What guests have set on a logical unit, and the file that carries it over a restart. */
+#pragma once
+
+#include "wire.h"
+
+#define MAX_REGISTRANTS 128
+
+enum scsi_reservation_type {
+	NOT_RESERVED = 0,
+	WRITE_EXCLUSIVE = 1,
+	EXCLUSIVE_ACCESS = 3,
+	WRITE_EXCLUSIVE_REGISTRANTS_ONLY = 5,
+	EXCLUSIVE_ACCESS_REGISTRANTS_ONLY = 6,
+	WRITE_EXCLUSIVE_ALL_REGISTRANTS = 7,
+	EXCLUSIVE_ACCESS_ALL_REGISTRANTS = 8,
+};
+
+static inline bool scsi_is_reservation_type(unsigned type)
+{
+	return type == WRITE_EXCLUSIVE || type == EXCLUSIVE_ACCESS ||
+	       (type >= WRITE_EXCLUSIVE_REGISTRANTS_ONLY &&
+		type <= EXCLUSIVE_ACCESS_ALL_REGISTRANTS);
+}
+
+enum scsi_cache_mode {
+	CACHE_AS_DEVICE,
+	CACHE_WRITE_BACK,
+	CACHE_WRITE_THROUGH,
+};
+
+/* The next three are stored as they are, so a change to them needs a new version of the file. */
+struct scsi_settings {
+	uint8_t cache_mode;
+	uint8_t write_protect;
+	uint8_t descriptor_sense;
+	uint8_t stopped;
+	uint8_t check_app_tag;
+	uint8_t unused;
+	uint16_t app_tag;
+};
+
+struct scsi_registrant {
+	uint64_t key;
+	char initiator[NAME_BYTES];
+};
+
+/* Names are padded with zeroes, and so is the list, so equal states have equal bytes. */
+struct scsi_state {
+	uuid_t server; /* the process that last served those who made `settings` and `reserver` */
+	struct scsi_settings settings;
+	char reserver[NAME_BYTES]; /* by RESERVE(6) or (10) */
+
+	uint32_t generation;
+	uint8_t type;
+	uint8_t survives_reboot; /* APTPL */
+	uint16_t registrant_count;
+	char holder[NAME_BYTES]; /* empty if all registrants are */
+	struct scsi_registrant registrants[MAX_REGISTRANTS];
+};
+
+/* ---- state_file.c. These block, and need no lock. ---- */
+
+const unsigned char *scsi_this_server(void);
+
+/* Leaves `state` alone and returns -ENOENT if the disk has no file. */
+int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *error);
+int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct error *error);
+
+/* Keeps other threads and daemons from saving. Returns a descriptor to close, or -errno. */
+int scsi_state_lock(struct error *error);
+
+/* ---- reservations.c ---- */
+
+const struct scsi_registrant *scsi_find_registrant(const struct scsi_state *state,
+						   const char *initiator);
+bool scsi_holds_reservation(const struct scsi_state *state, const char *initiator);
+
+/* The GATE_ bits that reservations of either kind close to an initiator. */
+unsigned scsi_reservation_gate(const struct scsi_state *state, const char *initiator);

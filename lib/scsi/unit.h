@@ -1,0 +1,251 @@
+/*
+ * The objects. A logical unit holds a block device. A nexus joins it to one port, and has a path
+ * for each reactor: all that an ordinary command needs, written by that reactor alone.
+ */
+#pragma once
+
+#include "state.h"
+
+#define SERIAL_BYTES 65
+#define NAA_BYTES    16
+
+/* Reasons to hold a command back. Each command names those that it heeds. */
+enum scsi_gate {
+	GATE_ATTENTION = 1 << 0,
+	GATE_RESERVED = 1 << 1, /* by another's RESERVE(6) or (10) */
+	GATE_NO_READS = 1 << 2, /* these two by a persistent reservation */
+	GATE_NO_WRITES = 1 << 3,
+	GATE_STOPPED = 1 << 4,
+	GATE_READ_ONLY = 1 << 5,
+	GATE_WRITE_PROTECT = 1 << 6,
+	GATE_LOCKED = 1 << 7, /* some range is */
+
+	HEED_RESERVE = GATE_ATTENTION | GATE_RESERVED,
+	HEED_AS_QUERY = HEED_RESERVE | GATE_NO_READS,
+	HEED_AS_CHANGE = HEED_RESERVE | GATE_NO_WRITES,
+	HEED_AS_READ = HEED_AS_QUERY | GATE_STOPPED,
+	HEED_AS_WRITE = HEED_AS_CHANGE | GATE_STOPPED | GATE_READ_ONLY | GATE_WRITE_PROTECT,
+};
+
+enum scsi_wait {
+	WAIT_FOR_LOCK,
+	WAIT_FOR_JOB,
+	WAIT_COUNT,
+};
+
+TAILQ_HEAD(scsi_claims, scsi_claim);
+
+struct scsi_path {
+	alignas(CACHE_LINE) uint8_t gate;
+	uint8_t block_shift;
+	uint8_t write_flags; /* BDEV_FUA while the guest has the cache off */
+	uint8_t pi_type;
+	uint8_t job_count;
+	struct bdev_chan *chan;
+	struct scsi_claims running;
+	struct scsi_nexus *nexus;
+	struct scsi_local *local;
+
+	struct scsi_claims parked[WAIT_COUNT];
+	LIST_ENTRY(scsi_path) link;
+};
+
+/* A logical unit as one reactor sees it. */
+struct scsi_local {
+	alignas(CACHE_LINE) const struct scsi_state *state;
+	struct scsi_lu *lu;
+	LIST_HEAD(, scsi_path) paths;
+	struct scsi_range locked;
+	unsigned lock_delayers; /* claims that were in `locked` before it was */
+	struct message lock_message;
+};
+
+/* A unit has one range lock. These fields belong to its home reactor. */
+struct scsi_lock {
+	alignas(CACHE_LINE) STAILQ_HEAD(, scsi_job) waiters;
+	struct scsi_job *holder;
+	struct scsi_range range;
+	unsigned answers_due;
+	struct message release;
+};
+
+struct scsi_identity {
+	char serial[SERIAL_BYTES];
+	uint8_t naa_bytes;
+	uint8_t naa[NAA_BYTES];
+};
+
+struct scsi_lu {
+	/* Constant. */
+	struct bdev *bdev;
+	struct scsi_identity identity;
+	unsigned home;
+
+	/* Control. */
+	struct bdev_holder holder;
+	const struct scsi_state *state; /* replaced, never edited */
+	LIST_HEAD(, scsi_nexus) nexuses;
+	unsigned references;
+	bool changing;
+
+	/* Any thread. */
+	struct strand strand;
+	_Atomic uint64_t read_errors, write_errors;
+
+	struct scsi_lock lock;
+	struct scsi_local locals[];
+};
+
+struct scsi_nexus {
+	/* Constant. */
+	struct scsi_lun_config config;
+	struct scsi_port *port;
+	struct scsi_lu *lu;
+	uint64_t id; /* never 0, never used again */
+
+	/* Control. */
+	LIST_ENTRY(scsi_nexus) lu_link;
+	TAILQ_ENTRY(scsi_nexus) port_link;
+	bool leaving;
+
+	/* Any thread. */
+	_Atomic unsigned attentions;
+	_Atomic uint64_t copy_results[256]; /* by list identifier; see copy.c */
+
+	struct scsi_path paths[];
+};
+
+/* Control writes these pointers. What a reactor finds through them lasts until its pass ends. */
+struct scsi_target {
+	_Atomic unsigned lun_limit; /* above every LUN that it has had */
+	unsigned lun_count;
+	struct scsi_nexus *_Atomic luns[SCSI_MAX_LUNS];
+};
+
+struct scsi_port {
+	struct scsi_target *_Atomic targets[SCSI_MAX_TARGETS];
+	char name[NAME_BYTES];
+
+	/* Control. */
+	scsi_event_fn *on_event;
+	void *arg;
+	TAILQ_HEAD(scsi_nexus_list, scsi_nexus) nexuses; /* in order, without those leaving */
+	unsigned leaving_count;
+	bool connected;
+};
+
+static inline struct scsi_target *scsi_find_target(struct scsi_port *port, unsigned target)
+{
+	return likely(target < SCSI_MAX_TARGETS) ? port->targets[target] : NULL;
+}
+
+static inline struct scsi_nexus *scsi_find_lun(struct scsi_target *target, unsigned lun)
+{
+	return likely(target && lun < SCSI_MAX_LUNS) ? target->luns[lun] : NULL;
+}
+
+/* Orders the LUNs of a port. */
+static inline unsigned scsi_address(const struct scsi_nexus *nexus)
+{
+	return nexus->config.target * SCSI_MAX_LUNS + nexus->config.lun;
+}
+
+static inline bool scsi_is_read_only(const struct scsi_nexus *nexus)
+{
+	return nexus->config.read_only || nexus->lu->bdev->read_only;
+}
+
+/* ---- identity.c ---- */
+
+int scsi_identity_make(struct scsi_identity *identity, const struct scsi_lun_config *config,
+		       struct error *error);
+
+/* ---- unit.c. All Control. ---- */
+
+struct scsi_lu *scsi_lu_of(const struct bdev *bdev); /* NULL if it has none */
+
+/* A reference to the device's unit, which is made if need be. */
+struct scsi_lu *scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity,
+			     struct error *error);
+void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
+
+/* Brings every path's gate up to date with the unit's state and attentions. */
+void scsi_lu_publish(struct scsi_lu *lu);
+void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state); /* takes it, and publishes */
+
+/* On the path's reactor, for a caller that has the control lock. */
+void scsi_path_refresh(struct scsi_path *path);
+
+/* ---- port.c ---- */
+
+void scsi_announce(const struct scsi_nexus *nexus, enum scsi_event event); /* Control */
+
+/* Control, waits. Takes the unit off every port. */
+void scsi_remove_everywhere(struct scsi_lu *lu);
+
+/* ---- change.c ---- */
+
+/* What a change means for the other initiators. An attention of GOOD is none. */
+struct scsi_notices {
+	enum scsi_verdict to_others;
+	enum scsi_verdict to_registered;
+	enum scsi_verdict to_unregistered; /* those that the change removes */
+	bool abort_unregistered;
+};
+
+struct scsi_change {
+	/* Edits `state` and `notices`. It runs without a lock, and perhaps twice. */
+	enum scsi_verdict (*edit)(struct scsi_change *change);
+	const char *initiator; /* a port's name, with its padding */
+	bool read_only;	       /* refuse the edit unless it leaves all as it is */
+	unsigned heeds;
+
+	struct scsi_state *state;
+	struct scsi_notices notices;
+};
+
+/* Control, waits; hold a reference. The change is on disk and in force when this returns GOOD. */
+enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change);
+
+/* ---- attention.c ---- */
+
+/* Control. Takes effect with the next scsi_lu_publish(). */
+void scsi_raise_attention(struct scsi_nexus *nexus, enum scsi_verdict attention);
+
+/* GOOD if there is none. Only one reactor gets each. */
+enum scsi_verdict scsi_take_attention(struct scsi_path *path);
+void scsi_drop_attention(struct scsi_nexus *nexus, enum scsi_verdict attention);
+
+/* ---- claims.c ---- */
+
+void scsi_claim_add(struct scsi_path *path, struct scsi_claim *claim, struct scsi_task *task,
+		    struct scsi_range range);
+void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim);
+
+/* The command starts again from its CDB when it is woken. Returns false, for a handler. */
+bool scsi_park(struct scsi_task *task, enum scsi_wait wait);
+void scsi_wake_first(struct scsi_claims *parked);
+
+struct scsi_selection {
+	uint64_t nexus_id; /* 0 for all */
+	bool by_tag;
+	uint64_t tag;
+	bool spare_strand; /* for a caller on the strand, whom those behind it wait for */
+};
+
+/* Control. Parked commands end now, and the others as soon as the device lets go of them. */
+void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which, enum scsi_outcome fate);
+bool scsi_has_commands(struct scsi_lu *lu, const struct scsi_selection *which);
+
+/* Control, waits; hold a reference. */
+void scsi_await_aborted(struct scsi_lu *lu, const struct scsi_selection *which);
+
+/* ---- range_lock.c ---- */
+
+static inline bool scsi_is_locked(const struct scsi_path *path, struct scsi_range range)
+{
+	return unlikely(path->gate & GATE_LOCKED) && ranges_overlap(path->local->locked, range);
+}
+
+void scsi_lock_delayer_ended(struct scsi_local *local);
+bool scsi_lock_is_idle(struct scsi_lu *lu); /* Control */
