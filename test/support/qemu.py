@@ -19,6 +19,7 @@ from support.qemu_images import initramfs
 from support.qemu_packages import CACHE, Kernel, qemu_command
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+HUGEPAGES = os.environ.get("VSCSI_HUGEPAGES") == "1"
 QEMU_VERSIONS = ("7.2", "10.0")
 DISK_MODULES = ("virtio_scsi", "sd_mod", "sg", "virtio_blk")
 
@@ -47,21 +48,19 @@ def device(driver, **properties):
     return ["-device", ",".join([driver, *settings])]
 
 
-def vhost_device(driver, socket_path, id, options, properties):
-    chardev = f"socket,id={id}-socket,path={socket_path}{options}"
+def vhost_device(driver, socket_path, id, reconnect=False, **properties):
+    """`reconnect` may be True, for QEMU 10, or the socket's option in full."""
+    option = {False: "", True: ",reconnect-ms=100"}.get(reconnect, f",{reconnect}")
+    chardev = f"socket,id={id}-socket,path={socket_path}{option}"
     return ["-chardev", chardev, *device(driver, id=id, chardev=f"{id}-socket", **properties)]
 
 
-def vhost_scsi(socket_path, id="scsi0", reconnect=False, **properties):
-    """`reconnect` needs QEMU 10."""
-    options = ",reconnect-ms=100" if reconnect else ""
-    return vhost_device("vhost-user-scsi-pci", socket_path, id, options, properties)
+def vhost_scsi(socket_path, id="scsi0", **options):
+    return vhost_device("vhost-user-scsi-pci", socket_path, id, **options)
 
 
-def vhost_blk(socket_path, id="blk0", reconnect=False, **properties):
-    """`reconnect` is in whole seconds, the only form that both versions of QEMU take."""
-    options = ",reconnect=1" if reconnect else ""
-    return vhost_device("vhost-user-blk-pci", socket_path, id, options, properties)
+def vhost_blk(socket_path, id="blk0", **options):
+    return vhost_device("vhost-user-blk-pci", socket_path, id, **options)
 
 
 def shared_folder(tag, path, options=""):
@@ -129,7 +128,6 @@ class Guest:
         cpus=2,
         memory_mib=256,
         memory_options="",
-        hugepages=False,
         kernel_arguments="",
         modules=DISK_MODULES,
         programs=(),
@@ -143,6 +141,7 @@ class Guest:
         self.timeout = timeout
         self.process = None
         self.launches = 0
+        self.show_logs = True
 
         memory = f"memory-backend-memfd,id=ram,size={memory_mib}M,share=on"
         self.command = [
@@ -150,7 +149,7 @@ class Guest:
             *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
             *("-accel", "tcg,tb-size=256", "-cpu", "max", "-smp", cpus),
             *("-machine", f"{machine},memory-backend=ram", "-m", f"{memory_mib}M{memory_options}"),
-            *("-object", memory + (",hugetlb=on" if hugepages else "")),
+            *("-object", memory + (",hugetlb=on" if HUGEPAGES else "")),
             *arguments,  # first, as an IOMMU must come before other devices
             *device("virtio-serial-pci", max_ports=2),
             *device("virtserialport", chardev="shell"),
@@ -212,7 +211,8 @@ class Guest:
     def close(self):
         """Kills QEMU and prints its logs, which pytest shows if the test has failed."""
         self.kill()
-        for log in sorted(self.folder.glob("*.log"), key=os.path.getmtime)[-3:]:
+        logs = sorted(self.folder.glob("*.log"), key=os.path.getmtime) if self.show_logs else []
+        for log in logs[-3:]:
             print(f"---- {log} ----\n{log.read_text(errors='replace')[-6000:]}")
 
     def console(self):
@@ -305,6 +305,14 @@ class Guest:
     def wait_until(self, condition, timeout=None):
         self.check(f"until {condition}; do sleep 0.1; done", timeout)
 
+    def disk(self, target, lun=0, host=0):
+        """The path of a SCSI disk. Linux hands out the letters in no fixed order."""
+        name = self.check(f"ls /sys/bus/scsi/devices/{host}:0:{target}:{lun}/block")
+        return f"/dev/{name.strip()}"
+
+    def disk_attribute(self, disk, name):
+        return self.check(f"cat /sys/block/{Path(disk).name}/{name}").strip()
+
     def assert_no_io_errors(self):
         errors = [match[0] for match in KERNEL_ERRORS.finditer(self.check("dmesg"))]
         assert not errors, "the guest's kernel logged:\n" + "\n".join(errors[:20])
@@ -321,23 +329,31 @@ class Guest:
             time.sleep(0.02)
         return progress
 
-    def begin_migration(self, destination):
+    def begin_migration(self, destination, bytes_per_second=1 << 40):
         """`destination` is a Guest with the same devices that is not running."""
         with tempfile.TemporaryDirectory() as short_path:
             destination.launch("-incoming", "defer")
             destination.qmp("migrate-incoming", uri=f"unix:{short_path}/migration")
+            self.qmp("migrate-set-parameters", {"max-bandwidth": bytes_per_second})
             self.qmp("migrate", uri=f"unix:{short_path}/migration")
-            self.wait_migration("active", "completed")
+            self.wait_migration("active", "pre-switchover", "completed")
 
-    def finish_migration(self, destination):
+    def migrate(self, destination):
         """Ends this QEMU once `destination` runs the guest. Returns QEMU's statistics."""
-        self.qmp("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+        self.begin_migration(destination)
         statistics = self.wait_migration("completed")
         destination.wait_migration("completed")
-        destination.shell.commands_sent = self.shell.commands_sent
         self.kill()
         return statistics
 
-    def migrate(self, destination):
-        self.begin_migration(destination)
-        return self.finish_migration(destination)
+    def save(self, path):
+        """Writes the guest to a file, and lets it run on."""
+        self.qmp("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+        self.qmp("migrate", uri=f"exec:cat >{quote(str(path))}")
+        self.wait_migration("completed")
+        self.qmp("cont")
+
+    def restore(self, path):
+        """Launches QEMU with the guest that save() wrote."""
+        self.launch("-incoming", f"exec:cat {quote(str(path))}")
+        self.wait_migration("completed")

@@ -8,7 +8,8 @@ from pathlib import Path
 from support.qemu_packages import Kernel, cached, output_of
 
 INIT = Path(__file__).with_name("qemu_init.sh")
-MODULES = "virtio_pci virtio_console virtio_scsi sd_mod sg virtio_blk ext4 9p 9pnet_virtio overlay"
+MODULES = """virtio_pci virtio_console virtio_scsi sd_mod sg virtio_blk virtio_mem ext4
+    9p 9pnet_virtio overlay"""
 
 # fio links these for engines that no test uses. With what they pull in they are 75 MB, which a
 # guest would unpack at each boot and relocate at each start of fio.
@@ -93,7 +94,7 @@ def initramfs(programs=()):
     return cached(f"initramfs-{recipe.hexdigest()[:16]}", build) / "initramfs"
 
 
-def write_boot_disk(path, kernel_arguments):
+def write_boot_disk(path, kernel_arguments, programs=()):
     """A FAT disk with the test guest on it: SYSLINUX for a BIOS, and systemd-boot for UEFI."""
 
     def put(name, source="-", text=None):
@@ -102,7 +103,7 @@ def write_boot_disk(path, kernel_arguments):
     output_of("mkfs.fat", "-C", path, str(64 * 1024))
     output_of("mmd", "-i", path, "EFI", "EFI/BOOT", "loader", "loader/entries")
     put("linux", Kernel().compressed)
-    put("initrd", initramfs())
+    put("initrd", initramfs(programs))
     put("syslinux.cfg", text=f"default /linux initrd=/initrd {kernel_arguments}\n")
     put("EFI/BOOT/BOOTX64.EFI", "/usr/lib/systemd/boot/efi/systemd-bootx64.efi")
     put(

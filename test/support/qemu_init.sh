@@ -20,6 +20,7 @@ while read -r number escaped <&3; do
 		status=$?
 		printf '@begin %s\n' "$number"
 		cat "/run/output.$number"
+		rm "/run/output.$number"
 		printf '@end %s %s\n' "$number" "$status"
 	) >&3 &
 done

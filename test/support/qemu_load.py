@@ -1,0 +1,153 @@
+"""I/O for real guests to do, and what the daemon shows of it."""
+
+import os
+import re
+from pathlib import Path
+
+from support.daemon import wait_until
+
+FIO = "fio --thread --ioengine=libaio --direct=1 --eta=never"
+EXT4_PROGRAMS = ["mkfs.ext4", "e2fsck"]
+
+
+def rounds(short, soak):
+    return soak if os.environ.get("VSCSI_SOAK") == "1" else short
+
+
+def sparse_file(path, mib):
+    with open(path, "ab") as file:
+        file.truncate(mib << 20)
+    return str(path)
+
+
+def verifying_fio(*files, mib=4, depth=16, tag="0x5a", options=""):
+    """A command that writes blocks marked with `tag` and their offset, and reads each back."""
+    jobs = " ".join(f"--name=job{i} --filename={file}" for i, file in enumerate(files))
+    return (
+        f"{FIO} --rw=randwrite --bsrange=4k-32k --size={mib}m --iodepth={depth} --randrepeat=0 "
+        f"--verify=pattern --verify_pattern=%o{tag} --verify_fatal=1 --verify_state_save=0 "
+        f"{options} {jobs}"
+    )
+
+
+def exercise_ext4(guest, disk, note=""):
+    """Makes a file system, uses it and checks it. Leaves `note` in a file of that name."""
+    guest.check(
+        f"""mkfs.ext4 -q -F {disk}
+        mount -t ext4 {disk} /mnt
+        trap 'umount /mnt' EXIT
+        {verifying_fio("/mnt/a", "/mnt/b", options="--fsync=64")}
+        echo {note} >/mnt/note"""
+    )
+    guest.check(f"e2fsck -fn {disk}")
+
+
+class VerifyingLoad:
+    """
+    Reads and writes on each disk until finish(). Every pass has a tag of its own, so a write that
+    is lost, or that lands late, is found just as one that is damaged.
+    """
+
+    def __init__(self, guest, *disks, depth=16, mib=8):
+        self.guest = guest
+        options = "--verify_backlog=64 --output=$log"
+        guest.check("rm -f /run/finish")
+        self.jobs = [
+            guest.start(
+                f"""log=$(mktemp)
+                while tag=$(printf 0x%08x $((RANDOM << 15 | RANDOM))); do
+                    {verifying_fio(disk, mib=mib, depth=depth, tag="$tag", options=options)} ||
+                        {{ cat $log; exit 1; }}
+                    [ ! -e /run/finish ] || exit 0
+                done"""
+            )
+            for disk in disks
+        ]
+
+    def follow(self, guest):
+        """After a migration."""
+        self.guest = guest
+        for job in self.jobs:
+            job.guest = guest
+
+    def wait_progress(self, daemon, *bdevs):
+        """Until the daemon has completed new reads and writes on each of `bdevs`."""
+        for bdev in bdevs:
+            try:
+                wait_for_io(daemon, bdev)
+            except TimeoutError as error:
+                outputs = "".join(job.output() for job in self.jobs)
+                raise AssertionError(f"{error}\n{outputs}{self.guest.check('dmesg')}") from None
+
+    def finish(self):
+        self.guest.check("touch /run/finish")
+        for job in self.jobs:
+            status, output = job.wait()
+            assert status == 0, output
+        self.guest.assert_no_io_errors()
+
+
+def iostat(daemon, bdev):
+    return daemon.rpc("bdev_get_iostat", names=[bdev])["bdevs"][0]
+
+
+def wait_for_io(daemon, bdev, count=16):
+    before = iostat(daemon, bdev)
+
+    def progressed():
+        now = iostat(daemon, bdev)
+        return all(now[key] >= before[key] + count for key in ("num_read_ops", "num_write_ops"))
+
+    wait_until(progressed, f"reads and writes on {bdev}")
+
+
+def sessions(daemon, controller):
+    return daemon.rpc("vhost_get_controllers", name=controller)[0]["sessions"]
+
+
+def in_flight(daemon, controller):
+    return sum(session["inflight_task_cnt"] for session in sessions(daemon, controller))
+
+
+def wait_in_flight(daemon, controller):
+    wait_until(lambda: in_flight(daemon, controller), f"requests in flight on {controller}")
+
+
+def wait_disconnected(daemon, controller):
+    wait_until(lambda: not sessions(daemon, controller), f"{controller} to lose its VM")
+
+
+def delayed(daemon, base, usual_us=2000, rare_us=50000):
+    """A device over `base` on which one request in a hundred is overtaken by many others."""
+    return daemon.rpc(
+        "bdev_delay_create",
+        name=f"{base}-delayed",
+        base_bdev_name=base,
+        avg_read_latency=usual_us,
+        avg_write_latency=usual_us,
+        p99_read_latency=rare_us,
+        p99_write_latency=rare_us,
+    )
+
+
+def set_delay(daemon, bdev, latency_us):
+    """Both kinds of latency, in an order that never puts the usual one above the rare one."""
+    for kind, value in (("avg", 0), ("p99", latency_us), ("avg", latency_us)):
+        for direction in ("read", "write"):
+            daemon.rpc(
+                "bdev_delay_update_latency",
+                delay_bdev_name=bdev,
+                latency_type=f"{kind}_{direction}",
+                latency_us=value,
+            )
+
+
+class Footprint:
+    """What a daemon's process holds."""
+
+    def __init__(self, daemon):
+        process = Path(f"/proc/{daemon.pid}")
+        self.descriptors = len(os.listdir(process / "fd"))
+        self.mappings = (process / "maps").read_text().splitlines()
+        self.shared_mappings = [line for line in self.mappings if "/memfd:" in line]
+        self.private_kib = int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1])
