@@ -261,7 +261,7 @@ static enum bdev_status attach_tuples(struct fragment *fragment)
 		return BDEV_OK;
 	}
 	if (!caller_has_tuples(fragment))
-		io->flags = (io->flags & BDEV_FUA) | BDEV_CHECK_GUARD | BDEV_CHECK_REF_TAG;
+		io->flags |= BDEV_CHECK_GUARD | BDEV_CHECK_REF_TAG;
 	if (bdev->pi_type != 1)
 		io->flags &= ~BDEV_CHECK_REF_TAG;
 	if (io->op == BDEV_WRITE && caller_has_tuples(fragment)) {

@@ -253,6 +253,8 @@ struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct 
 
 	if (memory_disk_describe(bdev, &ram_driver, config, error) == 0 && allocate(disk, error)) {
 		bdev->unmap_granularity = PAGE_BYTES / bdev->block_size;
+		/* Nothing outlives a crash, so no write is ever found half done after one. */
+		bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;
 		if (bdev_register(bdev, config->name, error) == 0)
 			return bdev;
 	}

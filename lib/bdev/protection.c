@@ -46,6 +46,7 @@ void bdev_pi_generate(const struct bdev *bdev, struct bdev_io *io)
 	for (uint32_t i = 0; i < io->nblocks; i++)
 		tuples_of(io)[i] = (struct tuple){
 			.guard = htobe16(guard_of_next_block(bdev, &data)),
+			.app_tag = io->flags & BDEV_CHECK_APP_TAG ? htobe16(io->pi.app_tag) : 0,
 			.ref_tag = htobe32(io->pi.ref_tag + i),
 		};
 }
