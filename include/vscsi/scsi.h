@@ -109,8 +109,8 @@ struct scsi_task {
 
 	/* private, and not zeroed between commands */
 	struct scsi_path *path;
-	struct bdev_io io;
 	struct scsi_claim claim;
+	struct bdev_io io;
 	struct scsi_job *job;
 
 	uint8_t sense[SCSI_SENSE_BYTES];

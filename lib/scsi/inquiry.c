@@ -67,6 +67,7 @@ static unsigned block_limits(const struct scsi_lu *lu, uint8_t *page)
 	const struct bdev *bdev = lu->bdev;
 	uint32_t granularity = MAX(bdev->unmap_granularity, 1);
 
+	page[4] = 0x01; /* WRITE SAME needs a length */
 	page[5] = scsi_max_compare_blocks(bdev);
 	put16(page + 6, scsi_blocks_per_physical(bdev));
 	put32(page + 8, SCSI_MAX_TRANSFER_BYTES / bdev->block_size);

@@ -127,12 +127,11 @@ bool scsi_write_same(struct scsi_task *task)
 	const struct bdev *bdev = scsi_bdev(task);
 	struct scsi_range range = cdb_range(task->cdb);
 	uint32_t bytes = task->cdb[1] & NO_BUFFER ? 0 : bdev->block_size;
-	uint64_t capacity = bdev->nblocks;
 
 	if (task->cdb[1] & MAY_UNMAP && !bdev->can_unmap)
 		return scsi_bad_cdb_field(task, 1);
-	if (range.nblocks == 0) /* to the end of the disk */
-		range.nblocks = range.lba < capacity ? capacity - range.lba : 1;
+	if (range.nblocks == 0) /* which would mean the rest of the disk */
+		return scsi_bad_cdb_field(task, cdb_length_field(task->cdb));
 	if (!scsi_check_range(task, range, MAX_WRITE_SAME_BLOCKS) ||
 	    !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes))
 		return true;
