@@ -108,7 +108,8 @@ struct bdev_limits {
 	uint32_t max_blocks; /* of a READ or WRITE */
 	uint32_t max_unmap_blocks;
 	uint32_t max_zero_blocks;
-	uint32_t boundary_blocks; /* no request with a range crosses a multiple of this */
+	uint32_t boundary_blocks;    /* no request with a range crosses a multiple of this */
+	bool clears_across_boundary; /* but UNMAP and WRITE_ZEROES may */
 	uint32_t max_segments;
 	uint32_t address_align; /* of each segment; a power of two, at most a page */
 	uint32_t length_align;	/* of each segment; a power of two, at most a block */

@@ -36,6 +36,9 @@ struct bdev_driver {
 	/* Control. For a stacked device: its `index`th base, or NULL after the last. */
 	struct bdev *(*base)(struct bdev *bdev, unsigned index);
 
+	/* Control. Optional: as deletion begins, lets go of requests that it holds on purpose. */
+	void (*stop_holding)(struct bdev *bdev);
+
 	/* Control; may wait. Frees the device, which is idle, flushed and has no queues. */
 	void (*destroy)(struct bdev *bdev);
 };
@@ -48,6 +51,9 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error);
 
 /* The part of those checks that a driver may want made before it allocates by size. */
 int bdev_check_geometry(const struct bdev *bdev, struct error *error);
+
+/* Control. The part that a driver may want made before it touches any storage. */
+int bdev_check_unused(const char *name, const uuid_t uuid, struct error *error);
 
 /* Control. Tells the holder too. Fails if the device would shrink. */
 int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);

@@ -123,11 +123,7 @@ static int check_config(const struct bdev_file_config *config, struct error *err
 		return fail(error, EINVAL,
 			    "The block size must be 512, 1024, 2048 or 4096, not %" PRIu32 ".",
 			    size);
-	if (bdev_find(config->name, NULL))
-		return fail(error, EEXIST,
-			    "A block device named '%s' exists already. Choose another name.",
-			    config->name);
-	return name_check("block device", config->name, error);
+	return bdev_check_unused(config->name, config->uuid, error);
 }
 
 struct bdev *bdev_file_create(const struct bdev_file_config *config, struct error *error)

@@ -50,7 +50,8 @@ static inline uint32_t most_blocks(const struct bdev_limits *limits, enum bdev_o
 			: op == BDEV_WRITE_ZEROES ? limits->max_zero_blocks
 						  : UINT32_MAX;
 
-	if (limits->boundary_blocks)
+	if (limits->boundary_blocks &&
+	    !((op == BDEV_UNMAP || op == BDEV_WRITE_ZEROES) && limits->clears_across_boundary))
 		most = MIN(most, limits->boundary_blocks - lba % limits->boundary_blocks);
 	return most;
 }

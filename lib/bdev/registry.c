@@ -134,31 +134,34 @@ int bdev_check_geometry(const struct bdev *bdev, struct error *error)
 	return check_size(bdev, bdev->nblocks, error);
 }
 
-static int check_unique(const struct bdev *bdev, struct error *error)
+int bdev_check_unused(const char *name, const uuid_t uuid, struct error *error)
 {
-	struct bdev **twin = tfind(bdev, &by_uuid, compare_uuids);
+	int rc = name_check("block device", name, error);
+	struct bdev key, **twin;
 
-	if (tfind(bdev, &by_name, compare_names))
+	if (rc)
+		return rc;
+	memcpy(key.name, name, strlen(name) + 1);
+	uuid_copy(key.uuid, uuid);
+	twin = tfind(&key, &by_uuid, compare_uuids);
+	if (tfind(&key, &by_name, compare_names))
 		return fail(error, EEXIST,
-			    "A block device named '%s' exists already. Choose another name.",
-			    bdev->name);
+			    "A block device named '%s' exists already. Choose another name.", name);
 	if (twin)
 		return fail(error, EEXIST,
 			    "'%s' would have the same UUID as '%s', and guests would take them for "
 			    "one disk. Give it another UUID.",
-			    bdev->name, (*twin)->name);
+			    name, (*twin)->name);
 	return 0;
 }
 
 int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 {
-	int rc = name_check("block device", name, error);
+	int rc = bdev_check_unused(name, bdev->uuid, error);
 
-	if (rc)
+	if (rc || (rc = bdev_check_geometry(bdev, error)) != 0)
 		return rc;
 	memmove(bdev->name, name, strlen(name) + 1);
-	if ((rc = bdev_check_geometry(bdev, error)) != 0 || (rc = check_unique(bdev, error)) != 0)
-		return rc;
 	bdev->physical_block_size = bdev->physical_block_size ?: bdev->block_size;
 	bdev->unmap_granularity = bdev->unmap_granularity ?: 1;
 
@@ -275,6 +278,8 @@ bool bdev_delete(struct bdev *bdev)
 		return true;
 	deletions_under_way++;
 	unpublish(bdev);
+	if (bdev->driver->stop_holding)
+		bdev->driver->stop_holding(bdev);
 	if (bdev->holder)
 		bdev->holder->evict(bdev->holder);
 	control_wait_until(!bdev->holder);
