@@ -12,6 +12,7 @@
 #include "devices.h"
 #include "options.h"
 #include "paths.h"
+#include "vscsi/stacked.h"
 #include "vscsi/vhost.h"
 
 extern const char method_declarations[]; /* see mk/rpc.mk */
@@ -128,6 +129,7 @@ static int run_with_devices(struct error *error)
 	rc = serve(error);
 
 	control_lock();
+	bdev_error_clear_all(); /* no call can do it now, and held requests would never drain */
 	vhost_shutdown();
 	if (!devices_stop() && !rc)
 		rc = fail(error, EIO, "A device failed to flush, so recent writes may be lost.");

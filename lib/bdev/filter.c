@@ -1,0 +1,51 @@
+#include "filter.h"
+
+#include <stdlib.h>
+
+static void follow_size(struct bdev_holder *holder)
+{
+	struct filter *filter = container_of(holder, struct filter, holder);
+
+	bdev_resize(&filter->bdev, filter->base->nblocks, NULL);
+}
+
+static void evict(struct bdev_holder *holder)
+{
+	bdev_delete(&container_of(holder, struct filter, holder)->bdev);
+}
+
+struct bdev *filter_register(struct filter *filter, const char *name, const uuid_t uuid,
+			     struct error *error)
+{
+	struct bdev *bdev = &filter->bdev;
+
+	bdev_inherit(bdev, filter->base);
+	bdev->nblocks = filter->base->nblocks;
+	if (uuid_is_null(uuid))
+		bdev_derive_uuid(bdev->uuid, filter->base->uuid, "%s", bdev->driver->name);
+	else
+		uuid_copy(bdev->uuid, uuid);
+	filter->holder.name = bdev->name;
+	filter->holder.resized = follow_size;
+	filter->holder.evict = evict;
+	if (bdev_hold(filter->base, &filter->holder, error)) {
+		free(filter);
+		return NULL;
+	}
+	if (bdev_register(bdev, name, error)) {
+		filter_destroy(bdev);
+		return NULL;
+	}
+	return bdev;
+}
+
+struct bdev *filter_base(struct bdev *bdev, unsigned index)
+{
+	return index == 0 ? filter_of(bdev)->base : NULL;
+}
+
+void filter_destroy(struct bdev *bdev)
+{
+	bdev_release(filter_of(bdev)->base);
+	free(filter_of(bdev));
+}
