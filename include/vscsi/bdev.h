@@ -174,6 +174,9 @@ void bdev_release(struct bdev *bdev);
 bool bdev_delete(struct bdev *bdev);
 bool bdev_delete_all(void);
 
+/* Control, waits. A deletion waits for it in turn. */
+enum bdev_status bdev_flush(struct bdev *bdev);
+
 /* Not on a reactor, and without the control lock. Submits `io` and waits for it. */
 enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io);
 

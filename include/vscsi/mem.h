@@ -64,6 +64,8 @@ struct shared_map {
 
 /* Takes only tmpfs and hugetlbfs files, which never make a reactor wait. Leaves `fd` open. */
 struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error);
+struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
+					  struct error *error); /* a device's registers */
 void shared_map_close(struct shared_map *map);
 
 /* ---- Address translation ---- */

@@ -71,6 +71,7 @@ struct bdev_core {
 	TAILQ_ENTRY(bdev_core) link;
 	struct bdev *bdev;
 	bool deleting;
+	unsigned flushers; /* control threads in bdev_flush() */
 	struct budget_user budgets[BUDGET_SLOTS];
 	struct cutter_memory *cutter_memory;
 	struct bdev_chan chans[]; /* one for each reactor */

@@ -10,6 +10,7 @@
 
 #define SMALL_BYTES	  (64 * KiB)  /* up to this, a copy is made in one go */
 #define SLICE_BYTES	  (128 * KiB) /* of larger copies, each pass makes this much */
+#define ATOMIC_BYTES	  (128 * KiB)
 #define EXTENT_SCAN_BYTES (64 * MiB)
 
 struct ram_disk {
@@ -252,6 +253,8 @@ struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct 
 	struct bdev *bdev = &disk->bdev;
 
 	if (memory_disk_describe(bdev, &ram_driver, config, error) == 0 && allocate(disk, error)) {
+		/* Power loss leaves no half of a write here, as it leaves nothing. */
+		bdev->atomic_blocks = ATOMIC_BYTES / bdev->block_size;
 		bdev->unmap_granularity = PAGE_BYTES / bdev->block_size;
 		/* Nothing outlives a crash, so no write is ever found half done after one. */
 		bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;

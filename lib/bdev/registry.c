@@ -251,22 +251,28 @@ static void unpublish(struct bdev *bdev)
 		on_deleted(bdev);
 }
 
-static bool flush_for_good(struct bdev *bdev)
+enum bdev_status bdev_flush(struct bdev *bdev)
 {
 	enum bdev_status status;
 
-	/* A stacked device leaves that to its bases, which outlive it. */
-	if (!bdev->write_cache || bdev->read_only || bdev->driver->base)
-		return true;
-	bdev_set_group_budget(bdev, NULL);
-	bdev_budget_set(bdev_own_budget(bdev), BDEV_RATE_IOS, 0);
+	if (!bdev->write_cache || bdev->read_only)
+		return BDEV_OK;
+	bdev->core->flushers++;
 	control_unlock();
 	status = bdev_submit_and_wait(bdev, &(struct bdev_io){ .op = BDEV_FLUSH });
 	control_lock();
-	if (status != BDEV_OK)
-		log_error("%s: the last flush failed, so writes that no guest flushed may be lost",
-			  bdev->name);
-	return status == BDEV_OK;
+	bdev->core->flushers--;
+	return status;
+}
+
+static bool flush_for_good(struct bdev *bdev)
+{
+	/* A stacked device leaves that to its bases, which outlive it. */
+	if (bdev->driver->base || bdev_flush(bdev) == BDEV_OK)
+		return true;
+	log_error("%s: the last flush failed, so writes that no guest flushed may be lost",
+		  bdev->name);
+	return false;
 }
 
 bool bdev_delete(struct bdev *bdev)
@@ -282,7 +288,7 @@ bool bdev_delete(struct bdev *bdev)
 		bdev->driver->stop_holding(bdev);
 	if (bdev->holder)
 		bdev->holder->evict(bdev->holder);
-	control_wait_until(!bdev->holder);
+	control_wait_until(!bdev->holder && !core->flushers);
 	flushed = flush_for_good(bdev);
 
 	log_debug(LOG_BDEV, "%s: deleted", bdev->name);

@@ -1,0 +1,120 @@
+/* Mappings whose owner can take the memory away, and the SIGBUS handler that survives it. */
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "vscsi/mem.h"
+
+#define MAX_MAPS 32768
+
+/* What the handler reads. `base` is set last and cleared first. */
+static struct slot {
+	uint8_t *_Atomic base;
+	size_t bytes;
+	struct shared_map *map;
+} slots[MAX_MAPS];
+static _Atomic unsigned slots_used;
+static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct sigaction previous_action;
+
+static void on_sigbus(int signal, siginfo_t *info, void *context)
+{
+	for (struct slot *slot = slots; slot < slots + slots_used; slot++) {
+		uint8_t *base = slot->base;
+
+		if (!base || (uintptr_t)info->si_addr - (uintptr_t)base >= slot->bytes)
+			continue;
+		slot->map->lost = true;
+		if (mmap(base, slot->bytes, PROT_READ | PROT_WRITE,
+			 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == base)
+			return;
+	}
+	sigaction(SIGBUS, &previous_action, NULL); /* not ours: fault again, for real */
+}
+
+static bool guard(struct shared_map *map)
+{
+	struct sigaction action = { .sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO };
+	unsigned index = 0;
+
+	pthread_mutex_lock(&slots_lock);
+	if (slots_used == 0)
+		sigaction(SIGBUS, &action, &previous_action);
+	while (index < MAX_MAPS && slots[index].base)
+		index++;
+	if (index < MAX_MAPS) {
+		map->slot = index;
+		slots[index].bytes = map->mapped_bytes;
+		slots[index].map = map;
+		slots[index].base = map->base;
+		slots_used = MAX(slots_used, index + 1);
+	}
+	pthread_mutex_unlock(&slots_lock);
+	return index < MAX_MAPS;
+}
+
+static struct shared_map *map_pages(int fd, uint64_t offset, uint64_t bytes, size_t page_bytes,
+				    struct error *error)
+{
+	struct shared_map *map = xalloc(sizeof(*map));
+	size_t lead = offset % page_bytes;
+
+	map->bytes = bytes;
+	map->mapped_bytes = roundup(lead + bytes, page_bytes);
+	map->base = mmap(NULL, map->mapped_bytes, PROT_READ | PROT_WRITE,
+			 MAP_SHARED | MAP_NORESERVE, fd, offset - lead);
+	if (map->base == MAP_FAILED) {
+		error_set(error, "Cannot map %" PRIu64 " bytes of shared memory: %m.", bytes);
+	} else if (!guard(map)) {
+		error_set(error, "There are %d shared mappings already, which is the limit.",
+			  MAX_MAPS);
+		munmap(map->base, map->mapped_bytes);
+	} else {
+		map->start = map->base + lead;
+		madvise(map->base, map->mapped_bytes, MADV_DONTDUMP);
+		return map;
+	}
+	free(map);
+	return NULL;
+}
+
+struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
+					  struct error *error)
+{
+	return map_pages(fd, offset, bytes, PAGE_BYTES, error);
+}
+
+struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error)
+{
+	struct statfs mount;
+	struct stat file;
+
+	if (fstatfs(fd, &mount) ||
+	    (mount.f_type != TMPFS_MAGIC && mount.f_type != HUGETLBFS_MAGIC) || fstat(fd, &file) ||
+	    !S_ISREG(file.st_mode)) {
+		error_set(error,
+			  "Shared memory must be on tmpfs or hugetlbfs. Use memory-backend-memfd, "
+			  "or a mem-path under /dev/shm or /dev/hugepages.");
+		return NULL;
+	}
+	if (bytes == 0 || offset > (uint64_t)file.st_size || bytes > file.st_size - offset) {
+		error_set(error,
+			  "%" PRIu64 " bytes at offset %" PRIu64
+			  " do not lie in a memory file of %jd bytes.",
+			  bytes, offset, (intmax_t)file.st_size);
+		return NULL;
+	}
+	return map_pages(fd, offset, bytes, mount.f_bsize, error);
+}
+
+void shared_map_close(struct shared_map *map)
+{
+	slots[map->slot].base = NULL;
+	munmap(map->base, map->mapped_bytes);
+	free(map);
+}
