@@ -181,6 +181,7 @@ static int probe_file(struct file_disk *disk, uint32_t block_size, struct error 
 {
 	struct bdev *bdev = &disk->bdev;
 	struct statfs mount;
+	long physical_bytes;
 
 	if (fstatfs(disk->fd, &mount))
 		return fail(error, EIO, "Cannot examine the file system of %s: %m.", disk->path);
@@ -192,8 +193,9 @@ static int probe_file(struct file_disk *disk, uint32_t block_size, struct error 
 	bdev->block_size = block_size ? block_size : SECTOR_BYTES;
 	choose_access(disk, &mount);
 
-	/* A network file system gives its transfer size here, and not its block size. */
-	bdev->physical_block_size = MAX(MIN(mount.f_bsize, PAGE_BYTES), bdev->block_size);
+	physical_bytes = file_device_number(disk->status.st_dev, "queue/physical_block_size");
+	/* A file is contiguous on its drive for no more than a block of the file system. */
+	bdev->physical_block_size = MAX(MIN(physical_bytes, mount.f_bsize), bdev->block_size);
 	bdev->unmap_granularity = MIN(mount.f_bsize, (long)MiB) / bdev->block_size;
 	bdev->rotational = file_device_number(disk->status.st_dev, "queue/rotational");
 	bdev->can_unmap = bdev->unmap_zeroes = !bdev->read_only && can_punch_holes(disk);
