@@ -1,0 +1,381 @@
+/*
+ * One VM's connection. Whatever the front end changes, the queues that it touches are drained and
+ * stopped first and started again afterwards, so a running queue's world never changes under it.
+ */
+#include <linux/virtio_config.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "ctrlr.h"
+
+static void notify(struct session *session, enum device_event event)
+{
+	session->ctrlr->type->notify(session->ctrlr, event);
+}
+
+struct queue *session_queue(struct session *session, unsigned index)
+{
+	while (session->queue_count <= index) {
+		struct queue *queue = xalloc(sizeof(*queue));
+
+		queue->kick_fd = queue->call_fd = queue->error_fd = -1;
+		queue->reactor = NO_REACTOR;
+		session->queues[session->queue_count++] = queue;
+	}
+	return session->queues[index];
+}
+
+bool session_is_running(const struct session *session)
+{
+	for (unsigned i = 0; i < session->queue_count; i++)
+		if (session->queues[i]->vq)
+			return true;
+	return false;
+}
+
+bool session_is_migrating(const struct session *session)
+{
+	return session->features & BIT(VHOST_F_LOG_ALL);
+}
+
+/* ---- Stopping queues ---- */
+
+static bool is_drained(struct session *session, struct queue *queue)
+{
+	if (vq_drain(queue->vq))
+		return true;
+	ctrlr_expedite(session->ctrlr);
+	return false;
+}
+
+void session_stop_queue(struct session *session, struct queue *queue)
+{
+	if (!queue->vq)
+		return;
+	control_wait_until(is_drained(session, queue));
+	queue->base = vq_free(queue->vq);
+	queue->vq = NULL;
+}
+
+void session_stop_queues(struct session *session)
+{
+	for (unsigned i = 0; i < session->queue_count; i++)
+		if (session->queues[i]->vq)
+			vq_drain(session->queues[i]->vq);
+	for (unsigned i = 0; i < session->queue_count; i++)
+		session_stop_queue(session, session->queues[i]);
+}
+
+/* A flush that the guest sends to the next host would not reach what this one has cached. */
+static void flush_disks(struct vhost_ctrlr *ctrlr)
+{
+	unsigned count = 0;
+	char(*names)[NAME_BYTES];
+	struct bdev *bdev;
+
+	/* By name, as any of them may be deleted while another is being flushed. */
+	for (const void *cursor = NULL; ctrlr->type->next_disk(ctrlr, &cursor);)
+		count++;
+	names = xalloc(count * sizeof(*names));
+	count = 0;
+	for (const void *cursor = NULL; (bdev = ctrlr->type->next_disk(ctrlr, &cursor));)
+		memcpy(names[count++], bdev->name, NAME_BYTES);
+	while (count--)
+		if ((bdev = bdev_find(names[count], NULL)) && bdev_flush(bdev) != BDEV_OK)
+			log_error("%s: cannot flush %s before the VM migrates", ctrlr->name,
+				  names[count]);
+	free(names);
+}
+
+void session_suspend_if_stopped(struct session *session)
+{
+	if (!session->resumed || session_is_running(session))
+		return;
+	session->resumed = false;
+	if (session_is_migrating(session))
+		flush_disks(session->ctrlr);
+}
+
+/* ---- Starting queues ---- */
+
+static bool wants_dma(struct session *session)
+{
+	struct vhost_ctrlr *ctrlr = session->ctrlr;
+	struct bdev *bdev;
+
+	if (session->memory.table.dma_ready || session->memory.dma_refused)
+		return false;
+	for (const void *cursor = NULL; (bdev = ctrlr->type->next_disk(ctrlr, &cursor));)
+		if (bdev->wants_dma)
+			return true;
+	return false;
+}
+
+static void map_for_dma(struct session *session)
+{
+	struct error error;
+
+	if (wants_dma(session) && guest_memory_enable_dma(&session->memory, &error))
+		log_warning("%s: its NVMe I/O will be copied, which is slower. %s",
+			    session->ctrlr->name, error.text);
+}
+
+static bool should_run(const struct session *session, const struct queue *queue)
+{
+	return queue->started && queue->size && queue->has_address &&
+	       (queue->enabled || !(session->features & BIT(VHOST_F_PROTOCOL_FEATURES)));
+}
+
+static void *find_ring(struct session *session, uint64_t user_address, size_t bytes, size_t align)
+{
+	void *ring = guest_memory_at(&session->memory, user_address, bytes);
+
+	return (uintptr_t)ring % align ? NULL : ring;
+}
+
+static bool find_rings(struct session *session, const struct queue *queue, struct vq_config *config)
+{
+	size_t size = queue->size, event_bytes = sizeof(uint16_t);
+
+	config->descriptors = find_ring(session, queue->address.desc_user_addr,
+					size * sizeof(struct vring_desc), VRING_DESC_ALIGN_SIZE);
+	config->avail =
+		find_ring(session, queue->address.avail_user_addr,
+			  sizeof(struct vring_avail) + size * sizeof(uint16_t) + event_bytes,
+			  VRING_AVAIL_ALIGN_SIZE);
+	config->used = find_ring(session, queue->address.used_user_addr,
+				 sizeof(struct vring_used) + size * sizeof(struct vring_used_elem) +
+					 event_bytes,
+				 VRING_USED_ALIGN_SIZE);
+	return config->descriptors && config->avail && config->used;
+}
+
+static int find_records(const struct session *session, struct vq_config *config,
+			struct error *error)
+{
+	const struct vhost_inflight_area *area = &session->inflight_area;
+
+	if (!session->inflight)
+		return 0;
+	if (config->index >= area->queue_count || config->size > area->queue_size)
+		return fail(error, EINVAL,
+			    "Queue %u, of size %u, does not fit the in-flight records.",
+			    config->index, config->size);
+	config->records = (inflight_t *)(session->inflight->start +
+					 config->index * inflight_queue_bytes(area->queue_size));
+	return 0;
+}
+
+static int start_queue(struct session *session, unsigned index, bool patient, struct error *error)
+{
+	struct vhost_ctrlr *ctrlr = session->ctrlr;
+	struct queue *queue = session->queues[index];
+	struct vq_config config = {
+		.handler = ctrlr->type->handler(index),
+		.device = ctrlr,
+		.features = session->features,
+		.mem = &session->memory.table,
+		.dirty_log = session_is_migrating(session) ? session->dirty_log : NULL,
+		.counters = &queue->counters,
+		.size = queue->size,
+		.base = queue->base,
+		.call_fd = queue->call_fd,
+		.kick_fd = queue->kick_fd,
+		.error_fd = queue->error_fd,
+		.name = ctrlr->name,
+		.index = index,
+	};
+
+	if (!find_rings(session, queue, &config))
+		return patient ? 0
+			       : fail(error, EFAULT,
+				      "Queue %u is misaligned or not in shared guest memory. Give "
+				      "QEMU its RAM as -object memory-backend-memfd,share=on.",
+				      index);
+	if (find_records(session, &config, error))
+		return -EINVAL;
+	/* Without a log, it would write pages that the migration does not send again. */
+	if (session_is_migrating(session) && !session->dirty_log)
+		return 0;
+
+	map_for_dma(session);
+	if (!session->resumed) {
+		session->resumed = true;
+		notify(session, DEVICE_RESUMING);
+	}
+	if (queue->reactor == NO_REACTOR)
+		balance_place(ctrlr, queue, config.used);
+	config.reactor = queue->reactor;
+	config.coalescing = ctrlr->coalescing;
+	queue->vq = vq_start(&config, error);
+	queue->has_run = true;
+	return queue->vq ? 0 : -EINVAL;
+}
+
+int session_start_queues(struct session *session, bool patient, struct error *error)
+{
+	int rc = 0;
+
+	for (unsigned i = 0; i < session->queue_count && rc == 0; i++)
+		if (!session->queues[i]->vq && should_run(session, session->queues[i]))
+			rc = start_queue(session, i, patient, error);
+	return rc;
+}
+
+/* ---- Coming and going ---- */
+
+struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *connection)
+{
+	struct session *session = xalloc(sizeof(*session));
+
+	session->ctrlr = ctrlr;
+	session->connection = connection;
+	session->id = ctrlr->sessions_so_far++;
+	session->backend_fd = -1;
+	log_info("%s: a VM has connected", ctrlr->name);
+	return ctrlr->session = session;
+}
+
+static void close_if_open(int fd)
+{
+	if (fd >= 0)
+		close(fd);
+}
+
+void session_close(struct session *session)
+{
+	struct vhost_ctrlr *ctrlr = session->ctrlr;
+
+	session_stop_queues(session);
+	/* A VM lives on if it has migrated, or if it is the daemon that is leaving. */
+	if (!session_is_migrating(session) && !ctrlr->daemon_leaving)
+		notify(session, DEVICE_RESET);
+	guest_memory_clear(&session->memory);
+
+	ctrlr->session = NULL;
+	for (unsigned i = 0; i < session->queue_count; i++) {
+		close_if_open(session->queues[i]->kick_fd);
+		close_if_open(session->queues[i]->call_fd);
+		close_if_open(session->queues[i]->error_fd);
+		free(session->queues[i]);
+	}
+	if (session->dirty_log)
+		shared_map_close(session->dirty_log);
+	if (session->inflight)
+		shared_map_close(session->inflight);
+	close_if_open(session->backend_fd);
+	free(session);
+	log_info("%s: the VM has disconnected", ctrlr->name);
+}
+
+static void drop(struct session *session, const char *why)
+{
+	log_error("%s: hanging up on the VM. %s", session->ctrlr->name, why);
+	connection_hang_up(session->connection);
+}
+
+/* Waits for a dead predecessor's last I/O, which must not land after the newcomer's first. */
+static bool make_room(struct vhost_ctrlr *ctrlr, struct connection *newcomer)
+{
+	if (!ctrlr->session)
+		return true;
+	if (connection_is_alive(ctrlr->session->connection)) {
+		if (connection_is_alive(newcomer))
+			log_warning(
+				"%s: turning a second VM away. Each VM needs its own controller.",
+				ctrlr->name);
+		connection_hang_up(newcomer);
+		return false;
+	}
+	connection_hang_up(ctrlr->session->connection);
+	session_close(ctrlr->session);
+	return true;
+}
+
+static void on_connected(void *ctrlr, struct connection *connection)
+{
+	make_room(ctrlr, connection);
+}
+
+/* A session begins with its first message, so one that only probes the socket displaces nobody. */
+static void on_received(void *owner, struct connection *connection, struct vhost_message *message)
+{
+	struct vhost_ctrlr *ctrlr = owner;
+	struct error error;
+	int rc;
+
+	if (!ctrlr->session || ctrlr->session->connection != connection) {
+		if (!make_room(ctrlr, connection))
+			return;
+		session_open(ctrlr, connection);
+	}
+	rc = session_handle(ctrlr->session, message, &error);
+	if (rc < 0)
+		drop(ctrlr->session, error.text);
+	else if (rc > 0 && !connection_send(connection, message) && connection_is_alive(connection))
+		drop(ctrlr->session, "The front end does not read its replies.");
+}
+
+static void on_closed(void *owner, struct connection *connection)
+{
+	struct vhost_ctrlr *ctrlr = owner;
+
+	if (ctrlr->session && ctrlr->session->connection == connection)
+		session_close(ctrlr->session);
+}
+
+const struct listener_ops session_listener_ops = {
+	.connected = on_connected,
+	.received = on_received,
+	.closed = on_closed,
+};
+
+/* ---- Upkeep ---- */
+
+static bool is_misplaced(const struct queue *queue)
+{
+	return queue->vq && (int)queue->vq->config.reactor != queue->reactor;
+}
+
+static void keep_up(struct message *message)
+{
+	struct vhost_ctrlr *ctrlr = container_of(message, struct vhost_ctrlr, upkeep);
+	struct session *session;
+	struct error error;
+
+	control_lock();
+	session = ctrlr->session;
+	if (session) {
+		map_for_dma(session);
+		for (unsigned i = 0; i < session->queue_count; i++)
+			if (is_misplaced(session->queues[i]))
+				session_stop_queue(session, session->queues[i]);
+		if (session_start_queues(session, true, &error))
+			drop(session, error.text);
+	}
+	ctrlr->upkeep_posted = false;
+	control_unlock();
+}
+
+static bool has_lost_memory(const struct session *session)
+{
+	return guest_memory_is_lost(&session->memory) ||
+	       (session->dirty_log && session->dirty_log->lost) ||
+	       (session->inflight && session->inflight->lost);
+}
+
+void session_tick(struct session *session)
+{
+	struct vhost_ctrlr *ctrlr = session->ctrlr;
+	bool wanted = session->resumed && wants_dma(session);
+
+	if (has_lost_memory(session) && connection_is_alive(session->connection))
+		drop(session, "A shared memory file has shrunk, or the host is out of hugepages.");
+	for (unsigned i = 0; i < session->queue_count; i++)
+		wanted |= is_misplaced(session->queues[i]);
+	if (wanted && !ctrlr->upkeep_posted) {
+		ctrlr->upkeep_posted = true;
+		strand_post(&ctrlr->strand, &ctrlr->upkeep, keep_up);
+	}
+	notify(session, DEVICE_TICK);
+}

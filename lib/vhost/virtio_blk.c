@@ -1,0 +1,172 @@
+/* A controller as a virtio-blk device. */
+#include "virtio_blk.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MAX_DATA_SEGMENTS 126 /* so that a request fits QEMU's default ring without a table */
+
+static uint64_t features(struct vhost_ctrlr *ctrlr)
+{
+	const struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
+
+	return BIT(VIRTIO_BLK_F_SEG_MAX) | BIT(VIRTIO_BLK_F_BLK_SIZE) | BIT(VIRTIO_BLK_F_TOPOLOGY) |
+	       BIT(VIRTIO_BLK_F_MQ) | BIT(VIRTIO_BLK_F_FLUSH) |
+	       (blk->read_only ? BIT(VIRTIO_BLK_F_RO) : BIT(VIRTIO_BLK_F_WRITE_ZEROES)) |
+	       (blk->can_discard ? BIT(VIRTIO_BLK_F_DISCARD) : 0);
+}
+
+static const struct vq_handler *handler(unsigned queue)
+{
+	return &virtio_blk_handler;
+}
+
+static struct bdev *next_disk(struct vhost_ctrlr *ctrlr, const void **cursor)
+{
+	struct bdev *bdev = *cursor ? NULL : blk_ctrlr_of(ctrlr)->held;
+
+	*cursor = bdev;
+	return bdev;
+}
+
+static void read_config(struct vhost_ctrlr *ctrlr, uint8_t bytes[VHOST_CONFIG_BYTES])
+{
+	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
+	const struct bdev *bdev = blk->serving;
+	struct virtio_blk_config config = {
+		.seg_max = MAX_DATA_SEGMENTS,
+		.blk_size = BLK_SECTOR_BYTES,
+		.num_queues = MAX_QUEUES,
+		.max_discard_sectors = BLK_MAX_RANGE_SECTORS,
+		.max_discard_seg = 1,
+		.max_write_zeroes_sectors = BLK_MAX_RANGE_SECTORS,
+		.max_write_zeroes_seg = 1,
+	};
+
+	if (bdev) {
+		uint32_t block_sectors = bdev->block_size / BLK_SECTOR_BYTES;
+
+		config.capacity = bdev->nblocks * block_sectors;
+		config.blk_size = bdev->block_size;
+		config.min_io_size = bdev->physical_block_size / bdev->block_size;
+		config.physical_block_exp = __builtin_ctz(config.min_io_size);
+		config.alignment_offset = bdev->aligned_lba;
+		config.discard_sector_alignment = bdev->unmap_granularity * block_sectors;
+		config.write_zeroes_may_unmap = bdev->can_unmap;
+	}
+	memcpy(bytes, &config, sizeof(config));
+	blk->config_changed = false;
+}
+
+/* QEMU ignores this while the device is stopped, so it is said again after each start. */
+static void announce_change(struct blk_ctrlr *blk)
+{
+	static const struct vhost_message change = { .header = { VHOST_BACKEND_CONFIG_CHANGE,
+								 VHOST_FLAG_VERSION, 0 } };
+	const struct session *session = blk->ctrlr.session;
+
+	if (blk->config_changed && !blk->change_announced && session && session->resumed &&
+	    session->backend_fd >= 0)
+		blk->change_announced = vhost_send(session->backend_fd, &change);
+}
+
+static void note_change(struct bdev_holder *holder)
+{
+	struct blk_ctrlr *blk = container_of(holder, struct blk_ctrlr, holder);
+
+	blk->config_changed = true;
+	blk->change_announced = false;
+	announce_change(blk);
+}
+
+static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
+{
+	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
+
+	if (event == DEVICE_RESUMING)
+		blk->change_announced = false;
+	else if (event == DEVICE_RECONNECTED)
+		note_change(&blk->holder);
+	else if (event == DEVICE_TICK)
+		announce_change(blk);
+}
+
+static bool is_drained(struct blk_ctrlr *blk)
+{
+	ctrlr_expedite(&blk->ctrlr);
+	/* Newer requests fail within their pass, so any that outlast one are on the device. */
+	for (unsigned i = 0; i < MAX_QUEUES; i++)
+		if (ctrlr_vq(&blk->ctrlr, i) && !vq_is_idle(ctrlr_vq(&blk->ctrlr, i)))
+			return false;
+	return true;
+}
+
+static void let_go(struct bdev_holder *holder)
+{
+	struct blk_ctrlr *blk = container_of(holder, struct blk_ctrlr, holder);
+
+	if (!atomic_exchange(&blk->serving, NULL))
+		return;
+	note_change(holder);
+	control_wait_until(is_drained(blk));
+	bdev_release(blk->held);
+	blk->held = NULL;
+}
+
+static void destroy(struct vhost_ctrlr *ctrlr)
+{
+	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
+
+	let_go(&blk->holder);
+	control_wait_until(!blk->held);
+	free(blk);
+}
+
+static const struct device_type blk_type = {
+	.protocol_features = BIT(VHOST_PROTOCOL_CONFIG) | BIT(VHOST_PROTOCOL_BACKEND_REQ),
+	.features = features,
+	.handler = handler,
+	.next_disk = next_disk,
+	.read_config = read_config,
+	.notify = notify,
+	.destroy = destroy,
+};
+
+/* The field has room for 80 of the UUID's bits. Guests store it, so it must never change. */
+static void make_serial(char serial[VIRTIO_BLK_ID_BYTES], const uuid_t uuid)
+{
+	char text[VIRTIO_BLK_ID_BYTES + 1];
+
+	for (unsigned i = 0; i < VIRTIO_BLK_ID_BYTES / 2; i++)
+		sprintf(text + 2 * i, "%02x", uuid[i] ^ (i < 6 ? uuid[i + 10] : 0));
+	memcpy(serial, text, VIRTIO_BLK_ID_BYTES);
+}
+
+struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, struct bdev *bdev,
+				     bool read_only, struct error *error)
+{
+	struct blk_ctrlr *blk = xalloc(sizeof(*blk));
+
+	blk->holder =
+		(struct bdev_holder){ "the blk controller", blk->ctrlr.name, note_change, let_go };
+	if (ctrlr_init(&blk->ctrlr, &blk_type, name, cpus, error) ||
+	    bdev_hold(bdev, &blk->holder, error)) {
+		free(blk);
+		return NULL;
+	}
+	blk->serving = blk->held = bdev;
+	blk->read_only = read_only || bdev->read_only;
+	blk->can_discard = bdev->can_unmap && !blk->read_only;
+	make_serial(blk->serial, bdev->uuid);
+	ctrlr_publish(&blk->ctrlr);
+	return &blk->ctrlr;
+}
+
+struct bdev *vhost_blk_device(struct vhost_ctrlr *ctrlr, bool *read_only)
+{
+	if (ctrlr->type != &blk_type)
+		return NULL;
+	if (read_only)
+		*read_only = blk_ctrlr_of(ctrlr)->read_only;
+	return blk_ctrlr_of(ctrlr)->serving;
+}

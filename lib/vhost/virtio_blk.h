@@ -1,0 +1,28 @@
+/* The virtio-blk device, shared by its controller and its requests. */
+#pragma once
+
+#include <linux/virtio_blk.h>
+
+#include "ctrlr.h"
+
+#define BLK_SECTOR_BYTES      512
+#define BLK_MAX_RANGE_SECTORS (GiB / BLK_SECTOR_BYTES) /* of a discard, or of zeroes */
+
+struct blk_ctrlr {
+	struct vhost_ctrlr ctrlr;
+	struct bdev *_Atomic serving; /* NULL from when the device is being taken away */
+	struct bdev *held;	      /* until no request is left on it */
+	struct bdev_holder holder;
+	bool read_only;
+	bool can_discard;
+	bool config_changed; /* since the front end last read it */
+	bool change_announced;
+	char serial[VIRTIO_BLK_ID_BYTES];
+};
+
+static inline struct blk_ctrlr *blk_ctrlr_of(struct vhost_ctrlr *ctrlr)
+{
+	return container_of(ctrlr, struct blk_ctrlr, ctrlr);
+}
+
+extern const struct vq_handler virtio_blk_handler;

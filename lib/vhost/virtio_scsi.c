@@ -1,0 +1,87 @@
+/* A controller as a virtio-scsi device. */
+#include "virtio_scsi.h"
+
+#include <stdlib.h>
+
+static uint64_t features(struct vhost_ctrlr *ctrlr)
+{
+	return BIT(VIRTIO_SCSI_F_HOTPLUG) | BIT(VIRTIO_SCSI_F_CHANGE) | BIT(VIRTIO_SCSI_F_T10_PI);
+}
+
+static const struct vq_handler *handler(unsigned queue)
+{
+	if (queue == SCSI_CONTROL_QUEUE)
+		return &virtio_scsi_control_handler;
+	return queue == SCSI_EVENT_QUEUE ? &virtio_scsi_event_handler
+					 : &virtio_scsi_command_handler;
+}
+
+static struct bdev *next_disk(struct vhost_ctrlr *ctrlr, const void **cursor)
+{
+	const struct scsi_lun_config *lun = scsi_port_next(scsi_ctrlr_of(ctrlr)->port, *cursor);
+
+	*cursor = lun;
+	return lun ? lun->bdev : NULL;
+}
+
+static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
+{
+	struct scsi_ctrlr *scsi = scsi_ctrlr_of(ctrlr);
+
+	switch (event) {
+	case DEVICE_RESUMING:
+		scsi_port_resume(scsi->port);
+		break;
+	case DEVICE_RECONNECTED:
+		scsi->events_missed = true; /* disks may have come or gone meanwhile */
+		break;
+	case DEVICE_MIGRATING:
+		scsi_port_migrating(scsi->port);
+		break;
+	case DEVICE_RESET:
+		scsi_port_disconnect(scsi->port);
+		virtio_scsi_forget_events(scsi);
+		break;
+	case DEVICE_TICK:
+		virtio_scsi_deliver_events(scsi);
+		break;
+	}
+}
+
+static void destroy(struct vhost_ctrlr *ctrlr)
+{
+	struct scsi_ctrlr *scsi = scsi_ctrlr_of(ctrlr);
+
+	control_wait_until(strand_is_idle(&scsi->management));
+	scsi_port_free(scsi->port);
+	virtio_scsi_forget_events(scsi);
+	free(scsi);
+}
+
+static const struct device_type scsi_type = {
+	.first_request_queue = SCSI_FIRST_REQUEST_QUEUE,
+	.features = features,
+	.handler = handler,
+	.next_disk = next_disk,
+	.notify = notify,
+	.destroy = destroy,
+};
+
+struct vhost_ctrlr *vhost_scsi_create(const char *name, const cpu_set_t *cpus, struct error *error)
+{
+	struct scsi_ctrlr *scsi = xalloc(sizeof(*scsi));
+
+	if (ctrlr_init(&scsi->ctrlr, &scsi_type, name, cpus, error)) {
+		free(scsi);
+		return NULL;
+	}
+	STAILQ_INIT(&scsi->events);
+	scsi->port = scsi_port_create(name, virtio_scsi_post_event, scsi);
+	ctrlr_publish(&scsi->ctrlr);
+	return &scsi->ctrlr;
+}
+
+struct scsi_port *vhost_scsi_port(struct vhost_ctrlr *ctrlr)
+{
+	return ctrlr->type == &scsi_type ? scsi_ctrlr_of(ctrlr)->port : NULL;
+}

@@ -1,0 +1,119 @@
+/* Request queues: a virtio-scsi command in, a SCSI task out, and its answer back. */
+#include "virtio_scsi.h"
+
+#define RESPONSE_BYTES sizeof(struct virtio_scsi_cmd_resp)
+#define STATUS_BYTES   offsetof(struct virtio_scsi_cmd_resp, sense)
+
+struct command {
+	struct vq_request request;
+	struct io_vec response;
+	struct scsi_task task;
+};
+
+static const uint8_t responses[] = {
+	[SCSI_COMPLETED] = VIRTIO_SCSI_S_OK,	[SCSI_NO_TARGET] = VIRTIO_SCSI_S_BAD_TARGET,
+	[SCSI_OVERRUN] = VIRTIO_SCSI_S_OVERRUN, [SCSI_ABORTED] = VIRTIO_SCSI_S_ABORTED,
+	[SCSI_RESET] = VIRTIO_SCSI_S_RESET,
+};
+
+static inline void respond(struct command *command, uint8_t response, uint8_t status,
+			   uint32_t sense_bytes, uint32_t residual_bytes)
+{
+	uint32_t written_bytes = command->request.writable_bytes;
+	struct virtio_scsi_cmd_resp answer; /* only its start is filled in, and written */
+
+	answer.sense_len = sense_bytes;
+	answer.resid = residual_bytes;
+	answer.status_qualifier = 0;
+	answer.status = status;
+	answer.response = response;
+	vq_write(&command->response, &answer, STATUS_BYTES);
+	if (unlikely(sense_bytes))
+		io_vec_write(&command->response, STATUS_BYTES, command->task.sense, sense_bytes);
+	vq_complete(&command->request,
+		    written_bytes - MIN(residual_bytes, written_bytes - RESPONSE_BYTES));
+}
+
+static void finish(struct scsi_task *task)
+{
+	respond(container_of(task, struct command, task), responses[task->outcome], task->status,
+		task->sense_bytes, task->residual_bytes);
+}
+
+/* The part of the header that we use. Returns how many bytes of tuples the command has. */
+static inline uint32_t read_header(struct command *command, bool with_pi, uint8_t address[8])
+{
+	struct scsi_task *task = &command->task;
+
+	if (with_pi) {
+		struct virtio_scsi_cmd_req_pi header;
+
+		vq_read(&command->request, &header, sizeof(header));
+		memcpy(address, header.lun, sizeof(header.lun));
+		memcpy(task->cdb, header.cdb, sizeof(task->cdb));
+		task->tag = header.tag;
+		return task->direction == SCSI_TO_DEVICE ? header.pi_bytesout : header.pi_bytesin;
+	}
+
+	struct virtio_scsi_cmd_req header;
+
+	vq_read(&command->request, &header, sizeof(header));
+	memcpy(address, header.lun, sizeof(header.lun));
+	memcpy(task->cdb, header.cdb, sizeof(task->cdb));
+	task->tag = header.tag;
+	return 0;
+}
+
+/* Readable: header, tuples, data. Writable: response, tuples, data. */
+static inline void start_command(struct command *command, struct scsi_port *port, bool with_pi)
+{
+	size_t header_bytes = with_pi ? sizeof(struct virtio_scsi_cmd_req_pi)
+				      : sizeof(struct virtio_scsi_cmd_req);
+	struct vq_request *request = &command->request;
+	uint32_t out_bytes = request->readable_bytes - header_bytes;
+	uint32_t in_bytes = request->writable_bytes - RESPONSE_BYTES;
+	struct scsi_task *task = &command->task;
+	unsigned target, lun;
+	uint8_t address[8];
+	uint32_t pi_bytes;
+
+	if (unlikely(request->readable_bytes < header_bytes ||
+		     request->writable_bytes < RESPONSE_BYTES)) {
+		vq_reject(request, "a command is too short for its header or its response");
+		return;
+	}
+	task->direction = out_bytes ? SCSI_TO_DEVICE : in_bytes ? SCSI_FROM_DEVICE : SCSI_NO_DATA;
+	pi_bytes = read_header(command, with_pi, address);
+	if (unlikely((out_bytes && in_bytes) || pi_bytes > out_bytes + in_bytes)) {
+		vq_take(request, out_bytes);
+		command->response = vq_take(request, RESPONSE_BYTES);
+		respond(command, VIRTIO_SCSI_S_FAILURE, 0, 0, out_bytes + in_bytes);
+		return;
+	}
+	if (!out_bytes)
+		command->response = vq_take(request, RESPONSE_BYTES);
+	task->pi = vq_take(request, pi_bytes);
+	task->data = vq_take(request, out_bytes + in_bytes - pi_bytes);
+	if (out_bytes)
+		command->response = vq_take(request, RESPONSE_BYTES);
+
+	task->done = finish;
+	if (unlikely(!virtio_scsi_decode_lun(address, &target, &lun)))
+		respond(command, VIRTIO_SCSI_S_BAD_TARGET, 0, 0, task->data.bytes);
+	else if (scsi_execute(port, target, lun, task))
+		finish(task);
+}
+
+static void start_commands(struct vq *vq, struct vq_request *const *requests, unsigned count)
+{
+	struct scsi_port *port = scsi_ctrlr_of(vq->config.device)->port;
+	bool with_pi = vq_has_feature(vq, VIRTIO_SCSI_F_T10_PI);
+
+	for (unsigned i = 0; i < count; i++)
+		start_command(container_of(requests[i], struct command, request), port, with_pi);
+}
+
+const struct vq_handler virtio_scsi_command_handler = {
+	.request_bytes = sizeof(struct command),
+	.start = start_commands,
+};

@@ -1,0 +1,228 @@
+/* A running split virtqueue. It belongs to one reactor from vq_start() to vq_free(). */
+#pragma once
+
+#include <linux/virtio_ring.h>
+#include <string.h>
+
+#include "inflight.h"
+#include "vscsi/mem.h"
+#include "vscsi/reactor.h"
+
+#define VQ_MAX_SIZE	      4096
+#define VQ_MAX_SEGMENTS	      8192 /* of one request */
+#define VQ_INLINE_SEGMENTS    144  /* enough for Linux; longer chains borrow a long list */
+#define VQ_LONG_LISTS	      8
+#define VQ_SPARE_SEGMENTS     8 /* for vq_take() to split into */
+#define VQ_LONG_LIST_SEGMENTS (VQ_MAX_SEGMENTS + VQ_SPARE_SEGMENTS)
+
+/* The first member of each device's own request. */
+struct vq_request {
+	struct vq *vq;
+	struct iovec *segments;
+	struct iovec *next; /* to be taken */
+	struct iovec *writable;
+	struct iovec *end;
+	uint32_t readable_bytes;
+	uint32_t writable_bytes;
+	uint16_t head;
+	bool has_long_list;
+	SLIST_ENTRY(vq_request) link;
+};
+
+struct vq_handler {
+	size_t request_bytes;
+	/* Must vq_complete() each, now or later. NULL: buffers wait in the ring for vq_pull(). */
+	void (*start)(struct vq *vq, struct vq_request *const *requests, unsigned count);
+};
+
+/* They outlast the vq, which is made anew whenever the front end changes something. */
+struct vq_counters {
+	alignas(CACHE_LINE) counter_t started;
+	counter_t finished;
+	counter_t work; /* bytes, and a charge for each segment */
+	counter_t interrupts;
+};
+
+struct vq_coalescing {
+	uint32_t delay_us;
+	uint32_t iops_threshold;
+};
+
+struct vq_config {
+	const struct vq_handler *handler;
+	void *device;
+	uint64_t features;
+	const struct mem_table *mem;
+	struct vring_desc *descriptors;
+	struct vring_avail *avail;
+	struct vring_used *used;
+	inflight_t *records;		    /* NULL if the front end keeps none */
+	const struct shared_map *dirty_log; /* NULL unless the VM is migrating */
+	struct vq_counters *counters;
+	uint16_t size;
+	uint16_t base;
+	int call_fd; /* each may be -1, and stays the caller's */
+	int kick_fd;
+	int error_fd;
+	struct vq_coalescing coalescing;
+	const char *name;
+	unsigned index;
+	unsigned reactor;
+};
+
+struct vq {
+	struct source source;
+	struct vq_config config;
+
+	/* Taking requests. */
+	uint16_t next_avail;
+	uint16_t seen_avail; /* the guest's index when we last looked */
+	uint16_t replay_next, replay_count;
+	bool draining;
+	bool armed;
+	_Atomic bool broken;
+	uint64_t order;
+	struct mem_region region; /* the last one used */
+	uint8_t *busy;		  /* for each head */
+	uint16_t *replay;	  /* heads that an earlier daemon left unfinished */
+	SLIST_HEAD(, vq_request) free_requests;
+
+	/* Returning them. */
+	uint16_t used_index;
+	uint16_t judged_index; /* up to here the guest has had any interrupt that it wanted */
+	uint16_t staged_count;
+	bool ever_used;
+	struct vring_used_elem *staged;
+	struct poller publisher;
+	struct {
+		struct timer timer;
+		uint64_t last_interrupt_ns;
+		uint64_t window_start_ns;
+		uint64_t window_start_count;
+		bool above_threshold;
+	} coalescer;
+
+	/* All in one reservation, which costs only what is touched. */
+	uint8_t *fresh_requests;
+	size_t request_stride;
+	struct iovec *long_lists;
+	uint8_t free_long_lists; /* a bit for each */
+	size_t reserved_bytes;
+};
+
+/* ---- Control (vq_life.c) ---- */
+
+struct vq *vq_start(const struct vq_config *config, struct error *error);
+
+/* Takes no new request from now on. True once all that were taken are back with the guest. */
+bool vq_drain(struct vq *vq);
+
+/* True if no request is outstanding between two passes. */
+bool vq_is_idle(struct vq *vq);
+
+/* After a drain. Returns the index that the next vq is to start from. */
+uint16_t vq_free(struct vq *vq);
+
+void vq_set_eventfds(struct vq *vq, int call_fd, int error_fd);
+void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing);
+
+/* Starts every request that the guest has posted, and shows it every one that has finished. */
+void vq_catch_up(struct vq *vq);
+
+/* ---- Taking requests (vq_avail.c, vq_chain.c) ---- */
+
+extern const struct source_ops vq_source_ops;
+
+/* The next posted buffer, or NULL. */
+struct vq_request *vq_pull(struct vq *vq);
+
+/* For a guest that breaks the ring's rules: nothing more is taken until the queue is restarted. */
+void vq_break(struct vq *vq, const char *why) COLD;
+
+/* Copies and checks the chain at `request->head`. False if it broke the queue, or must wait. */
+bool vq_read_chain(struct vq *vq, struct vq_request *request);
+
+void vq_return_long_list(struct vq_request *request) COLD;
+
+static inline struct iovec *vq_inline_segments(struct vq_request *request)
+{
+	return (struct iovec *)((uint8_t *)request + request->vq->config.handler->request_bytes);
+}
+
+/* As much of a guest range as lies in one region: empty if its start lies in none. */
+static inline struct iovec vq_translate(struct vq *vq, uint64_t address, size_t bytes)
+{
+	if (unlikely(address - vq->region.guest_address >= vq->region.bytes)) {
+		const struct mem_region *region = mem_find_guest(vq->config.mem, address);
+
+		if (!region)
+			return (struct iovec){ 0 };
+		vq->region = (struct mem_region){ region->guest_address, region->bytes,
+						  region->host, 0 };
+	}
+	address -= vq->region.guest_address;
+	return (struct iovec){ vq->region.host + address, MIN(bytes, vq->region.bytes - address) };
+}
+
+void vq_split_segment(struct vq_request *request, struct iovec *segment, size_t bytes) COLD;
+
+/* The request's next `bytes`, readable ones first, wherever its descriptors happen to end. */
+static inline struct io_vec vq_take(struct vq_request *request, uint32_t bytes)
+{
+	struct iovec *first = request->next, *end = first;
+	size_t left = bytes;
+
+	while (left && end->iov_len <= left)
+		left -= end++->iov_len;
+	if (unlikely(left))
+		vq_split_segment(request, end++, left);
+	request->next = end;
+	return (struct io_vec){ first, end - first, bytes, request->vq->config.mem };
+}
+
+/* Takes a private copy of a header. */
+static inline void vq_read(struct vq_request *request, void *to, uint32_t bytes)
+{
+	struct io_vec header = vq_take(request, bytes);
+
+	if (likely(header.count == 1))
+		memcpy(to, header.iov->iov_base, bytes);
+	else
+		io_vec_read(&header, 0, to, bytes);
+	atomic_signal_fence(memory_order_seq_cst); /* or the compiler may read the original again */
+}
+
+/* Writes the start of an answer. Inline, so that a constant length is a move or two. */
+static inline void vq_write(const struct io_vec *answer, const void *from, uint32_t bytes)
+{
+	if (likely(answer->count == 1))
+		memcpy(answer->iov->iov_base, from, bytes);
+	else
+		io_vec_write(answer, 0, from, bytes);
+}
+
+/* ---- Returning requests (vq_used.c) ---- */
+
+void vq_used_init(struct vq *vq);
+
+/* The guest sees it by the end of this pass. */
+void vq_complete(struct vq_request *request, uint32_t written_bytes);
+
+/* For a request too short to hold an answer. */
+void vq_reject(struct vq_request *request, const char *why) COLD;
+
+void vq_publish(struct vq *vq);
+void vq_interrupt(struct vq *vq);
+void vq_interrupt_if_wanted(struct vq *vq);
+
+/* After writing guest memory. */
+void vq_mark_dirty(const struct vq *vq, const volatile void *host, size_t bytes);
+
+static inline bool vq_has_feature(const struct vq *vq, unsigned feature)
+{
+	return vq->config.features & BIT(feature);
+}
+
+/* The guest changes ring fields as it likes, so each is read once. */
+#define ring_load(field)	 __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+#define ring_store(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELEASE)

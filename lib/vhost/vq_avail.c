@@ -1,0 +1,210 @@
+/*
+ * Taking requests from the available ring. Everything that a request consists of was just written
+ * by another core, and each part says where the next is. So a batch is taken in stages, and each
+ * stage asks for all the cache lines that the next will need.
+ */
+#include <sys/eventfd.h>
+
+#include "vq.h"
+
+#define BATCH 16
+/* A queue's turn ends with this much work, so that large requests buy no larger share. */
+#define TURN_WORK    (128 * KiB)
+#define SEGMENT_WORK 256
+
+/* ---- Kicks ---- */
+
+/* While we poll, the index that the guest must kick at is kept this far ahead of it. */
+#define KICK_HORIZON	  0x8000
+#define KICK_HORIZON_STEP 0x4000
+
+static void tell_guest_about_kicks(struct vq *vq)
+{
+	struct vring_used *used = vq->config.used;
+	uint16_t *field = &used->flags, value = vq->armed ? 0 : VRING_USED_F_NO_NOTIFY;
+
+	if (vq_has_feature(vq, VIRTIO_RING_F_EVENT_IDX)) {
+		field = (uint16_t *)&used->ring[vq->config.size];
+		value = vq->next_avail + (vq->armed ? 0 : KICK_HORIZON);
+	}
+	ring_store(*field, value);
+	if (vq->config.dirty_log)
+		vq_mark_dirty(vq, field, sizeof(*field));
+}
+
+static void set_armed(struct source *source, bool armed)
+{
+	struct vq *vq = container_of(source, struct vq, source);
+
+	vq->armed = armed;
+	tell_guest_about_kicks(vq);
+	/* Pairs with the guest's fence between posting a request and deciding whether to kick. */
+	atomic_thread_fence(memory_order_seq_cst);
+}
+
+/* ---- Requests ---- */
+
+void vq_break(struct vq *vq, const char *why)
+{
+	if (atomic_exchange(&vq->broken, true))
+		return;
+	log_error("%s: queue %u is stopped until the guest resets it: %s", vq->config.name,
+		  vq->config.index, why);
+	if (vq->config.error_fd >= 0)
+		eventfd_write(vq->config.error_fd, 1);
+}
+
+static inline bool is_replaying(const struct vq *vq)
+{
+	return vq->replay_next != vq->replay_count;
+}
+
+static bool has_work(struct source *source)
+{
+	struct vq *vq = container_of(source, struct vq, source);
+
+	return ((ring_load(vq->config.avail->idx) != vq->next_avail && !vq->draining) ||
+		is_replaying(vq)) &&
+	       !vq->broken;
+}
+
+/* Copies out the next heads, without yet moving past them. */
+static inline unsigned peek_heads(struct vq *vq, uint16_t *heads, unsigned most)
+{
+	const struct vq_config *config = &vq->config;
+	unsigned count;
+
+	if (unlikely(is_replaying(vq))) {
+		count = MIN(most, (unsigned)vq->replay_count - vq->replay_next);
+		memcpy(heads, vq->replay + vq->replay_next, count * sizeof(*heads));
+		return count;
+	}
+	if (unlikely(vq->draining))
+		return 0;
+	if ((uint16_t)(vq->seen_avail - vq->next_avail) < most)
+		vq->seen_avail = ring_load(config->avail->idx);
+	count = (uint16_t)(vq->seen_avail - vq->next_avail);
+	if (unlikely(count > config->size)) {
+		vq_break(vq, "the available index is further ahead than the ring is long");
+		return 0;
+	}
+	count = MIN(count, most);
+	for (unsigned i = 0; i < count; i++) {
+		heads[i] =
+			ring_load(config->avail->ring[(vq->next_avail + i) & (config->size - 1)]);
+		__builtin_prefetch(&config->descriptors[heads[i] & (config->size - 1)]);
+	}
+	return count;
+}
+
+static inline void prefetch_indirect_table(struct vq *vq, uint16_t head)
+{
+	const volatile struct vring_desc *first =
+		&vq->config.descriptors[head & (vq->config.size - 1)];
+
+	if (first->flags & VRING_DESC_F_INDIRECT)
+		__builtin_prefetch(vq_translate(vq, first->addr, 0).iov_base);
+}
+
+/* There is one for each head, and a head is taken only once. */
+static inline struct vq_request *spare_request(struct vq *vq)
+{
+	if (unlikely(SLIST_EMPTY(&vq->free_requests))) {
+		struct vq_request *fresh = (struct vq_request *)vq->fresh_requests;
+
+		vq->fresh_requests += vq->request_stride;
+		fresh->vq = vq;
+		fresh->segments = vq_inline_segments(fresh);
+		SLIST_INSERT_HEAD(&vq->free_requests, fresh, link);
+	}
+	return SLIST_FIRST(&vq->free_requests);
+}
+
+static inline struct vq_request *take(struct vq *vq, uint16_t head)
+{
+	struct vq_request *request;
+
+	if (unlikely(head >= vq->config.size || vq->busy[head])) {
+		vq_break(vq, "a request's head is out of range, or in use already");
+		return NULL;
+	}
+	request = spare_request(vq);
+	request->head = head;
+	if (unlikely(!vq_read_chain(vq, request))) {
+		if (request->has_long_list)
+			vq_return_long_list(request);
+		return NULL;
+	}
+	SLIST_REMOVE_HEAD(&vq->free_requests, link);
+	vq->busy[head] = true;
+	inflight_begin(vq->config.records, head, vq->order++);
+	/* The header, which may straddle two lines. */
+	__builtin_prefetch(request->segments->iov_base);
+	__builtin_prefetch((uint8_t *)request->segments->iov_base + CACHE_LINE / 2);
+	return request;
+}
+
+static inline void move_past(struct vq *vq, unsigned count)
+{
+	uint16_t before = vq->next_avail;
+
+	if (unlikely(is_replaying(vq))) {
+		vq->replay_next += count;
+		return;
+	}
+	vq->next_avail += count;
+	if (unlikely((before ^ vq->next_avail) & KICK_HORIZON_STEP) && !vq->armed)
+		tell_guest_about_kicks(vq);
+}
+
+static inline unsigned take_batch(struct vq *vq, struct vq_request **requests, unsigned most)
+{
+	uint16_t heads[BATCH];
+	unsigned posted, count = 0;
+	uint64_t work = 0;
+
+	if (unlikely(vq->broken))
+		return 0;
+	posted = peek_heads(vq, heads, most);
+	if (!posted)
+		return 0;
+	for (unsigned i = 0; i < posted; i++)
+		prefetch_indirect_table(vq, heads[i]);
+	while (count < posted && work < TURN_WORK) {
+		struct vq_request *request = take(vq, heads[count]);
+
+		if (unlikely(!request))
+			break;
+		work += request->readable_bytes + request->writable_bytes +
+			(request->end - request->segments) * SEGMENT_WORK;
+		requests[count++] = request;
+	}
+	move_past(vq, count);
+	counter_add(&vq->config.counters->started, count);
+	counter_add(&vq->config.counters->work, work);
+	return count;
+}
+
+struct vq_request *vq_pull(struct vq *vq)
+{
+	struct vq_request *request;
+
+	return take_batch(vq, &request, 1) ? request : NULL;
+}
+
+static bool poll_ring(struct source *source)
+{
+	struct vq *vq = container_of(source, struct vq, source);
+	struct vq_request *requests[BATCH];
+	unsigned count = take_batch(vq, requests, BATCH);
+
+	if (count)
+		vq->config.handler->start(vq, requests, count);
+	return count;
+}
+
+const struct source_ops vq_source_ops = {
+	.poll = poll_ring,
+	.has_work = has_work,
+	.set_armed = set_armed,
+};

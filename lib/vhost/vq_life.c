@@ -1,0 +1,209 @@
+/* Handing a virtqueue to a reactor, changing it there, and taking it back. */
+#include "vq.h"
+
+/* Lays the parts out after the vq, and returns their end. With `vq` NULL it only measures. */
+static size_t lay_out(struct vq *vq, const struct vq_config *config)
+{
+	size_t stride =
+		roundup(config->handler->request_bytes + VQ_INLINE_SEGMENTS * sizeof(struct iovec),
+			2 * CACHE_LINE) +
+		CACHE_LINE; /* odd, to spread over the cache's sets */
+	size_t staged = roundup(sizeof(*vq), CACHE_LINE);
+	size_t replay = staged + config->size * sizeof(*vq->staged);
+	size_t busy = replay + config->size * sizeof(*vq->replay);
+	size_t records = roundup(busy + config->size, CACHE_LINE);
+	size_t requests = records + (config->records ? 0 : inflight_queue_bytes(config->size));
+	size_t long_lists = requests + config->size * stride;
+
+	if (vq) {
+		uint8_t *start = (uint8_t *)vq;
+
+		vq->staged = (struct vring_used_elem *)(start + staged);
+		vq->replay = (uint16_t *)(start + replay);
+		vq->busy = start + busy;
+		/* Private records where the front end keeps none, so that requests need not ask. */
+		vq->config.records = config->records ?: (inflight_t *)(start + records);
+		vq->fresh_requests = start + requests;
+		vq->request_stride = stride;
+		vq->long_lists = (struct iovec *)(start + long_lists);
+		vq->free_long_lists = BIT(VQ_LONG_LISTS) - 1;
+	}
+	return long_lists + sizeof(struct iovec) * VQ_LONG_LISTS * VQ_LONG_LIST_SEGMENTS;
+}
+
+static bool is_polled(const struct vq *vq)
+{
+	return vq->config.handler->start;
+}
+
+static int recover(struct vq *vq, struct error *error)
+{
+	bool had_records = vq->config.records->version != 0;
+	int count = inflight_recover(vq->config.records, vq->config.size, vq->used_index,
+				     vq->replay, error);
+
+	if (count < 0)
+		return count;
+	vq->ever_used = had_records || vq->used_index != 0;
+	vq->next_avail = count ? vq->used_index : vq->config.base;
+	if (is_polled(vq)) {
+		vq->replay_count = count;
+		vq->next_avail += count;
+		/* Those that are not replayed before another crash must still sort first. */
+		for (int i = 0; i < count; i++)
+			inflight_begin(vq->config.records, vq->replay[i], vq->order++);
+	} else {
+		/* Its buffers are used in order, so they are simply still in the ring. */
+		for (int i = 0; i < count; i++)
+			inflight_end(vq->config.records, vq->replay[i]);
+	}
+	vq->seen_avail = vq->next_avail;
+	return 0;
+}
+
+static void attach(void *arg)
+{
+	struct vq *vq = arg;
+
+	if (is_polled(vq))
+		source_add(&vq->source);
+	/* The last daemon may have died before it could. */
+	if (vq->ever_used)
+		vq_interrupt(vq);
+}
+
+struct vq *vq_start(const struct vq_config *config, struct error *error)
+{
+	size_t bytes = lay_out(NULL, config);
+	struct vq *vq = mem_reserve(bytes, error);
+
+	if (!vq)
+		return NULL;
+	vq->config = *config;
+	vq->reserved_bytes = lay_out(vq, config);
+	vq->source = (struct source){ .ops = &vq_source_ops, .eventfd = config->kick_fd };
+	vq_used_init(vq);
+	if (recover(vq, error)) {
+		mem_unreserve(vq, bytes);
+		return NULL;
+	}
+	reactor_call(config->reactor, attach, vq);
+	return vq;
+}
+
+struct change {
+	struct vq *vq;
+	int call_fd, error_fd;
+	struct vq_coalescing coalescing;
+	bool idle;
+};
+
+static void check_idle(void *arg)
+{
+	struct change *change = arg;
+	const struct vq_counters *counters = change->vq->config.counters;
+
+	vq_publish(change->vq);
+	change->idle = counter_read(&counters->started) == counter_read(&counters->finished);
+}
+
+bool vq_is_idle(struct vq *vq)
+{
+	struct change change = { .vq = vq };
+
+	reactor_call(vq->config.reactor, check_idle, &change);
+	return change.idle;
+}
+
+static void check_drained(void *arg)
+{
+	struct change *change = arg;
+
+	change->vq->draining = true;
+	check_idle(change);
+	/* What an earlier daemon took from the ring is ours to finish too. */
+	change->idle &= !vq_source_ops.has_work(&change->vq->source);
+}
+
+bool vq_drain(struct vq *vq)
+{
+	struct change change = { .vq = vq };
+
+	reactor_call(vq->config.reactor, check_drained, &change);
+	return change.idle;
+}
+
+static void detach(void *arg)
+{
+	struct vq *vq = arg;
+
+	poller_cancel(&vq->publisher);
+	vq_interrupt_if_wanted(vq);
+	if (is_polled(vq)) {
+		source_remove(&vq->source);
+		vq_source_ops.set_armed(&vq->source, true); /* as the next back end may expect */
+	}
+}
+
+uint16_t vq_free(struct vq *vq)
+{
+	uint16_t base;
+
+	reactor_call(vq->config.reactor, detach, vq);
+	base = vq->next_avail;
+	mem_unreserve(vq, vq->reserved_bytes);
+	return base;
+}
+
+static void swap_eventfds(void *arg)
+{
+	struct change *change = arg;
+	struct vq *vq = change->vq;
+	bool new_call_fd = vq->config.call_fd != change->call_fd;
+
+	vq->config.call_fd = change->call_fd;
+	vq->config.error_fd = change->error_fd;
+	/* QEMU may no longer be listening to the one that had the last interrupt. */
+	if (new_call_fd && vq->ever_used)
+		vq_interrupt(vq);
+}
+
+void vq_set_eventfds(struct vq *vq, int call_fd, int error_fd)
+{
+	reactor_call(vq->config.reactor, swap_eventfds,
+		     &(struct change){ .vq = vq, .call_fd = call_fd, .error_fd = error_fd });
+}
+
+static void swap_coalescing(void *arg)
+{
+	struct change *change = arg;
+
+	change->vq->config.coalescing = change->coalescing;
+	vq_interrupt_if_wanted(change->vq);
+}
+
+void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing)
+{
+	reactor_call(vq->config.reactor, swap_coalescing,
+		     &(struct change){ .vq = vq, .coalescing = coalescing });
+}
+
+static void catch_up(void *arg)
+{
+	struct vq *vq = arg;
+	const counter_t *started = &vq->config.counters->started;
+	/* No more than that can have been posted before this call. */
+	uint64_t enough = counter_read(started) + vq->config.size;
+
+	if (is_polled(vq) && vq_source_ops.has_work(&vq->source)) {
+		source_heat(&vq->source);
+		while (counter_read(started) < enough && vq_source_ops.poll(&vq->source))
+			;
+	}
+	vq_publish(vq);
+}
+
+void vq_catch_up(struct vq *vq)
+{
+	reactor_call(vq->config.reactor, catch_up, vq);
+}
