@@ -28,7 +28,8 @@ struct mapping {
 /* While there is no IOMMU, keep to the addresses that the narrowest has. */
 static const struct iommu no_iommu = { .range_count = 1, .ranges = { { 0, BIT(39) - 1 } } };
 
-static struct iommu current = no_iommu;
+static const struct iommu *current = &no_iommu;
+static struct iommu present;
 static TAILQ_HEAD(, mapping) mappings = TAILQ_HEAD_INITIALIZER(mappings); /* by address */
 
 /* ---- A fair lock: a plain mutex would go straight back to the thread that pins ---- */
@@ -85,8 +86,8 @@ static bool place_in_range(struct mapping *mapping, const struct iova_range *ran
 
 static int place(struct mapping *mapping, struct error *error)
 {
-	for (unsigned i = 0; i < current.range_count; i++)
-		if (place_in_range(mapping, &current.ranges[i]))
+	for (unsigned i = 0; i < current->range_count; i++)
+		if (place_in_range(mapping, &current->ranges[i]))
 			return 0;
 	return fail(error, ENOSPC,
 		    "The IOMMU has no %" PRIu64 " MiB of addresses left. Give the guests that use "
@@ -126,14 +127,14 @@ static int explain(int errnum, const struct mapping *mapping, struct error *erro
 
 static bool needs_pinning(const struct mapping *mapping)
 {
-	return current.map && mapping->pinned_bytes < mapping->wanted_bytes;
+	return current->map && mapping->pinned_bytes < mapping->wanted_bytes;
 }
 
 static int pin_step(struct mapping *mapping, struct error *error)
 {
 	size_t offset = mapping->pinned_bytes;
 	size_t bytes = MIN(STEP_BYTES, mapping->bytes - offset);
-	int rc = current.map(mapping->address + offset, mapping->iova + offset, bytes);
+	int rc = current->map(mapping->address + offset, mapping->iova + offset, bytes);
 
 	if (rc)
 		return explain(-rc, mapping, error);
@@ -147,7 +148,7 @@ static void unpin_and_free(struct mapping *mapping)
 	while (mapping->pinned_bytes) {
 		size_t offset = (mapping->pinned_bytes - 1) / STEP_BYTES * STEP_BYTES;
 
-		current.unmap(mapping->iova + offset, mapping->pinned_bytes - offset);
+		current->unmap(mapping->iova + offset, mapping->pinned_bytes - offset);
 		mapping->pinned_bytes = offset;
 		let_others_in();
 	}
@@ -240,7 +241,8 @@ int dma_use_iommu(const struct iommu *iommu, struct error *error)
 			  "The drive's IOMMU cannot reach addresses that are already in use. "
 			  "Attach this drive before any guest connects.");
 	} else {
-		current = *iommu;
+		present = *iommu;
+		current = &present;
 		rc = pin_all(error);
 	}
 	end_turn();
@@ -252,7 +254,7 @@ void dma_forget_iommu(void)
 	struct mapping *mapping;
 
 	take_turn();
-	current = no_iommu;
+	current = &no_iommu;
 	TAILQ_FOREACH(mapping, &mappings, link)
 		mapping->pinned_bytes = 0;
 	end_turn();
