@@ -1,0 +1,194 @@
+/*
+ * A polled driver for NVMe drives on PCIe. It retries, resets and gives up by itself: every request
+ * ends in bounded time, and only when the drive can no longer reach its buffer.
+ */
+#pragma once
+
+#include <nvme/types.h>
+
+#include "vscsi/mem.h"
+#include "vscsi/reactor.h"
+
+/* ---- PCI functions: VFIO's, or a test's model ---- */
+
+#define NVME_ADDRESS_BYTES 20
+
+struct nvme_function;
+
+/* These may block, and are called without the control lock unless marked. */
+struct nvme_function_ops {
+	/* Control. An absent device reads as all ones. */
+	uint32_t (*read)(struct nvme_function *function, unsigned offset);
+	void (*write)(struct nvme_function *function, unsigned offset, uint32_t value);
+	bool (*is_wanted_back)(struct nvme_function *function); /* Control. By the kernel. */
+
+	/* Both are true if they took effect. An absent device counts as no bus master. */
+	bool (*set_bus_master)(struct nvme_function *function, bool on);
+	bool (*reset)(struct nvme_function *function);
+	void (*close)(struct nvme_function *function);
+};
+
+struct nvme_function {
+	const struct nvme_function_ops *ops;
+	uint8_t *bar; /* doorbells are written straight into it */
+	size_t bar_bytes;
+	uint16_t vendor_id, device_id;
+	int numa_node;
+};
+
+/* Takes 0000:01:00.0 or 01:00.0, and spells it as the kernel does. */
+int nvme_parse_address(const char *text, char address[NVME_ADDRESS_BYTES], struct error *error);
+
+/* Blocks, so not under the control lock. */
+struct nvme_function *nvme_vfio_open(const char *address, struct error *error);
+
+/* ---- What to do about commands that hang or fail; for all controllers ---- */
+
+enum nvme_timeout_action {
+	NVME_TIMEOUT_LOG,
+	NVME_TIMEOUT_RESET,
+	NVME_TIMEOUT_ABORT, /* and reset if that does not end the command */
+};
+
+struct nvme_policy {
+	_Atomic uint64_t io_timeout_ns;
+	_Atomic uint64_t admin_timeout_ns;
+	_Atomic enum nvme_timeout_action on_timeout;
+	_Atomic uint32_t retries;
+};
+
+#define NVME_DEFAULT_IO_TIMEOUT_NS    (30 * NS_PER_S)
+#define NVME_DEFAULT_ADMIN_TIMEOUT_NS (60 * NS_PER_S)
+#define NVME_DEFAULT_RETRIES	      3
+
+extern struct nvme_policy nvme_policy;
+
+/* ---- Controllers ---- */
+
+struct nvme_controller;
+
+enum nvme_state {
+	NVME_RUNNING,
+	NVME_RESETTING,
+	NVME_FAILED,  /* requests fail, until a reset succeeds */
+	NVME_REMOVED, /* requests fail */
+};
+
+struct nvme_controller_info {
+	enum nvme_state state;
+	bool wanted_back; /* the kernel waits for the controller to be closed */
+	uint64_t resets;
+	char model[41], serial[21], firmware[9];
+	uint16_t vendor_id, controller_id;
+	uint32_t version;
+	int numa_node;
+	unsigned queue_count;
+	unsigned queue_depth;
+	bool write_cache;
+	bool can_deallocate;
+	uint32_t max_transfer_bytes;
+	uint32_t max_deallocate_blocks;
+	uint32_t max_zero_bytes; /* 0 if it lacks Write Zeroes */
+	uint32_t max_segments;	 /* 0 if it lacks SGLs, and segments must meet at page edges */
+	uint32_t segment_align;
+};
+
+struct nvme_controller_config {
+	const char *name;    /* for messages; must outlive the controller */
+	unsigned max_queues; /* 0: one for each reactor */
+	/* Control; must not wait. The state, `wanted_back` or the namespaces have changed. */
+	void (*changed)(void *arg);
+	void *arg;
+};
+
+/* Control, waits. Takes the function over, also on failure. */
+struct nvme_controller *nvme_open(struct nvme_function *function,
+				  const struct nvme_controller_config *config, struct error *error);
+
+/* Control, waits. When no request or other call is left. Shuts the drive down in order. */
+void nvme_close(struct nvme_controller *controller);
+
+const struct nvme_controller_info *
+nvme_info(const struct nvme_controller *controller); /* Control */
+
+/* Control, waits. */
+int nvme_reset(struct nvme_controller *controller, struct error *error);
+int nvme_read_health(struct nvme_controller *controller, struct nvme_smart_log *log,
+		     struct error *error);
+
+/* ---- Namespaces ---- */
+
+/* What must stay the same for a namespace to be the same storage. It has no padding. */
+struct nvme_format {
+	uint8_t identifier[16];
+	uint8_t identifier_type; /* NVME_NIDT_UUID, _NGUID or _EUI64; 0 if it has none */
+	uint8_t block_shift;
+	uint8_t pi_type; /* 0, 1 or 3, in 8 bytes of separate metadata */
+};
+
+struct nvme_namespace {
+	uint32_t id;
+	_Atomic bool gone; /* detached, reformatted or shrunk: requests fail for good */
+	/* The drive's cache may have dropped writes that had completed: flushes fail for good. */
+	_Atomic bool lost_writes;
+	struct nvme_format format;
+
+	/* Control. */
+	uint64_t nblocks; /* may grow */
+	uint32_t physical_blocks, atomic_blocks, deallocate_granularity_blocks;
+	uint32_t boundary_blocks; /* a transfer across a multiple of this is slow; 0 if none */
+	bool read_only;
+	bool zeroes_can_deallocate;
+	struct error refusal; /* why it cannot be used; empty if it can */
+	void *user;	      /* while this is set, the namespace is not freed */
+
+	/* private */
+	struct nvme_channel *channels;
+	TAILQ_ENTRY(nvme_namespace) link;
+};
+
+/* Control. NULL starts and ends. */
+struct nvme_namespace *nvme_next_namespace(struct nvme_controller *controller,
+					   struct nvme_namespace *previous);
+
+/* ---- Requests ---- */
+
+/* A namespace as one reactor uses it. */
+struct nvme_channel *nvme_channel(struct nvme_namespace *ns, unsigned reactor);
+
+/* The caller owns the storage, and sets only what its opcode needs. */
+struct nvme_request {
+	uint8_t opcode;	  /* nvme_cmd_read, _write, _flush, _write_zeroes, or _dsm to deallocate */
+	uint16_t control; /* NVME_IO_* */
+	uint32_t nblocks;
+	union {
+		uint64_t lba;
+		uint64_t covered_writes; /* private, of a flush */
+	};
+	const struct io_vec *data; /* ready for DMA, and within the controller's limits */
+	/* `status` is 0, or a status code type and code. Never runs inside nvme_submit(). */
+	void (*done)(struct nvme_request *request, uint16_t status);
+
+	/* With protection only. */
+	uint64_t tuples_iova;
+	uint32_t ref_tag;
+	uint16_t app_tag, app_mask;
+
+	/* private */
+	struct nvme_channel *channel;
+	uint16_t status;
+	uint16_t attempts;
+	union {
+		struct message message;
+		STAILQ_ENTRY(nvme_request) link;
+	};
+};
+
+#define NVME_STATUS(type, code) (NVME_SCT_##type << NVME_SCT_SHIFT | NVME_SC_##code)
+/* The driver's own verdicts. */
+#define NVME_STATUS_NO_DEVICE	NVME_STATUS(GENERIC, INVALID_NS)
+#define NVME_STATUS_GAVE_UP	NVME_STATUS(PATH, CMD_ABORTED_BY_HOST)
+#define NVME_STATUS_LOST_WRITES NVME_STATUS(MEDIA, WRITE_FAULT)
+
+/* On the channel's reactor. Never fails for want of room. A batch shares one doorbell write. */
+void nvme_submit(struct nvme_channel *channel, struct nvme_request *request);

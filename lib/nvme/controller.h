@@ -1,0 +1,98 @@
+/* What the parts of the driver share. Every function here is Control, and most wait. */
+#pragma once
+
+#include "queue.h"
+
+enum nvme_quirk {
+	NVME_QUIRK_REST_AFTER_FUNCTION_RESET = 1 << 0,
+	NVME_QUIRK_REST_AFTER_DISABLE = 1 << 1,
+	NVME_QUIRK_REST_AFTER_QUEUE_CREATION = 1 << 2,
+	NVME_QUIRK_BROKEN_SGL = 1 << 3,
+	NVME_QUIRK_BASIC_IDENTIFY = 1 << 4, /* only of the controller and of a namespace */
+	NVME_QUIRK_VENDOR_STRIPE = 1 << 5,  /* the I/O boundary is in a vendor's byte */
+};
+
+unsigned nvme_quirks(uint16_t vendor_id, uint16_t device_id);
+
+/* One command at a time, beside the standing request for events. */
+struct nvme_admin {
+	struct nvme_rings rings;
+	struct nvme_memory page; /* the data of the last command */
+	bool broken;		 /* a command is lost, so the page is not ours until a reset */
+	uint16_t command_id;
+	bool awaits_answer;
+	struct nvme_completion answer;
+	bool awaits_event, has_event;
+	uint32_t event;
+};
+
+struct nvme_controller {
+	struct nvme_function *function;
+	struct nvme_controller_config config;
+	struct nvme_controller_info info;
+	uint64_t capabilities;
+	unsigned quirks;
+	struct nvme_id_ctrl identity;
+	struct nvme_admin admin;
+	struct nvme_queue **queues;
+	TAILQ_HEAD(, nvme_namespace) namespaces;
+	struct routine *watch;
+	bool claimed;		   /* by the one thread that may use registers and admin queue */
+	unsigned fruitless_resets; /* in a row, with no completion in between */
+};
+
+/* ---- registers.c ---- */
+
+#define NVME_ABSENT UINT32_MAX
+
+void nvme_rest(unsigned ms);
+uint32_t nvme_read_status(struct nvme_controller *controller);
+int nvme_read_capabilities(struct nvme_controller *controller, struct error *error);
+int nvme_alloc_rings(struct nvme_controller *controller, struct nvme_rings *rings, unsigned id,
+		     uint32_t entries, struct error *error);
+unsigned nvme_doorbell_pairs(const struct nvme_controller *controller);
+int nvme_enable(struct nvme_controller *controller, struct error *error);
+
+/* True if the drive confirms that its cache is on the medium. */
+bool nvme_shut_down(struct nvme_controller *controller);
+
+/* Returns only when the drive has forgotten its commands, or at least cannot reach memory. */
+void nvme_halt(struct nvme_controller *controller);
+
+/* ---- admin.c. A command that the drive rejects gives -EINVAL; one that it loses, -EIO. ---- */
+
+void nvme_admin_clear(struct nvme_admin *admin);
+void nvme_admin_poll(struct nvme_admin *admin);
+void nvme_admin_request_event(struct nvme_admin *admin);
+
+/* The data is in the admin page. */
+int nvme_identify(struct nvme_controller *controller, uint8_t what, uint32_t nsid,
+		  struct error *error);
+int nvme_get_log(struct nvme_controller *controller, uint8_t log, uint32_t bytes,
+		 struct error *error);
+
+/* The result is in the admin answer. */
+int nvme_set_feature(struct nvme_controller *controller, uint8_t feature, uint32_t value,
+		     struct error *error);
+int nvme_create_queue(struct nvme_controller *controller, struct nvme_queue *queue,
+		      struct error *error);
+int nvme_delete_queue(struct nvme_controller *controller, const struct nvme_queue *queue);
+int nvme_abort(struct nvme_controller *controller, uint16_t queue_id, uint16_t command_id);
+
+/* ---- controller.c ---- */
+
+void nvme_claim(struct nvme_controller *controller);
+void nvme_unclaim(struct nvme_controller *controller);
+bool nvme_has_modern_identify(const struct nvme_controller *controller);
+
+/* From halted to ready for I/O, with the queues still paused. */
+int nvme_bring_up(struct nvme_controller *controller, struct error *error);
+
+/* ---- namespaces.c ---- */
+
+int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
+void nvme_free_namespaces(struct nvme_controller *controller);
+
+/* ---- watch.c ---- */
+
+void nvme_watch(void *arg); /* the routine of a controller */

@@ -1,0 +1,202 @@
+/* Starting and stopping a controller through its registers. */
+#include "controller.h"
+
+#define READY	      BIT(NVME_CSTS_RDY_SHIFT)
+#define FATAL	      BIT(NVME_CSTS_CFS_SHIFT)
+#define SHUTDOWN      NVME_SET(NVME_CSTS_SHST_MASK, CSTS_SHST)
+#define SHUTDOWN_DONE NVME_SET(NVME_CSTS_SHST_CMPLT, CSTS_SHST)
+#define ENABLE	      BIT(NVME_CC_EN_SHIFT)
+
+#define READY_UNIT_NS		(500 * NS_PER_MS)
+#define SHUTDOWN_NS		(10 * NS_PER_S)
+#define AFTER_DISABLE_MS	2500
+#define AFTER_FUNCTION_RESET_MS 2000
+#define BETWEEN_HALTS_MS	1000
+
+static uint32_t get(struct nvme_controller *controller, unsigned offset)
+{
+	return controller->function->ops->read(controller->function, offset);
+}
+
+static void put(struct nvme_controller *controller, unsigned offset, uint32_t value)
+{
+	controller->function->ops->write(controller->function, offset, value);
+}
+
+static void put64(struct nvme_controller *controller, unsigned offset, uint64_t value)
+{
+	put(controller, offset, value);
+	put(controller, offset + 4, value >> 32);
+}
+
+static bool set_bus_master(struct nvme_controller *controller, bool on)
+{
+	bool done;
+
+	control_unlock();
+	done = controller->function->ops->set_bus_master(controller->function, on);
+	control_lock();
+	return done;
+}
+
+void nvme_rest(unsigned ms)
+{
+	uint64_t end_ns = monotonic_ns() + ms * NS_PER_MS;
+
+	control_wait_until(monotonic_ns() >= end_ns);
+}
+
+uint32_t nvme_read_status(struct nvme_controller *controller)
+{
+	return get(controller, NVME_REG_CSTS);
+}
+
+/* False on a time-out, on removal, or when a `hopeless` bit is set. */
+static bool await_status(struct nvme_controller *controller, uint32_t mask, uint32_t wanted,
+			 uint32_t hopeless, uint64_t timeout_ns)
+{
+	uint64_t deadline_ns = monotonic_ns() + timeout_ns;
+
+	for (unsigned round = 0;; control_pause(&round)) {
+		bool late = monotonic_ns() > deadline_ns;
+		uint32_t status = nvme_read_status(controller);
+
+		if (status == NVME_ABSENT || status & hopeless)
+			return false;
+		if ((status & mask) == wanted)
+			return true;
+		if (late)
+			return false;
+	}
+}
+
+static uint64_t ready_timeout_ns(const struct nvme_controller *controller)
+{
+	return (NVME_CAP_TO(controller->capabilities) + 1) * READY_UNIT_NS;
+}
+
+static size_t doorbell_stride_bytes(const struct nvme_controller *controller)
+{
+	return 4 << NVME_CAP_DSTRD(controller->capabilities);
+}
+
+unsigned nvme_doorbell_pairs(const struct nvme_controller *controller)
+{
+	size_t bytes = MAX(controller->function->bar_bytes, NVME_DOORBELLS) - NVME_DOORBELLS;
+
+	return bytes / (2 * doorbell_stride_bytes(controller));
+}
+
+int nvme_alloc_rings(struct nvme_controller *controller, struct nvme_rings *rings, unsigned id,
+		     uint32_t entries, struct error *error)
+{
+	size_t stride_bytes = doorbell_stride_bytes(controller);
+	uint8_t *doorbells = controller->function->bar + NVME_DOORBELLS + 2 * id * stride_bytes;
+
+	return nvme_rings_alloc(rings, entries, doorbells, stride_bytes, error);
+}
+
+int nvme_read_capabilities(struct nvme_controller *controller, struct error *error)
+{
+	uint64_t capabilities;
+
+	/* Opening a function resets it. */
+	if (controller->quirks & NVME_QUIRK_REST_AFTER_FUNCTION_RESET)
+		nvme_rest(AFTER_FUNCTION_RESET_MS);
+	capabilities = get(controller, NVME_REG_CAP);
+	capabilities |= (uint64_t)get(controller, NVME_REG_CAP + 4) << 32;
+	controller->capabilities = capabilities;
+	controller->info.version = get(controller, NVME_REG_VS);
+
+	if (capabilities == UINT64_MAX)
+		return fail(error, ENODEV, "The drive does not answer. Check that it is in place.");
+	if (!(NVME_CAP_CSS(capabilities) & NVME_CAP_CSS_NVM))
+		return fail(error, ENOTSUP, "The drive lacks the NVM command set.");
+	if (NVME_CAP_MPSMIN(capabilities))
+		return fail(error, ENOTSUP,
+			    "The drive needs memory pages of %u KiB, and guests have 4 KiB.",
+			    4U << NVME_CAP_MPSMIN(capabilities));
+	if (NVME_CAP_MQES(capabilities) == 0 || nvme_doorbell_pairs(controller) < 2)
+		return fail(error, ENOTSUP, "The drive has no room for an I/O queue.");
+	return 0;
+}
+
+static bool disable(struct nvme_controller *controller)
+{
+	uint32_t configuration = get(controller, NVME_REG_CC);
+
+	if (configuration == NVME_ABSENT)
+		return false;
+	/* Clearing the bit while the drive is still starting has undefined results. */
+	if (configuration & ENABLE)
+		await_status(controller, READY, READY, FATAL, ready_timeout_ns(controller));
+	put(controller, NVME_REG_CC,
+	    configuration & ~(ENABLE | NVME_SET(NVME_CC_SHN_MASK, CC_SHN)));
+	if (controller->quirks & NVME_QUIRK_REST_AFTER_DISABLE)
+		nvme_rest(AFTER_DISABLE_MS);
+	return await_status(controller, READY | FATAL, 0, 0, ready_timeout_ns(controller));
+}
+
+static bool reset_function(struct nvme_controller *controller)
+{
+	bool done;
+
+	control_unlock();
+	done = controller->function->ops->reset(controller->function);
+	control_lock();
+	if (done && controller->quirks & NVME_QUIRK_REST_AFTER_FUNCTION_RESET)
+		nvme_rest(AFTER_FUNCTION_RESET_MS);
+	return done;
+}
+
+void nvme_halt(struct nvme_controller *controller)
+{
+	while (!disable(controller)) {
+		bool cut_off = set_bus_master(controller, false);
+
+		if (reset_function(controller) || cut_off)
+			return;
+		log_error("%s: the drive cannot be stopped, so its requests must keep waiting",
+			  controller->config.name);
+		nvme_rest(BETWEEN_HALTS_MS);
+	}
+}
+
+int nvme_enable(struct nvme_controller *controller, struct error *error)
+{
+	const struct nvme_rings *rings = &controller->admin.rings;
+	uint32_t configuration =
+		NVME_SET(NVME_LOG2_SQE_BYTES, CC_IOSQES) | NVME_SET(NVME_LOG2_CQE_BYTES, CC_IOCQES);
+
+	/* A drive that was only cut off still has its old commands, and must stay cut off. */
+	if (nvme_read_status(controller) & (READY | FATAL) || get(controller, NVME_REG_CC) & ENABLE)
+		return fail(error, EIO, "The drive does not obey a reset. Cycle its power.");
+	if (!set_bus_master(controller, true))
+		return fail(error, EIO, "The drive cannot be allowed to reach memory.");
+
+	nvme_admin_clear(&controller->admin);
+	put(controller, NVME_REG_AQA, (rings->entries - 1) << 16 | (rings->entries - 1));
+	put64(controller, NVME_REG_ASQ, rings->sq_iova);
+	put64(controller, NVME_REG_ACQ, rings->cq_iova);
+	put(controller, NVME_REG_CC, configuration);
+	put(controller, NVME_REG_CC, configuration | ENABLE);
+	if (!await_status(controller, READY, READY, FATAL, ready_timeout_ns(controller)))
+		return fail(error, EIO,
+			    "The drive did not become ready (its status is %#x). Cycle its power.",
+			    nvme_read_status(controller));
+	/* The admin queue cannot be made without an interrupt. */
+	put(controller, NVME_REG_INTMS, UINT32_MAX);
+	return 0;
+}
+
+bool nvme_shut_down(struct nvme_controller *controller)
+{
+	uint64_t timeout_ns = MAX(controller->identity.rtd3e * NS_PER_US,
+				  MIN(SHUTDOWN_NS, nvme_policy.admin_timeout_ns));
+
+	if ((nvme_read_status(controller) & (READY | FATAL)) != READY)
+		return false;
+	put(controller, NVME_REG_CC,
+	    get(controller, NVME_REG_CC) | NVME_SET(NVME_CC_SHN_NORMAL, CC_SHN));
+	return await_status(controller, SHUTDOWN, SHUTDOWN_DONE, FATAL, timeout_ns);
+}

@@ -1,0 +1,123 @@
+/* A submission queue and its completion queue, as the drive sees them. */
+#pragma once
+
+#include "vscsi/nvme.h"
+
+#define NVME_PSDT_SGL	    (1 << 6) /* in a command's flags */
+#define NVME_SGL_DATA	    0x00
+#define NVME_SGL_LAST_LIST  0x30
+#define NVME_DOORBELLS	    0x1000
+#define NVME_STATUS_MASK    0x7ff
+#define NVME_LOG2_SQE_BYTES 6
+#define NVME_LOG2_CQE_BYTES 4
+
+struct nvme_sgl_descriptor {
+	uint64_t address;
+	uint32_t bytes;
+	uint8_t reserved[3];
+	uint8_t type;
+};
+
+struct nvme_command {
+	uint8_t opcode;
+	uint8_t flags;
+	uint16_t id;
+	uint32_t nsid;
+	uint64_t reserved;
+	uint64_t metadata;
+	union {
+		uint64_t prp[2];
+		struct nvme_sgl_descriptor sgl;
+	};
+	union {
+		struct {
+			uint32_t dword10, dword11, dword12, dword13, dword14, dword15;
+		};
+		struct {
+			uint64_t lba;
+			uint16_t last_block; /* the count, less one */
+			uint16_t control;
+			uint32_t hints;
+			uint32_t ref_tag;
+			uint16_t app_tag, app_mask;
+		};
+	};
+};
+
+struct nvme_completion {
+	uint32_t result;
+	uint32_t reserved;
+	uint16_t sq_head, sq_id;
+	uint16_t id;
+	uint16_t status_and_phase;
+};
+
+_Static_assert(sizeof(struct nvme_command) == 1 << NVME_LOG2_SQE_BYTES, "wire format");
+_Static_assert(sizeof(struct nvme_completion) == 1 << NVME_LOG2_CQE_BYTES, "wire format");
+
+/* Whole pages of our own that drives can reach. */
+struct nvme_memory {
+	uint8_t *start;
+	uint64_t iova;
+	size_t bytes;
+};
+
+/* Both block. */
+int nvme_memory_alloc(struct nvme_memory *memory, size_t bytes, struct error *error);
+void nvme_memory_free(struct nvme_memory *memory);
+
+/* The user keeps fewer than `entries` commands outstanding, so neither ring can overflow. */
+struct nvme_rings {
+	struct nvme_command *sq;
+	struct nvme_completion *cq;
+	volatile uint32_t *sq_doorbell, *cq_doorbell;
+	uint32_t entries;
+	uint32_t sq_tail, cq_head;
+	uint32_t phase; /* of completions that are new */
+	uint64_t sq_iova, cq_iova;
+	struct nvme_memory memory;
+};
+
+/* Blocks. Free them with nvme_memory_free(). */
+int nvme_rings_alloc(struct nvme_rings *rings, uint32_t entries, uint8_t *doorbells,
+		     size_t stride_bytes, struct error *error);
+void nvme_rings_clear(struct nvme_rings *rings);
+
+static inline struct nvme_command *nvme_rings_push(struct nvme_rings *rings)
+{
+	struct nvme_command *command = &rings->sq[rings->sq_tail];
+
+	if (unlikely(++rings->sq_tail == rings->entries))
+		rings->sq_tail = 0;
+	return command;
+}
+
+/*
+ * Release: the drive must see the commands and their lists before the doorbell. x86 keeps stores to
+ * memory ahead of a later one to a register; another processor would need an I/O barrier here.
+ */
+static inline void nvme_rings_ring_sq(struct nvme_rings *rings)
+{
+	__atomic_store_n(rings->sq_doorbell, rings->sq_tail, __ATOMIC_RELEASE);
+}
+
+/* The entry stays ours until nvme_rings_ring_cq(). */
+static inline const struct nvme_completion *nvme_rings_pop(struct nvme_rings *rings)
+{
+	const struct nvme_completion *completion = &rings->cq[rings->cq_head];
+
+	/* Acquire: the rest of the entry, and the data, are read after the phase. */
+	if ((__atomic_load_n(&completion->status_and_phase, __ATOMIC_ACQUIRE) & 1) != rings->phase)
+		return NULL;
+	if (unlikely(++rings->cq_head == rings->entries)) {
+		rings->cq_head = 0;
+		rings->phase ^= 1;
+	}
+	return completion;
+}
+
+/* Release: the entries have been read before the drive may write over them. */
+static inline void nvme_rings_ring_cq(struct nvme_rings *rings)
+{
+	__atomic_store_n(rings->cq_doorbell, rings->cq_head, __ATOMIC_RELEASE);
+}

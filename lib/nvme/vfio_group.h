@@ -1,0 +1,12 @@
+/* IOMMU groups. They all share one VFIO container, which is the drives' address space. */
+#pragma once
+
+#include "vscsi/util.h"
+
+struct vfio_group;
+
+/* Both block. Functions in one group share it. */
+struct vfio_group *nvme_vfio_join(const char *number, struct error *error);
+void nvme_vfio_leave(struct vfio_group *group);
+
+int nvme_vfio_group_fd(const struct vfio_group *group);
