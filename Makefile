@@ -13,6 +13,7 @@ FLAGS_release := -O2 -flto=auto -D_FORTIFY_SOURCE=2
 FLAGS_debug := -O0
 FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan
+FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 
 SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude $(DPDK_CFLAGS) -march=x86-64-v2
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter

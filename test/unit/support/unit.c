@@ -18,32 +18,31 @@ void unit_random_fill(void *buffer, size_t bytes)
 		((uint8_t *)buffer)[i] = nrand48(random_state) >> 8;
 }
 
-/* On two cores if the process has two. */
-static int start_two_reactors(struct error *error)
+void unit_start_reactors(void)
 {
 	unsigned cpus[2] = { 0, 0 }, found = 0;
+	struct error error;
 	cpu_set_t allowed;
 
 	sched_getaffinity(0, sizeof(allowed), &allowed);
 	for (unsigned cpu = 0; cpu < CPU_SETSIZE && found < 2; cpu++)
 		if (CPU_ISSET(cpu, &allowed))
 			cpus[1] = cpus[found++] = cpu;
-	return reactors_start(&(struct reactor_options){ .count = 2, .cpus = cpus }, error);
+	if (reactors_start(&(struct reactor_options){ .count = 2, .cpus = cpus }, &error)) {
+		fprintf(stderr, "%s\n", error.text);
+		exit(1);
+	}
 }
 
 int unit_main(const char *suite, CU_TestInfo *tests)
 {
 	CU_SuiteInfo suites[] = { { .pName = suite, .pTests = tests }, CU_SUITE_INFO_NULL };
 	const char *seed = getenv("VSCSI_SEED");
-	struct error error;
 	bool passed;
 
 	if (seed)
 		random_state[1] = strtoul(seed, NULL, 0);
-	if (start_two_reactors(&error)) {
-		fprintf(stderr, "%s\n", error.text);
-		return 1;
-	}
+	unit_start_reactors();
 	if (CU_initialize_registry() || CU_register_suites(suites))
 		return 1;
 

@@ -16,6 +16,9 @@
  */
 int unit_main(const char *suite, CU_TestInfo *tests);
 
+/* For a program with a main() of another kind. On two cores if the process has two. */
+void unit_start_reactors(void);
+
 /* Seeded from $VSCSI_SEED or a constant, so that a failure repeats. Uniform below `bound`. */
 uint64_t unit_random(uint64_t bound);
 void unit_random_fill(void *buffer, size_t bytes);
