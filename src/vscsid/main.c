@@ -20,8 +20,7 @@ extern const char method_declarations[]; /* see mk/rpc.mk */
 static struct options options;
 static sigset_t stop_signals;
 
-/* These last as long as the process. */
-static char *rpc_socket, *state_dir, *instance;
+static char *rpc_socket;
 static char socket_dir[PATH_MAX];
 
 static void raise_limit(int resource)
@@ -53,6 +52,7 @@ static void name_instance(void)
 {
 	FILE *file = fopen("/etc/machine-id", "re");
 	char machine[HOST_NAME_MAX + 1] = "";
+	char *instance;
 
 	if (!file || fscanf(file, "%64s", machine) != 1)
 		gethostname(machine, sizeof(machine)); /* containers often have no ID */
@@ -60,6 +60,16 @@ static void name_instance(void)
 		fclose(file);
 	instance = xasprintf("%s:%s", machine, rpc_socket);
 	bdev_set_instance(instance);
+	free(instance);
+}
+
+static void set_state_dir(void)
+{
+	char *path =
+		options.state_dir ? path_absolute(options.state_dir) : path_default_state_dir();
+
+	scsi_set_state_dir(path);
+	free(path);
 }
 
 static int find_paths(struct error *error)
@@ -77,7 +87,6 @@ static int find_paths(struct error *error)
 		return -EACCES;
 	rpc_socket = path_in_real_folder(options.rpc_socket ?: default_socket, error);
 	free(default_socket);
-	state_dir = options.state_dir ? path_absolute(options.state_dir) : path_default_state_dir();
 	return rpc_socket ? 0 : -ENOENT;
 }
 
@@ -106,6 +115,9 @@ static int serve(struct error *error)
 			   cpus_format(&options.cpus).text, rpc_socket);
 		sigwait(&stop_signals, &received);
 		log_notice("stopping on SIG%s", sigabbrev_np(received));
+		control_lock();
+		bdev_error_clear_all(); /* a running call may be waiting for what they hold */
+		control_unlock();
 		rpc_stop();
 	}
 	config_keep_stop();
@@ -118,7 +130,7 @@ static int run_with_devices(struct error *error)
 	int rc;
 
 	name_instance();
-	scsi_set_state_dir(state_dir);
+	set_state_dir();
 	control_lock();
 	devices_start();
 	rc = vhost_init(&vhost, error);
