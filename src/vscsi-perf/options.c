@@ -12,7 +12,7 @@
 #define MAX_SEGMENTS	  4096
 #define MAX_REQUEST_BYTES (32 * MiB)
 #define MAX_LUN		  16383
-#define MAX_SECONDS	  1e6
+#define MAX_REAL	  1e9
 #define HELP_COLUMN	  26
 
 const char *const completion_names[] = { "spin", "sleep", "poll" };
@@ -175,15 +175,15 @@ static uint64_t parse_bytes(int key)
 	refuse("--%s takes a size such as 512, 4k or 1m, not '%s'", name_of(key), optarg);
 }
 
-static double parse_seconds(int key, double least)
+static double parse_real(int key, double least)
 {
 	char *end;
-	double seconds = strtod(optarg, &end);
+	double number = strtod(optarg, &end);
 
-	if (end == optarg || *end || !(seconds >= least && seconds <= MAX_SECONDS))
-		refuse("--%s takes from %g to %.0f seconds, not '%s'", name_of(key), least,
-		       MAX_SECONDS, optarg);
-	return seconds;
+	if (end == optarg || *end || !(number >= least && number <= MAX_REAL))
+		refuse("--%s takes a number from %g to %g, not '%s'", name_of(key), least, MAX_REAL,
+		       optarg);
+	return number;
 }
 
 static void parse_list(int key, unsigned limit, cpu_set_t *members)
@@ -294,7 +294,7 @@ static bool apply_to_job(struct job *job, int key)
 		job->span_bytes = parse_bytes(key);
 		break;
 	case KEY_RATE:
-		job->rate_iops = parse_number(key, 1, NS_PER_S);
+		job->rate_iops = parse_real(key, 0.001);
 		break;
 	case KEY_TARGETS:
 		parse_targets(job);
@@ -351,13 +351,13 @@ static void apply_to_run(struct options *options, int key)
 		begin_job(options);
 		break;
 	case 't':
-		options->measure_s = parse_seconds(key, 0);
+		options->measure_s = parse_real(key, 0);
 		break;
 	case KEY_WARMUP:
-		options->warmup_s = parse_seconds(key, 0);
+		options->warmup_s = parse_real(key, 0);
 		break;
 	case KEY_TIMEOUT:
-		options->timeout_s = parse_seconds(key, 0.001);
+		options->timeout_s = parse_real(key, 0.001);
 		break;
 	case KEY_COMPLETION:
 		options->completion = parse_completion();
@@ -408,7 +408,7 @@ static void finish_job(struct job *job, const struct options *options)
 	if (!config->depth && (job->prefill || job->verify))
 		refuse("--prefill and --verify need a depth of at least 1");
 	config->polling = options->completion == COMPLETION_POLL;
-	config->timeout_ms = options->timeout_s * 1000;
+	config->timeout_ms = MIN(options->timeout_s * 1000, UINT32_MAX);
 }
 
 void options_parse(struct options *options, int argc, char **argv)

@@ -22,7 +22,7 @@ struct job {
 	uint8_t targets[MAX_TARGETS];
 	unsigned lun;
 	uint64_t span_bytes; /* 0: all of each disk */
-	unsigned rate_iops;  /* 0: no cap */
+	double rate_iops;    /* 0: no cap */
 	unsigned write_percent, flush_percent, unmap_percent;
 	unsigned fua_percent; /* of the writes */
 	bool sequential;

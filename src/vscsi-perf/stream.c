@@ -274,7 +274,8 @@ void stream_enter(struct stream *stream, enum phase phase)
 	if (phase == PHASE_DRAIN)
 		end_measuring(stream);
 	stream->phase = phase;
-	stream->free_running = !job->rate_iops && (phase == PHASE_WARMUP || phase == PHASE_MEASURE);
+	stream->free_running =
+		!stream->interval_ns && (phase == PHASE_WARMUP || phase == PHASE_MEASURE);
 	stream->has_payload = job->verify || job->config.protection || phase == PHASE_PREFILL;
 }
 

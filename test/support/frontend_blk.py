@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import select
 import struct
 
 from .frontend_device import Device
@@ -87,6 +88,10 @@ class BlkFrontend(Device):
     def wait_config_change(self):
         assert self.backend_channel.receive()[0] == CONFIG_CHANGED
         return self.config()
+
+    def discard_config_changes(self):
+        while select.select([self.backend_channel.socket], [], [], 0)[0]:
+            self.backend_channel.receive()
 
     def submit(self, kind, sector=0, *, data_out=b"", data_in=0, queue=0, shape=PLAIN):
         return self.post(

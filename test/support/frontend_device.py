@@ -48,6 +48,7 @@ class Device:
         event_idx=True,
         polling=False,
         inflight=True,
+        mem_slots=True,
         only_rings=None,
         without=0,
         start=True,
@@ -60,8 +61,10 @@ class Device:
             | (Feature.INDIRECT if indirect else 0)
             | (Feature.EVENT_IDX if event_idx else 0)
         )
-        self.wanted_protocol_features = self.PROTOCOL_FEATURES | (
-            ProtocolFeature.INFLIGHT_SHMFD if inflight else 0
+        self.wanted_protocol_features = (
+            self.PROTOCOL_FEATURES
+            | (ProtocolFeature.INFLIGHT_SHMFD if inflight else 0)
+            | (ProtocolFeature.MEM_SLOTS if mem_slots else 0)
         )
         self.memory = Memory(regions)
         self.rings = [
@@ -111,6 +114,9 @@ class Device:
         self.protocol_features = self.offered_protocol_features & self.wanted_protocol_features
         wire.send(Message.SET_PROTOCOL_FEATURES, u64(self.protocol_features))
         self.max_rings = wire.ask_u64(Message.GET_QUEUE_NUM)
+        self._sent_regions = []
+        if self.protocol_features & ProtocolFeature.MEM_SLOTS:
+            self.max_regions = wire.ask_u64(Message.GET_MAX_MEM_SLOTS)
         if self.protocol_features & ProtocolFeature.BACKEND_REQ:
             ours, theirs = socket.socketpair()
             self.backend_channel = Connection(ours)
@@ -155,7 +161,18 @@ class Device:
         self.connection.send(Message.SET_FEATURES, u64(self.features | logging))
 
     def send_memory_table(self):
-        self.connection.send_acknowledged(Message.SET_MEM_TABLE, *memory_table(self.memory.regions))
+        """The whole table, or only what has changed if the back end takes single regions."""
+        send, regions = self.connection.send_acknowledged, self.memory.regions
+        if not self.protocol_features & ProtocolFeature.MEM_SLOTS:
+            send(Message.SET_MEM_TABLE, *memory_table(regions))
+            return
+        for region in self._sent_regions:
+            if region not in regions:
+                send(Message.REM_MEM_REG, u64(0) + region.entry())
+        for region in regions:
+            if region not in self._sent_regions:
+                send(Message.ADD_MEM_REG, u64(0) + region.entry(), [region.fd])
+        self._sent_regions = list(regions)
 
     def send_inflight(self):
         geometry = len(self.rings), self.rings[0].size
@@ -224,7 +241,7 @@ class Device:
     def send_log(self):
         self.connection.ask(Message.SET_LOG_BASE, u64(self.log.size) + u64(0), [self.log.fd])
 
-    def _announce_logging(self):
+    def announce_logging(self):
         self.send_features()
         for ring in self.live_rings:
             self.connection.send(Message.SET_VRING_ADDR, ring.addresses(bool(self.log)))
@@ -233,12 +250,12 @@ class Device:
     def start_logging(self):
         self.log = DirtyLog(self.memory)
         self.send_log()
-        self._announce_logging()
+        self.announce_logging()
         return self.log
 
     def stop_logging(self):
         log, self.log = self.log, None
-        self._announce_logging()
+        self.announce_logging()
         log.close()
 
     def migrate(self, path):

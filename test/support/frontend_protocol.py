@@ -39,6 +39,9 @@ class Message(enum.IntEnum):
     SET_CONFIG = 25
     GET_INFLIGHT_FD = 31
     SET_INFLIGHT_FD = 32
+    GET_MAX_MEM_SLOTS = 36
+    ADD_MEM_REG = 37
+    REM_MEM_REG = 38
 
 
 class Feature(enum.IntFlag):
@@ -57,6 +60,7 @@ class ProtocolFeature(enum.IntFlag):
     BACKEND_REQ = 1 << 5
     CONFIG = 1 << 9
     INFLIGHT_SHMFD = 1 << 12
+    MEM_SLOTS = 1 << 15
 
 
 class Disconnected(ConnectionError):
