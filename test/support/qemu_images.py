@@ -44,10 +44,12 @@ def write_empty_library(target, real_library, program):
 
 def add_program(root, program):
     shutil.copy(program, root / "usr/bin")
-    for name, path in re.findall(r"(\S+) => (/\S+)", output_of("ldd", program)):
-        if UNUSED_LIBRARIES.match(name) and name in output_of("readelf", "--dynamic", program):
-            write_empty_library(root / "lib" / name, path, program)
-    listing = output_of("env", f"LD_LIBRARY_PATH={root}/lib", "ldd", program)
+    listing = output_of("ldd", program)
+    if program.name == "fio":  # others get the real ones, which the loader finds first
+        for name, path in re.findall(r"(\S+) => (/\S+)", listing):
+            if UNUSED_LIBRARIES.match(name) and name in output_of("readelf", "--dynamic", program):
+                write_empty_library(root / "lib" / name, path, program)
+        listing = output_of("env", f"LD_LIBRARY_PATH={root}/lib", "ldd", program)
     for path in re.findall(r"(/\S+) \(0x", listing):
         if not Path(path).is_relative_to(root):
             copy_into(root, path)
