@@ -127,7 +127,8 @@ uint32_t scsi_max_atomic_blocks(const struct bdev *bdev)
 
 	if (bdev->limits.max_blocks)
 		blocks = MIN(blocks, bdev->limits.max_blocks);
-	if (blocks < 2 || bdev->atomic_blocks % blocks || bdev->limits.boundary_blocks % blocks)
+	if (blocks < 2 || !powerof2(blocks) || bdev->atomic_blocks % blocks ||
+	    bdev->limits.boundary_blocks % blocks)
 		return 0;
 	return blocks;
 }
@@ -153,7 +154,7 @@ bool scsi_write_atomic(struct scsi_task *task)
 
 	if (!scsi_check_range(task, range, most_blocks) || range.nblocks == 0)
 		return true;
-	if (range.lba % most_blocks)
+	if (range.lba & (most_blocks - 1))
 		return scsi_bad_cdb_field(task, 2);
 	return !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->path->block_shift) ||
 	       start_locked(task, lock_to_write);

@@ -177,7 +177,7 @@ static bool report_all(struct scsi_task *task, bool timeouts)
 	for (const struct scsi_command *command = commands; command < COMMANDS_END; command++) {
 		uint8_t entry[8] = { [0] = command->usage[0],
 				     [3] = command->has_service_action ? command->usage[1] : 0,
-				     [5] = timeouts << 1 | command->has_service_action,
+				     [5] = (timeouts ? 0x02 : 0) | command->has_service_action,
 				     [7] = cdb_bytes(command->usage) };
 
 		if (!is_offered(command, task))
@@ -196,7 +196,7 @@ static bool report_one(struct scsi_task *task, const struct scsi_command *comman
 	struct scsi_reply reply = scsi_reply_start(task, cdb_length(task->cdb), sizeof(header));
 
 	if (is_offered(command, task)) {
-		header[1] = timeouts << 7 | 0x03 /* supported, as the standard says */;
+		header[1] = (timeouts ? 0x80 : 0) | 0x03 /* supported, as the standard says */;
 		header[3] = cdb_bytes(command->usage);
 		scsi_reply_add(&reply, command->usage, header[3]);
 		if (timeouts)

@@ -142,59 +142,39 @@ bool scsi_write_same(struct scsi_task *task)
 
 /* ---- GET LBA STATUS ---- */
 
-#define MOST_EXTENT_QUERIES 256
-#define MOST_QUERY_BLOCKS   (1U << 23) /* so that no descriptor's count can overflow */
-
-struct extent_list {
-	unsigned count;
-	unsigned queries;
-};
+#define MOST_EXTENTS 64
 
 static scsi_step query_extent;
 
-static void reply_extents(struct scsi_job *job, unsigned count)
+/* The reply grows in the job's buffer, and starts with its own length. */
+static void add_extent(struct scsi_job *job)
 {
-	uint32_t bytes = LIST_HEADER_BYTES + count * DESCRIPTOR_BYTES;
+	struct scsi_task *task = job->task;
+	uint32_t bytes = 4 + get32(job->buffer), nblocks = task->io.extent.nblocks;
+	uint8_t *descriptor = memset(job->buffer + bytes, 0, DESCRIPTOR_BYTES);
 
+	put64(descriptor, job->rest.lba);
+	put32(descriptor + 8, nblocks);
+	descriptor[12] = !task->io.extent.allocated && scsi_bdev(task)->can_unmap;
+	bytes += DESCRIPTOR_BYTES;
 	put32(job->buffer, bytes - 4);
-	put32(job->buffer + 4, 0);
-	scsi_reply(job->task, cdb_length(job->task->cdb), job->buffer, bytes);
-	scsi_job_finish(job);
-}
+	job->rest = (struct scsi_range){ job->rest.lba + nblocks, job->rest.nblocks - nblocks };
 
-static void note_extent(struct scsi_job *job)
-{
-	struct extent_list *list = scsi_job_locals(job, struct extent_list);
-	const struct bdev_io *io = &job->task->io;
-	uint8_t *descriptor = job->buffer + LIST_HEADER_BYTES + list->count * DESCRIPTOR_BYTES;
-	uint8_t deallocated = !io->extent.allocated && scsi_bdev(job->task)->can_unmap;
-
-	if (list->count && descriptor[12 - DESCRIPTOR_BYTES] == deallocated) {
-		descriptor -= DESCRIPTOR_BYTES;
-	} else if (list->count && descriptor >= job->buffer + cdb_length(job->task->cdb)) {
-		reply_extents(job, list->count);
-		return;
-	} else {
-		memset(descriptor, 0, DESCRIPTOR_BYTES);
-		put64(descriptor, job->rest.lba);
-		descriptor[12] = deallocated;
-		list->count++;
-	}
-	put32(descriptor + 8, get32(descriptor + 8) + io->extent.nblocks);
-	job->rest.lba += io->extent.nblocks;
-	job->rest.nblocks -= io->extent.nblocks;
-	if (job->rest.nblocks && ++list->queries < MOST_EXTENT_QUERIES)
+	if (job->rest.nblocks &&
+	    bytes < MIN(cdb_length(task->cdb), MOST_EXTENTS * DESCRIPTOR_BYTES)) {
 		query_extent(job);
-	else
-		reply_extents(job, list->count);
+	} else {
+		scsi_reply(task, cdb_length(task->cdb), job->buffer, bytes);
+		scsi_job_finish(job);
+	}
 }
 
 static void query_extent(struct scsi_job *job)
 {
 	job->task->io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
 					  .lba = job->rest.lba,
-					  .nblocks = MIN(job->rest.nblocks, MOST_QUERY_BLOCKS) };
-	scsi_job_submit(job, job->task->path, note_extent);
+					  .nblocks = MIN(job->rest.nblocks, BIT(31)) };
+	scsi_job_submit(job, job->task->path, add_extent);
 }
 
 static void start_lba_status(struct scsi_job *job)
@@ -202,7 +182,8 @@ static void start_lba_status(struct scsi_job *job)
 	uint64_t lba = get64(job->task->cdb + 2);
 
 	job->rest = (struct scsi_range){ lba, scsi_bdev(job->task)->nblocks - lba };
-	*scsi_job_locals(job, struct extent_list) = (struct extent_list){ 0 };
+	put32(job->buffer, LIST_HEADER_BYTES - 4);
+	put32(job->buffer + 4, 0);
 	query_extent(job);
 }
 

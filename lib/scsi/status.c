@@ -30,9 +30,12 @@ bool scsi_list_luns(struct scsi_task *task, struct scsi_target *target)
 	reply = scsi_reply_start(task, cdb_length(task->cdb), sizeof(header));
 	for (unsigned lun = 0; target && !only_well_known && lun < target->lun_limit; lun++) {
 		const uint8_t entry[8] = { 0, lun };
+		struct scsi_nexus *nexus = target->luns[lun];
 
-		if (target->luns[lun])
+		if (nexus) {
+			scsi_drop_attention(nexus, REPORTED_LUNS_CHANGED);
 			scsi_reply_add(&reply, entry, sizeof(entry));
+		}
 	}
 	put32(header, reply.bytes - sizeof(header));
 	return scsi_reply_end(&reply, header, sizeof(header));
@@ -42,7 +45,6 @@ bool scsi_report_luns(struct scsi_task *task)
 {
 	struct scsi_nexus *nexus = task->path->nexus;
 
-	scsi_drop_attention(nexus, REPORTED_LUNS_CHANGED);
 	return scsi_list_luns(task, scsi_find_target(nexus->port, nexus->config.target));
 }
 
