@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 from support.daemon import Daemon
+from support.storage import Host
 
 
 @pytest.fixture
@@ -29,3 +30,10 @@ def start_daemon(new_daemon):
 def daemon(start_daemon):
     """A running daemon with two reactors and nothing configured."""
     return start_daemon()
+
+
+@pytest.fixture
+def host():
+    """Makes loop devices and file systems. Name it before a daemon, so that it outlasts that."""
+    with contextlib.closing(Host()) as made:
+        yield made

@@ -115,9 +115,12 @@ static int examine(struct bdev *member, struct finding *finding, struct error *e
 {
 	uint64_t member_bytes = member->nblocks * member->block_size;
 	uint32_t bytes = MIN(RAID_LABEL_AREA_BYTES, member_bytes);
-	uint8_t *area = xalloc(RAID_LABEL_AREA_BYTES);
-	int rc = transfer(member, BDEV_READ, 0, area, bytes, error);
+	uint8_t *area = mem_reserve(bytes, error);
+	int rc;
 
+	if (!area)
+		return -ENOMEM;
+	rc = transfer(member, BDEV_READ, 0, area, bytes, error);
 	memcpy(&finding->label, area, sizeof(finding->label));
 	finding->content = classify(&finding->label, area, bytes);
 	if (rc == 0 && finding->content == BLANK) {
@@ -125,22 +128,24 @@ static int examine(struct bdev *member, struct finding *finding, struct error *e
 			      bytes, error);
 		finding->content = is_zero(area, bytes) ? BLANK : OTHER_DATA;
 	}
-	free(area);
+	mem_unreserve(area, bytes);
 	return rc;
 }
 
 static int write_all(const struct raid *raid, bool in_use, uint32_t bytes, struct error *error)
 {
-	uint8_t *area = xalloc(RAID_LABEL_AREA_BYTES);
+	uint8_t *area = mem_reserve(bytes, error);
 	int rc = 0;
 
+	if (!area)
+		return -ENOMEM;
 	for (unsigned i = 0; i < raid->member_count && rc == 0; i++) {
 		struct label label = make_label(raid, i, in_use);
 
 		memcpy(area, &label, sizeof(label));
 		rc = transfer(raid->members[i].bdev, BDEV_WRITE, 0, area, bytes, error);
 	}
-	free(area);
+	mem_unreserve(area, bytes);
 	return rc;
 }
 
