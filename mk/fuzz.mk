@@ -18,7 +18,7 @@ fuzz: $(FUZZERS:%=fuzz-%)
 
 $(FUZZERS:%=fuzz-%): fuzz-%: $(OUT)/test/%_fuzz
 	@mkdir -p $(OUT)/corpus/$*
-	@$< -max_total_time=$(FUZZ_SECONDS) -timeout=60 -artifact_prefix=$(OUT)/$*- \
+	@$< -max_total_time=$(FUZZ_SECONDS) -len_control=0 -timeout=60 -artifact_prefix=$(OUT)/$*- \
 		$(addprefix -dict=,$(wildcard test/fuzz/$*.dict)) \
 		$(OUT)/corpus/$* $(wildcard test/fuzz/findings/$*) >$(OUT)/$*.log 2>&1 || \
 		{ tail -n 80 $(OUT)/$*.log; exit 1; }

@@ -241,7 +241,7 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->nblocks = bdev->nblocks;
 	chan->refused_ops = bdev->read_only ? WRITING_OPS : 0;
 	chan->limits = bdev->limits;
-	chan->shaped = spell_out_limits(&chan->limits) || (bdev->pi_type && driver->stores_pi);
+	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
 	chan->retry.poll = retry_backlog;
 	STAILQ_INIT(&chan->backlog);
 	bdev_counters_reset(chan, ~0U);

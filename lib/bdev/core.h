@@ -83,10 +83,17 @@ void bdev_channels_close(struct bdev *bdev);
 enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
 
+/* shape.c */
+bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io);
+uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op op, uint64_t lba);
+
+/* How many of the next `wanted` bytes the driver can take where they are. */
+size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
+			 struct io_cursor data, size_t wanted, uint32_t most_segments);
+
 /* fragment.c */
 int bdev_cutters_open(struct bdev *bdev, struct error *error);
 void bdev_cutters_close(struct bdev *bdev);
-bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io);
 bool bdev_io_is_fragment(const struct bdev_chan *chan, const struct bdev_io *io);
 void bdev_cut(struct bdev_chan *chan, struct bdev_io *io, bool write_out_zeroes);
 
@@ -106,4 +113,10 @@ void bdev_pi_retag(const struct bdev *bdev, struct bdev_io *io, uint32_t ref_tag
 static inline bool bdev_op_has_data(enum bdev_op op)
 {
 	return op <= BDEV_WRITE;
+}
+
+/* Tuples are checked once, at the device that stores them. */
+static inline bool bdev_checks_tuples(const struct bdev *bdev)
+{
+	return bdev->pi_type && bdev->driver->stores_pi;
 }

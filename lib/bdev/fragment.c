@@ -41,66 +41,7 @@ struct cutter_memory {
 	struct mem_table table;
 };
 
-/* ---- What fits ---- */
-
-static inline uint32_t most_blocks(const struct bdev_limits *limits, enum bdev_op op, uint64_t lba)
-{
-	uint32_t most = bdev_op_has_data(op)	  ? limits->max_blocks
-			: op == BDEV_UNMAP	  ? limits->max_unmap_blocks
-			: op == BDEV_WRITE_ZEROES ? limits->max_zero_blocks
-						  : UINT32_MAX;
-
-	if (limits->boundary_blocks &&
-	    !((op == BDEV_UNMAP || op == BDEV_WRITE_ZEROES) && limits->clears_across_boundary))
-		most = MIN(most, limits->boundary_blocks - lba % limits->boundary_blocks);
-	return most;
-}
-
-/* How many of the next `wanted` bytes the driver can take where they are. */
-static inline size_t usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
-				  struct io_cursor data, size_t wanted, uint32_t most_segments)
-{
-	uintptr_t previous_end = 0;
-	size_t bytes = 0;
-
-	if (limits->dma && !(mem && atomic_load_explicit(&mem->dma_ready, memory_order_acquire)))
-		return 0;
-	for (uint32_t count = 0; bytes < wanted && count < most_segments; count++) {
-		struct iovec piece = io_cursor_next(&data, wanted - bytes);
-		uintptr_t start = (uintptr_t)piece.iov_base;
-		size_t ragged = piece.iov_len & (limits->length_align - 1);
-
-		if (start & (limits->address_align - 1))
-			break;
-		if (count && limits->whole_pages && (previous_end | start) % PAGE_BYTES)
-			break;
-		bytes += piece.iov_len - ragged;
-		if (ragged)
-			break;
-		previous_end = start + piece.iov_len;
-	}
-	return bytes;
-}
-
-static inline bool checks_tuples(const struct bdev *bdev)
-{
-	return bdev->pi_type && bdev->driver->stores_pi;
-}
-
-bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)
-{
-	const struct bdev_limits *limits = &chan->limits;
-
-	if (unlikely(io->op == BDEV_FLUSH || io->op == BDEV_COPY))
-		return true;
-	if (io->nblocks > most_blocks(limits, io->op, io->device_lba))
-		return false;
-	if (!bdev_op_has_data(io->op))
-		return true;
-	return !checks_tuples(chan->bdev) &&
-	       usable_bytes(limits, io->data.mem, (struct io_cursor){ io->data.iov, 0 },
-			    io->data.bytes, limits->max_segments) == io->data.bytes;
-}
+/* ---- Planning ---- */
 
 /*
  * A guest that sends no tuples may change a buffer while it is in use, and still expects success.
@@ -108,7 +49,7 @@ bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)
  */
 static bool needs_steady_data(const struct bdev *bdev, const struct bdev_io *io)
 {
-	return checks_tuples(bdev) &&
+	return bdev_checks_tuples(bdev) &&
 	       (io->pi.tuples.count == 0 || (io->op == BDEV_WRITE && !bdev->limits.dma));
 }
 
@@ -122,7 +63,7 @@ static bool plan(const struct bdev_chan *chan, struct bdev_io *parent, struct bd
 	io->op = progress->write_out_zeroes ? BDEV_WRITE : parent->op;
 	io->device_lba = parent->device_lba + progress->started_blocks;
 	io->nblocks = MIN(parent->nblocks - progress->started_blocks,
-			  most_blocks(&chan->limits, io->op, io->device_lba));
+			  bdev_most_blocks(&chan->limits, io->op, io->device_lba));
 	if (!bdev_op_has_data(io->op))
 		return false;
 
@@ -130,8 +71,8 @@ static bool plan(const struct bdev_chan *chan, struct bdev_io *parent, struct bd
 		io->nblocks = MIN(io->nblocks, TUPLE_BUFFER_BYTES / BDEV_PI_BYTES);
 	wanted = (size_t)io->nblocks * block_size;
 	if (!progress->write_out_zeroes && !needs_steady_data(chan->bdev, parent))
-		usable = usable_bytes(&chan->limits, parent->data.mem, progress->data, wanted,
-				      MIN(chan->limits.max_segments, FRAGMENT_SEGMENTS));
+		usable = bdev_usable_bytes(&chan->limits, parent->data.mem, progress->data, wanted,
+					   MIN(chan->limits.max_segments, FRAGMENT_SEGMENTS));
 	if (usable == wanted)
 		return false;
 	io->nblocks = (usable >= WORTH_A_COMMAND_BYTES ? usable : MIN(wanted, LARGE_BUFFER_BYTES)) /
@@ -257,7 +198,7 @@ static enum bdev_status attach_tuples(struct fragment *fragment)
 		io_vec_read(&fragment->parent->pi.tuples, fragment->first_block * BDEV_PI_BYTES,
 			    fragment->tuple_segment.iov_base, io->pi.tuples.bytes);
 
-	if (!checks_tuples(bdev)) {
+	if (!bdev_checks_tuples(bdev)) {
 		io->pi.tuples.count = caller_has_tuples(fragment);
 		return BDEV_OK;
 	}
@@ -282,7 +223,7 @@ static enum bdev_status deliver(struct fragment *fragment)
 {
 	const struct bdev *bdev = fragment->chan->bdev;
 	struct bdev_io *io = &fragment->io;
-	enum bdev_status status = checks_tuples(bdev) ? bdev_pi_verify(bdev, io) : BDEV_OK;
+	enum bdev_status status = bdev_checks_tuples(bdev) ? bdev_pi_verify(bdev, io) : BDEV_OK;
 
 	if (status != BDEV_OK)
 		return status;

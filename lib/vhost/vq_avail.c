@@ -140,7 +140,7 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 	inflight_begin(vq->config.records, head, vq->order++);
 	/* The header, which may straddle two lines. */
 	__builtin_prefetch(request->segments->iov_base);
-	__builtin_prefetch((uint8_t *)request->segments->iov_base + CACHE_LINE / 2);
+	__builtin_prefetch((void *)((uintptr_t)request->segments->iov_base + CACHE_LINE / 2));
 	return request;
 }
 

@@ -14,7 +14,7 @@
 #define FUZZED_QUEUE 2
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
-int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes);
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes);
 
 static struct vhost_ctrlr *ctrlrs[2];
 static int memory_fd;

@@ -146,7 +146,7 @@ static void a_buffer_across_regions_becomes_two_segments(void)
 	bed.ring.desc[1] = (struct vring_desc){ HIGH - 100, 300, WRITE, 0 };
 	post(3);
 	request = bed.held[3];
-	CU_ASSERT_PTR_NOT_NULL_FATAL(request);
+	CU_ASSERT_FATAL(bed.started == 1);
 	CU_ASSERT(request->readable_bytes == 10 && request->writable_bytes == 300);
 	CU_ASSERT(request->end - request->segments == 3);
 	CU_ASSERT(request->writable[0].iov_base == bed.low + REGION_BYTES - 100 &&
