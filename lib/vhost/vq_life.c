@@ -45,7 +45,8 @@ static int recover(struct vq *vq, struct error *error)
 	if (count < 0)
 		return count;
 	vq->ever_used = had_records || vq->used_index != 0;
-	vq->next_avail = count ? vq->used_index : vq->config.base;
+	/* QEMU reads its base as the socket closes, and a stopping daemon completes more after. */
+	vq->next_avail = had_records ? vq->used_index : vq->config.base;
 	if (is_polled(vq)) {
 		vq->replay_count = count;
 		vq->next_avail += count;
