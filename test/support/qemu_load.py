@@ -1,10 +1,11 @@
 """I/O for real guests to do, and what the daemon shows of it."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
-from support.daemon import wait_until
+from support.daemon import PATIENCE_S, wait_until
 
 FIO = "fio --thread --ioengine=libaio --direct=1 --eta=never"
 EXT4_PROGRAMS = ["mkfs.ext4", "e2fsck"]
@@ -34,6 +35,7 @@ def exercise_ext4(guest, disk, note=""):
     """Makes a file system, uses it and checks it. Leaves `note` in a file of that name."""
     guest.check(
         f"""mkfs.ext4 -q -F {disk}
+        modprobe ext4
         mount -t ext4 {disk} /mnt
         trap 'umount /mnt' EXIT
         {verifying_fio("/mnt/a", "/mnt/b", options="--fsync=64")}
@@ -73,11 +75,15 @@ class VerifyingLoad:
     def wait_progress(self, daemon, *bdevs):
         """Until the daemon has completed new reads and writes on each of `bdevs`."""
         for bdev in bdevs:
-            try:
-                wait_for_io(daemon, bdev)
-            except TimeoutError as error:
-                outputs = "".join(job.output() for job in self.jobs)
-                raise AssertionError(f"{error}\n{outputs}{self.guest.check('dmesg')}") from None
+            for _ in range(12):
+                with contextlib.suppress(TimeoutError):
+                    wait_for_io(daemon, bdev, timeout=10)
+                    break
+                self.guest.assert_no_io_errors()
+                for job in self.jobs:
+                    assert job.running(), job.output()
+            else:
+                raise AssertionError(f"I/O on {bdev} hangs: {daemon.rpc('vhost_get_controllers')}")
 
     def finish(self):
         self.guest.check("touch /run/finish")
@@ -91,14 +97,14 @@ def iostat(daemon, bdev):
     return daemon.rpc("bdev_get_iostat", names=[bdev])["bdevs"][0]
 
 
-def wait_for_io(daemon, bdev, count=16):
+def wait_for_io(daemon, bdev, count=16, timeout=PATIENCE_S):
     before = iostat(daemon, bdev)
 
     def progressed():
         now = iostat(daemon, bdev)
         return all(now[key] >= before[key] + count for key in ("num_read_ops", "num_write_ops"))
 
-    wait_until(progressed, f"reads and writes on {bdev}")
+    wait_until(progressed, f"reads and writes on {bdev}", timeout)
 
 
 def sessions(daemon, controller):
@@ -107,6 +113,21 @@ def sessions(daemon, controller):
 
 def in_flight(daemon, controller):
     return sum(session["inflight_task_cnt"] for session in sessions(daemon, controller))
+
+
+def cores_serving(daemon, controller, guest, disk):
+    """Has each of the guest's two CPUs use `disk`. Returns the core that served each one."""
+
+    def queues():
+        return sessions(daemon, controller)[0]["queues"]
+
+    cores = []
+    for cpu in (0, 1):
+        before = {queue["queue"]: queue["requests"] for queue in queues()}
+        guest.check(f"taskset -c {cpu} {verifying_fio(disk, mib=1, tag=f'0x1{cpu}')}")
+        busiest = max(queues(), key=lambda queue: queue["requests"] - before[queue["queue"]])
+        cores.append(busiest["lcore"])
+    return cores
 
 
 def wait_in_flight(daemon, controller):
