@@ -25,7 +25,8 @@ static void destroy(struct bdev *bdev)
 	struct file_disk *disk = file_disk_of(bdev);
 
 	for (unsigned i = 0; i < FILE_HELPERS; i++)
-		control_wait_until(strand_is_idle(&disk->helpers[i]));
+		control_wait_until(strand_is_idle(&disk->helpers[i]) &&
+				   strand_is_idle(&disk->writers[i]));
 	control_wait_until(strand_is_idle(&disk->flusher) && disk->rescans == 0);
 	free_disk(disk);
 }

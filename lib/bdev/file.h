@@ -30,6 +30,7 @@ struct file_disk {
 	alignas(CACHE_LINE) _Atomic unsigned long_calls; /* that may hold the inode's lock */
 
 	alignas(CACHE_LINE) struct strand helpers[FILE_HELPERS];
+	struct strand writers[FILE_HELPERS]; /* by reactor; they only start writes */
 	struct strand flusher;
 	pthread_mutex_t sync_lock;
 	_Atomic uint64_t syncs_begun;

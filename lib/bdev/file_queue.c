@@ -1,6 +1,7 @@
 /*
  * A file disk on one reactor. A transfer is first offered to the kernel with RWF_NOWAIT. If that
- * would have to wait, a helper thread starts it. Helpers also make every other call that blocks.
+ * would have to wait, or cannot be trusted not to, a helper thread starts it. Helpers also make
+ * every other call that blocks.
  */
 #include <stdlib.h>
 
@@ -15,7 +16,7 @@ struct file_queue {
 	struct file_ring *ring;
 	unsigned slots_used;
 	unsigned on_helpers;
-	int nowait_flag[2]; /* by READ or WRITE; 0 once the file is known not to take it */
+	int nowait_flag[2]; /* by READ or WRITE; 0 where the kernel does not honour it */
 	uint64_t size_checked_ns;
 	uint64_t size_checked_blocks;
 };
@@ -107,7 +108,6 @@ static void start_on_helper(struct message *message)
 	struct bdev_io *io = bdev_io_of_scratch(request);
 	struct file_ring *ring = request->ring;
 
-	/* A write past the end never goes through without waiting, so this sees them all. */
 	if (io->op == BDEV_WRITE && file_check_size(request->queue->disk, io) != BDEV_OK)
 		reactor_post(ring->reactor, message, fail_beyond_end);
 	else
@@ -116,8 +116,14 @@ static void start_on_helper(struct message *message)
 
 static void start_patiently(struct file_request *request)
 {
+	struct file_disk *disk = request->queue->disk;
+	/* These are many and mostly quick, so that a whole batch should cost one wake-up. */
+	bool routine = bdev_io_of_scratch(request)->op == BDEV_WRITE && !file_is_device(disk);
+
 	request->rw_flags &= ~RWF_NOWAIT;
-	strand_post(least_busy_helper(request->queue->disk), &request->message, start_on_helper);
+	strand_post(routine ? &disk->writers[request->ring->reactor % FILE_HELPERS]
+			    : least_busy_helper(disk),
+		    &request->message, start_on_helper);
 }
 
 static COLD void handle_setback(struct file_request *request, int64_t result)
@@ -193,10 +199,7 @@ static enum bdev_result start_in_ring(struct file_queue *queue, struct file_requ
 
 	request->fd = disk->fd;
 	request->offset = io->device_lba * disk->bdev.block_size;
-	request->rw_flags = queue->nowait_flag[io->op];
-	/* A file system may commit its journal in the submitter, in spite of RWF_NOWAIT. */
-	if (unlikely(io->flags & BDEV_FUA))
-		request->rw_flags = RWF_DSYNC | (file_is_device(disk) ? request->rw_flags : 0);
+	request->rw_flags = queue->nowait_flag[io->op] | (io->flags & BDEV_FUA ? RWF_DSYNC : 0);
 	if (likely(request->rw_flags & RWF_NOWAIT))
 		ring->engine->stage(ring, request);
 	else
@@ -263,7 +266,10 @@ void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
 	queue = xalloc(sizeof(*queue));
 	queue->disk = disk;
 	queue->ring = ring;
-	queue->nowait_flag[BDEV_READ] = queue->nowait_flag[BDEV_WRITE] = RWF_NOWAIT;
+	queue->nowait_flag[BDEV_READ] = RWF_NOWAIT;
+	/* In spite of it, a file's writer waits for a thaw, and for the journal to take the mtime.
+	 */
+	queue->nowait_flag[BDEV_WRITE] = file_is_device(disk) ? RWF_NOWAIT : 0;
 	return queue;
 }
 

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from support.storage import (
     refusal,
     run,
     serve,
+    submit_flush,
     sysfs,
     unmap,
     write_zeroes,
@@ -256,3 +258,22 @@ def test_hung_disks_do_not_hold_up_their_reactor(host, start_daemon, engine):
             assert other.read(0, 64) == DATA[: 64 * 512]
             assert not any(write.done() for write in writes)
         assert all(reply.ok for reply in wait_all(writes))
+
+
+@both_engines
+@pytest.mark.parametrize("trouble", ["frozen", "on a hung drive"])
+def test_a_stuck_file_system_does_not_hold_up_the_reactor(host, start_daemon, engine, trouble):
+    daemon = start_daemon(reactors=1)
+    under = host.ext4()
+    folder = host.ext4(host.loop(image(under / "backing", 16)))
+    serve(daemon, engine, image(folder / "disk"))
+    with attach(daemon, "disk") as vm, attach(daemon, daemon.malloc("other")) as other:
+        vm.write(0, DATA[:MIB], flags=FUA)
+        vm.write(4096, DATA[:4096])
+        with frozen(folder if trouble == "frozen" else under):
+            stuck = []
+            for turn in range(8):
+                stuck += [vm.submit_write(0, DATA[:4096]), submit_flush(vm)]
+                time.sleep(0.02)  # so that the next write has a new modification time to record
+                other.write(turn, DATA[:512])
+        assert all(reply.ok for reply in wait_all(stuck))
