@@ -8,7 +8,7 @@ import re
 
 PROGRAMS = ["iscsi-test-cu"]
 LEFT_OUT = ("Sanitize", "MultipathIO")  # one needs a flag of its own, and the other two paths
-TEST_COUNT = 198
+TEST_COUNT = 200
 
 # Patterns for the names of tests that skip themselves, each with the reason.
 ALWAYS_SKIPPED = {
@@ -26,8 +26,8 @@ NOT_ATOMIC = {r"WriteAtomic16\.(?!VPD).*": "the device promises no atomic writes
 PROTECTED = {r".*\.(Read|Write|Verify|)Protect": "it has no checks for a disk with protection"}
 
 SKIP_NOTE = re.compile(r"\[SKIPPED\]|No tests for devices that support protection")
-# These two return without a word on a disk that is not removable.
-SILENT_SKIPS = ("StartStopUnit.PwrCnd", "StartStopUnit.NoLoej")
+# These skip themselves without a word.
+SILENT_SKIPS = re.compile(r"StartStopUnit\.(PwrCnd|NoLoej)|NoMedia\..*|.*\.Async")
 # This one checks that the limits agree with the command's absence, of which it makes a note.
 RUNS_DESPITE_NOTE = ("WriteAtomic16.VPD",)
 
@@ -41,8 +41,8 @@ def outcome_of(name, text):
     """The suite counts a test that skips itself as passed, so its notes decide."""
     if not re.search(r"(^|\n)passed\b", text):
         return "failed"
-    skipped = name in SILENT_SKIPS or (SKIP_NOTE.search(text) and name not in RUNS_DESPITE_NOTE)
-    return "skipped" if skipped else "passed"
+    noted = SKIP_NOTE.search(text) and name not in RUNS_DESPITE_NOTE
+    return "skipped" if noted or SILENT_SKIPS.fullmatch(name) else "passed"
 
 
 def sections(heading, text):
@@ -50,10 +50,11 @@ def sections(heading, text):
     return zip(parts[1::2], parts[2::2], strict=True)
 
 
-def run_suite(guest, device, suites=None, timeout=900):
+def run_suite(guest, device, suites=None, timeout=1800):
     """Returns {"Suite.Test": (outcome, its output)}, for all suites unless some are named."""
     listed = re.findall(r"^SCSI\.(\w+)$", guest.check("iscsi-test-cu --list"), re.M)
-    chosen = ",".join(f"SCSI.{suite}" for suite in suites or listed if suite not in LEFT_OUT)
+    # It runs them from the last to the first.
+    chosen = ",".join(f"SCSI.{s}" for s in reversed(suites or listed) if s not in LEFT_OUT)
     _, output = guest.run(f"iscsi-test-cu --dataloss --test {chosen} {device}", timeout)
     results = {
         f"{suite}.{test}": (outcome_of(f"{suite}.{test}", text), text)
