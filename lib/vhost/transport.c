@@ -6,6 +6,8 @@
 #include "transport.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
+#include <libgen.h>
 #include <poll.h>
 #include <pthread.h>
 #include <rte_eal.h>
@@ -16,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -261,24 +264,47 @@ static void end_connection(int vid)
 
 /* ---- Control ---- */
 
+/* Has the library connect to us, through a socket that is briefly beside `path`. Returns our end.
+ */
+static int open_doorbell(const char *path)
+{
+	static const struct rte_vhost_device_ops no_ops;
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	char *copy = xstrdup(path), *alias = address.sun_path;
+	int folder = open(dirname(copy), O_PATH | O_CLOEXEC), doorbell = -1;
+	int server = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	snprintf(alias, sizeof(address.sun_path), "/proc/self/fd/%d/.wake-%" PRIx64, folder,
+		 monotonic_ns());
+	if (!fchmod(server, 0600) && !bind(server, (struct sockaddr *)&address, sizeof(address))) {
+		if (!listen(server, 1) &&
+		    !rte_vhost_driver_register(alias, RTE_VHOST_USER_CLIENT |
+							      RTE_VHOST_USER_NO_RECONNECT) &&
+		    !rte_vhost_driver_callback_register(alias, &no_ops) &&
+		    !rte_vhost_driver_start(alias))
+			doorbell = accept4(server, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+		unlink(alias);
+	}
+	close(server);
+	close(folder);
+	free(copy);
+	return doorbell;
+}
+
 /*
- * DPDK 22.11 notices a new listener only at its next one-second time-out, but a new connection at
- * once. So have it make one, to that listener by another name.
+ * DPDK 22.11 notices a new listener only at its next one-second time-out, or when a message comes.
+ * So send it one that does nothing. The connection is never closed: the library corrupts its lists
+ * if one that it made itself ends too soon.
  */
 static void wake_library(const char *path)
 {
-	static const struct rte_vhost_device_ops no_ops;
-	int fd = open(path, O_PATH | O_CLOEXEC);
-	char alias[32];
+	static const struct vhost_header nothing = { .request = REQUEST_SET_OWNER,
+						     .flags = VHOST_FLAG_VERSION };
+	static int doorbell = -1;
 
-	snprintf(alias, sizeof(alias), "/proc/self/fd/%d", fd);
-	if (rte_vhost_driver_register(alias, RTE_VHOST_USER_CLIENT | RTE_VHOST_USER_NO_RECONNECT) ==
-	    0) {
-		rte_vhost_driver_callback_register(alias, &no_ops);
-		rte_vhost_driver_start(alias);
-		rte_vhost_driver_unregister(alias);
-	}
-	close(fd);
+	if (doorbell < 0)
+		doorbell = open_doorbell(path);
+	send(doorbell, &nothing, sizeof(nothing), MSG_NOSIGNAL);
 }
 
 static void free_listener(struct listener *listener)
