@@ -11,12 +11,13 @@
 
 #include "private.h"
 
-#define MAX_CLIENTS	   128
-#define PATIENCE_NS	   (5 * NS_PER_S) /* for a request to arrive, or a reply to move */
-#define EVICTABLE_AFTER_NS NS_PER_S
-#define RETRY_US	   10000
-#define READ_BYTES	   4096
-#define NO_DEADLINE	   UINT64_MAX
+#define MAX_CLIENTS	    128
+#define PATIENCE_NS	    (5 * NS_PER_S) /* for the next byte of a request, or of a reply */
+#define REQUEST_PATIENCE_NS (60 * NS_PER_S)
+#define EVICTABLE_AFTER_NS  NS_PER_S
+#define RETRY_US	    10000
+#define READ_BYTES	    4096
+#define NO_DEADLINE	    UINT64_MAX
 
 struct client {
 	struct rpc_stream stream;
@@ -88,14 +89,21 @@ static bool send_to_peer(struct rpc_stream *stream, const char *text, size_t byt
 	return true;
 }
 
+static uint64_t read_deadline_ns(const struct rpc_stream *stream)
+{
+	uint64_t next_byte_ns = monotonic_ns() + PATIENCE_NS;
+
+	return stream->parser ? MIN(next_byte_ns, stream->started_ns + REQUEST_PATIENCE_NS)
+			      : NO_DEADLINE;
+}
+
 static void converse(struct client *client)
 {
 	struct rpc_stream *stream = &client->stream;
 	char buffer[READ_BYTES];
 	size_t held = 0;
 
-	while (wait_for_peer(client, POLLIN,
-			     stream->parser ? stream->started_ns + PATIENCE_NS : NO_DEADLINE)) {
+	while (wait_for_peer(client, POLLIN, read_deadline_ns(stream))) {
 		ssize_t got = read(client->fd, buffer + held, sizeof(buffer) - held);
 		size_t whole;
 

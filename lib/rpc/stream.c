@@ -105,5 +105,5 @@ void rpc_stream_end(struct rpc_stream *stream)
 		return;
 	end_request(stream);
 	rpc_refuse(stream, RPC_PARSE_ERROR,
-		   "Only part of the request arrived. Send the whole of it within 5 seconds.");
+		   "Only part of the request arrived. Send the whole of it without a pause.");
 }
