@@ -17,12 +17,18 @@ enum budget_slot {
 	BUDGET_SLOTS,
 };
 
+struct lane {
+	struct bdev_io_queue held; /* the first has paid, and waits for the timer */
+	struct timer timer;
+	struct bdev_chan *chan;
+};
+
 /* One reactor's share in holding a device to its budgets. */
 struct throttle {
 	struct bdev_budget *budgets[BUDGET_SLOTS];	/* NULL where nothing is limited */
 	uint64_t credit[BUDGET_SLOTS][BDEV_RATE_COUNT]; /* drawn and not yet spent */
-	struct bdev_io_queue held; /* the first has paid, and waits for the timer */
-	struct timer timer;
+	/* Reads and all else wait apart, so a limit on the one does not hold the other back. */
+	struct lane lanes[2];
 };
 
 #define FRAGMENTS     256

@@ -72,60 +72,65 @@ static uint64_t pay(struct throttle *throttle, const struct bdev_io *io)
 }
 
 /* Pays, and starts the timer if the request must wait. */
-static bool must_wait(struct throttle *throttle, const struct bdev_io *io)
+static bool must_wait(struct lane *lane, const struct bdev_io *io)
 {
-	uint64_t due_ns = pay(throttle, io);
+	uint64_t due_ns = pay(&lane->chan->throttle, io);
 
 	if (due_ns <= reactor_now_ns())
 		return false;
-	timer_start(&throttle->timer, due_ns);
+	timer_start(&lane->timer, due_ns);
 	return true;
 }
 
 enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
 {
-	struct throttle *throttle = &chan->throttle;
+	struct lane *lane = &chan->throttle.lanes[io->op == BDEV_READ];
 
 	/* It comes back as reads and writes, which can be paced. */
 	if (io->op == BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
-	if (STAILQ_EMPTY(&throttle->held) && !must_wait(throttle, io))
+	if (STAILQ_EMPTY(&lane->held) && !must_wait(lane, io))
 		return bdev_admit(chan, io);
-	STAILQ_INSERT_TAIL(&throttle->held, io, link);
+	STAILQ_INSERT_TAIL(&lane->held, io, link);
 	return BDEV_QUEUED;
 }
 
 /* Lets the first held request go, and those after it that are due, or all. */
-static void release(struct bdev_chan *chan, bool all)
+static void release(struct lane *lane, bool all)
 {
-	struct throttle *throttle = &chan->throttle;
 	struct bdev_io_queue going = STAILQ_HEAD_INITIALIZER(going);
 	struct bdev_io *io;
 
 	/* Sorted out first, as a completion may submit more. */
-	while ((io = STAILQ_FIRST(&throttle->held))) {
-		if (!STAILQ_EMPTY(&going) && must_wait(throttle, io) && !all)
+	while ((io = STAILQ_FIRST(&lane->held))) {
+		if (!STAILQ_EMPTY(&going) && must_wait(lane, io) && !all)
 			break;
-		STAILQ_REMOVE_HEAD(&throttle->held, link);
+		STAILQ_REMOVE_HEAD(&lane->held, link);
 		STAILQ_INSERT_TAIL(&going, io, link);
 	}
 	if (!io)
-		timer_stop(&throttle->timer);
+		timer_stop(&lane->timer);
 	while ((io = STAILQ_FIRST(&going))) {
 		STAILQ_REMOVE_HEAD(&going, link);
-		if (bdev_admit(chan, io) == BDEV_DONE)
+		if (bdev_admit(lane->chan, io) == BDEV_DONE)
 			bdev_complete(io, io->status);
 	}
 }
 
 static void release_due(struct timer *timer)
 {
-	release(container_of(timer, struct bdev_chan, throttle.timer), false);
+	release(container_of(timer, struct lane, timer), false);
+}
+
+static void release_lanes(struct bdev_chan *chan, bool all)
+{
+	for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.lanes); i++)
+		release(&chan->throttle.lanes[i], all);
 }
 
 static void release_all(void *bdev)
 {
-	release(bdev_channel(bdev, reactor_self()), true);
+	release_lanes(bdev_channel(bdev, reactor_self()), true);
 }
 
 static bool limits_anything(const struct bdev_budget *budget)
@@ -150,7 +155,7 @@ static void adopt_budgets(void *arg)
 		chan->throttled |= throttle->budgets[slot] != NULL;
 	}
 	memset(throttle->credit, 0, sizeof(throttle->credit));
-	release(chan, false);
+	release_lanes(chan, false);
 }
 
 /* ---- Control ---- */
@@ -224,10 +229,14 @@ void bdev_throttle_open(struct bdev *bdev)
 {
 	join(bdev, BUDGET_OWN, bdev_budget_create());
 	for (unsigned reactor = 0; reactor < reactor_count(); reactor++) {
-		struct throttle *throttle = &bdev_channel(bdev, reactor)->throttle;
+		struct bdev_chan *chan = bdev_channel(bdev, reactor);
 
-		STAILQ_INIT(&throttle->held);
-		throttle->timer.expire = release_due;
+		for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.lanes); i++) {
+			struct lane *lane = &chan->throttle.lanes[i];
+
+			*lane = (struct lane){ .timer.expire = release_due, .chan = chan };
+			STAILQ_INIT(&lane->held);
+		}
 	}
 }
 
