@@ -1,5 +1,6 @@
 """What a process uses, from /proc."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -17,8 +18,13 @@ def cpu_seconds(pid):
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
-def descriptor_count(pid):
-    return len(os.listdir(f"/proc/{pid}/fd"))
+def descriptors(pid):
+    """What each is open on, by number."""
+    targets = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets[int(link.name)] = os.readlink(link)
+    return targets
 
 
 def shared_mappings(pid):

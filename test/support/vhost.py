@@ -1,36 +1,32 @@
 """What the tests of the vhost layer share."""
 
+import collections
 import contextlib
 import os
-import random
 
+from . import storage
 from .daemon import wait_until
 from .perf import verified_load
-from .usage import descriptor_count, shared_mappings
+from .usage import descriptors, shared_mappings
 
 SOAK = bool(os.environ.get("VSCSI_SOAK"))
 FOREVER_US = 3_600_000_000
-LATENCIES = "avg_read", "p99_read", "avg_write", "p99_write"
 
 
 def pattern(seed, size=4096):
-    return random.Random(seed).randbytes(size)
+    return storage.noise(size, seed)
 
 
 def file_disk(daemon, name, path, engine="uring", mib=16, **params):
-    with open(path, "ab") as file:
-        file.truncate(mib << 20)
-    return daemon.rpc(f"bdev_{engine}_create", name=name, filename=str(path), **params)
+    return storage.serve(daemon, engine, storage.image(path, mib), name, **params)
 
 
 def delayed(daemon, base, usual_us=0, rare_us=0):
-    """Stacks a delay device on `base`, and returns its name."""
-    latencies = {f"{kind}_latency": rare_us if "p99" in kind else usual_us for kind in LATENCIES}
-    return daemon.rpc("bdev_delay_create", name=f"slow-{base}", base_bdev_name=base, **latencies)
+    return storage.delayed(daemon, base, usual_us, rare_us, name=f"slow-{base}")
 
 
 def set_delay(daemon, disk, latency_us):
-    for kind in LATENCIES:
+    for kind in "avg_read", "p99_read", "avg_write", "p99_write":
         daemon.rpc(
             "bdev_delay_update_latency",
             delay_bdev_name=disk,
@@ -75,7 +71,7 @@ def wait_vacant(daemon, controller):
 
 def transfers(daemon, disk):
     """The reads and writes that it has completed."""
-    (stats,) = daemon.rpc("bdev_get_iostat", names=[disk])["bdevs"]
+    stats = storage.iostat(daemon, disk)
     return stats["num_read_ops"] + stats["num_write_ops"]
 
 
@@ -98,7 +94,15 @@ def neighbour(daemon):
 @contextlib.contextmanager
 def leaving_nothing(daemon):
     """Afterwards the daemon's descriptors and shared mappings must go back to what they were."""
-    descriptors, mappings = descriptor_count(daemon.pid), shared_mappings(daemon.pid)
+
+    def held():
+        return collections.Counter(
+            [*descriptors(daemon.pid).values(), *shared_mappings(daemon.pid)]
+        )
+
+    before = held()
     yield
-    wait_until(lambda: len(shared_mappings(daemon.pid)) <= len(mappings), "mappings to go")
-    wait_until(lambda: descriptor_count(daemon.pid) <= descriptors, "descriptors to close")
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: held().total() <= before.total(), timeout=30)
+        return
+    raise AssertionError(f"the daemon still holds {held() - before}")
