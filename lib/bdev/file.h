@@ -83,9 +83,8 @@ static inline bool file_needs_sync(const struct file_disk *disk, const struct bd
 	return io->flags & BDEV_FUA && (io->op == BDEV_READ || disk->access != FILE_DIRECT);
 }
 
-uint64_t file_blocks_now(const struct file_disk *disk);
+uint64_t file_blocks_now(const struct file_disk *disk); /* from what the kernel has cached */
 enum bdev_status file_sync(struct file_disk *disk, uint64_t mark);
-enum bdev_status file_check_size(struct file_disk *disk, const struct bdev_io *io);
 enum bdev_status file_transfer(struct file_disk *disk, struct bdev_io *io);
 enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io); /* any op but FLUSH */
 
@@ -124,18 +123,18 @@ struct file_request {
 struct file_engine {
 	struct file_ring *(*open)(struct error *error);
 
-	/* The ring always has room. */
+	/* The ring always has room. Without RWF_NOWAIT, another thread must do the submitting. */
 	void (*stage)(struct file_ring *ring, struct file_request *request);
 	void (*submit)(struct file_ring *ring);
 	bool (*reap)(struct file_ring *ring); /* true if anything ended */
-
-	/* On a helper: starts a transfer whose submission may have to wait. */
-	void (*start_patiently)(struct file_ring *ring, struct file_request *request);
 
 	struct file_ring **rings; /* by reactor; made on first use and then kept */
 };
 
 extern const struct file_engine file_aio_engine, file_uring_engine;
+
+/* For an engine that has no threads of its own. `start` gets the request's message. */
+void file_start_on_helper(struct file_request *request, void (*start)(struct message *message));
 
 /* From reap(), with the bytes moved or -errno. */
 void file_request_ended(struct file_request *request, int64_t result);

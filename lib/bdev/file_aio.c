@@ -62,11 +62,30 @@ static void describe(struct iocb *block, struct file_request *request)
 	};
 }
 
+/* Not a plain write: ext4 would keep the inode locked until that had reached the drive. */
+static void submit_on_helper(struct message *message)
+{
+	struct file_request *request = container_of(message, struct file_request, message);
+	io_context_t context = aio_ring_of(request->ring)->context;
+	struct iocb block, *pointer = &block;
+	int rc;
+
+	describe(&block, request);
+	/* Pairs with reap(), which may have the request before io_submit() returns. */
+	atomic_store_explicit(&request->handed_over, true, memory_order_release);
+	rc = io_submit(context, 1, &pointer);
+	if (rc < 0)
+		file_request_refused(request, -rc);
+}
+
 static void stage(struct file_ring *common, struct file_request *request)
 {
 	struct aio_ring *ring = aio_ring_of(common);
 
-	describe(&ring->blocks[ring->staged++], request);
+	if (request->rw_flags & RWF_NOWAIT)
+		describe(&ring->blocks[ring->staged++], request);
+	else
+		file_start_on_helper(request, submit_on_helper);
 }
 
 static void submit(struct file_ring *common)
@@ -106,21 +125,6 @@ static bool reap(struct file_ring *common)
 	return true;
 }
 
-/* Not a plain write: ext4 would keep the inode locked until that had reached the drive. */
-static void start_patiently(struct file_ring *common, struct file_request *request)
-{
-	io_context_t context = aio_ring_of(common)->context;
-	struct iocb block, *pointer = &block;
-	int rc;
-
-	describe(&block, request);
-	/* Pairs with reap(), which may have the request before io_submit() returns. */
-	atomic_store_explicit(&request->handed_over, true, memory_order_release);
-	rc = io_submit(context, 1, &pointer);
-	if (rc < 0)
-		file_request_refused(request, -rc);
-}
-
 static struct file_ring *rings[MAX_REACTORS];
 
 const struct file_engine file_aio_engine = {
@@ -128,6 +132,5 @@ const struct file_engine file_aio_engine = {
 	.stage = stage,
 	.submit = submit,
 	.reap = reap,
-	.start_patiently = start_patiently,
 	.rings = rings,
 };

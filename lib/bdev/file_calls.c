@@ -55,13 +55,6 @@ static enum bdev_status report_shrunk(const struct file_disk *disk)
 	return BDEV_IO_ERROR;
 }
 
-/* A write past the end would grow the file again, and what was cut off would read as zeroes. */
-enum bdev_status file_check_size(struct file_disk *disk, const struct bdev_io *io)
-{
-	return io->device_lba + io->nblocks <= file_blocks_now(disk) ? BDEV_OK
-								     : report_shrunk(disk);
-}
-
 /* ---- Flushing ---- */
 
 enum bdev_status file_sync(struct file_disk *disk, uint64_t mark)
@@ -218,8 +211,10 @@ static enum bdev_status query_extent(struct file_disk *disk, struct bdev_io *io)
 
 enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io)
 {
-	if (file_check_size(disk, io) != BDEV_OK)
-		return BDEV_IO_ERROR;
+	/* A write past the end would grow the file again, and what was cut off would read as
+	 * zeroes. */
+	if (io->device_lba + io->nblocks > file_blocks_now(disk))
+		return report_shrunk(disk);
 	switch (io->op) {
 	case BDEV_UNMAP:
 		return unmap(disk, io);

@@ -1,7 +1,7 @@
 /*
  * A file disk on one reactor. A transfer is first offered to the kernel with RWF_NOWAIT. If that
- * would have to wait, or cannot be trusted not to, a helper thread starts it. Helpers also make
- * every other call that blocks.
+ * would have to wait, or cannot be trusted not to, the engine has another thread start it. Helper
+ * threads make every other call that blocks.
  */
 #include <stdlib.h>
 
@@ -86,44 +86,23 @@ static enum bdev_result give_to_helper(struct file_request *request)
 	return BDEV_QUEUED;
 }
 
+void file_start_on_helper(struct file_request *request, void (*start)(struct message *message))
+{
+	struct file_disk *disk = request->queue->disk;
+	/* These are many and mostly quick, so that a whole batch should cost one wake-up. */
+	bool routine = bdev_io_of_scratch(request)->op == BDEV_WRITE && !file_is_device(disk);
+
+	strand_post(routine ? &disk->writers[request->ring->reactor % FILE_HELPERS]
+			    : least_busy_helper(disk),
+		    &request->message, start);
+}
+
 /* ---- The ring ---- */
 
 static void release_slot(struct file_queue *queue)
 {
 	queue->slots_used--;
 	queue->ring->slots_used--;
-}
-
-static void fail_beyond_end(struct message *message)
-{
-	struct file_request *request = request_of(message);
-
-	release_slot(request->queue);
-	bdev_complete(bdev_io_of_scratch(request), BDEV_IO_ERROR);
-}
-
-static void start_on_helper(struct message *message)
-{
-	struct file_request *request = request_of(message);
-	struct bdev_io *io = bdev_io_of_scratch(request);
-	struct file_ring *ring = request->ring;
-
-	if (io->op == BDEV_WRITE && file_check_size(request->queue->disk, io) != BDEV_OK)
-		reactor_post(ring->reactor, message, fail_beyond_end);
-	else
-		ring->engine->start_patiently(ring, request);
-}
-
-static void start_patiently(struct file_request *request)
-{
-	struct file_disk *disk = request->queue->disk;
-	/* These are many and mostly quick, so that a whole batch should cost one wake-up. */
-	bool routine = bdev_io_of_scratch(request)->op == BDEV_WRITE && !file_is_device(disk);
-
-	request->rw_flags &= ~RWF_NOWAIT;
-	strand_post(routine ? &disk->writers[request->ring->reactor % FILE_HELPERS]
-			    : least_busy_helper(disk),
-		    &request->message, start_on_helper);
 }
 
 static COLD void handle_setback(struct file_request *request, int64_t result)
@@ -134,7 +113,8 @@ static COLD void handle_setback(struct file_request *request, int64_t result)
 	if (request->rw_flags & RWF_NOWAIT && (result == -EAGAIN || result == -EOPNOTSUPP)) {
 		if (result == -EOPNOTSUPP)
 			queue->nowait_flag[io->op] = 0;
-		start_patiently(request);
+		request->rw_flags &= ~RWF_NOWAIT;
+		queue->ring->engine->stage(queue->ring, request);
 		return;
 	}
 	release_slot(queue);
@@ -200,35 +180,28 @@ static enum bdev_result start_in_ring(struct file_queue *queue, struct file_requ
 	request->fd = disk->fd;
 	request->offset = io->device_lba * disk->bdev.block_size;
 	request->rw_flags = queue->nowait_flag[io->op] | (io->flags & BDEV_FUA ? RWF_DSYNC : 0);
-	if (likely(request->rw_flags & RWF_NOWAIT))
-		ring->engine->stage(ring, request);
-	else
-		start_patiently(request);
+	ring->engine->stage(ring, request);
 	return BDEV_QUEUED;
 }
 
-/* ---- Files in memory ---- */
+/* ---- The driver's calls ---- */
 
-/* io_uring would pass each of these to a kernel thread, and libaio copies just the same. */
-static enum bdev_result copy_now(struct file_queue *queue, struct file_request *request)
+static bool must_leave_write_to_helper(struct file_queue *queue, const struct bdev_io *io)
 {
-	struct bdev_io *io = bdev_io_of_scratch(request);
 	struct file_disk *disk = queue->disk;
 
-	if (io->op == BDEV_WRITE) {
-		if (unlikely(atomic_load_explicit(&disk->long_calls, memory_order_relaxed)))
-			return give_to_helper(request);
-		if (queue->size_checked_ns != reactor_now_ns()) {
-			queue->size_checked_ns = reactor_now_ns();
-			queue->size_checked_blocks = file_blocks_now(disk);
-		}
-		if (unlikely(io->device_lba + io->nblocks > queue->size_checked_blocks))
-			return give_to_helper(request);
+	if (file_is_device(disk))
+		return false;
+	if (disk->access == FILE_IN_MEMORY &&
+	    atomic_load_explicit(&disk->long_calls, memory_order_relaxed))
+		return true;
+	/* The helper refuses a write past the end of a file that has shrunk. */
+	if (queue->size_checked_ns != reactor_now_ns()) {
+		queue->size_checked_ns = reactor_now_ns();
+		queue->size_checked_blocks = file_blocks_now(disk);
 	}
-	return bdev_done(io, file_transfer(disk, io));
+	return io->device_lba + io->nblocks > queue->size_checked_blocks;
 }
-
-/* ---- The driver's calls ---- */
 
 enum bdev_result file_submit(void *opaque, struct bdev_io *io)
 {
@@ -241,8 +214,11 @@ enum bdev_result file_submit(void *opaque, struct bdev_io *io)
 	if (unlikely(!is_transfer(io)))
 		return io->op == BDEV_FLUSH && access == FILE_IN_MEMORY ? BDEV_DONE
 									: give_to_helper(request);
+	if (io->op == BDEV_WRITE && unlikely(must_leave_write_to_helper(queue, io)))
+		return give_to_helper(request);
+	/* io_uring would pass each of these to a kernel thread, and libaio copies just the same. */
 	if (access == FILE_IN_MEMORY)
-		return copy_now(queue, request);
+		return bdev_done(io, file_transfer(queue->disk, io));
 	if (unlikely(file_needs_sync(queue->disk, io)))
 		return give_to_helper(request);
 	return start_in_ring(queue, request);

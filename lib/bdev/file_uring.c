@@ -73,19 +73,6 @@ static bool reap(struct file_ring *ring)
 	return ready;
 }
 
-static void stage_on_reactor(struct message *message)
-{
-	struct file_request *request = container_of(message, struct file_request, message);
-
-	stage(request->ring, request);
-}
-
-/* The kernel has workers of its own to do the waiting, but only the reactor may use the ring. */
-static void start_patiently(struct file_ring *ring, struct file_request *request)
-{
-	reactor_post(ring->reactor, &request->message, stage_on_reactor);
-}
-
 static struct file_ring *rings[MAX_REACTORS];
 
 const struct file_engine file_uring_engine = {
@@ -93,6 +80,5 @@ const struct file_engine file_uring_engine = {
 	.stage = stage,
 	.submit = submit,
 	.reap = reap,
-	.start_patiently = start_patiently,
 	.rings = rings,
 };
