@@ -9,7 +9,8 @@ include build/config.mk
 FLAVOUR ?= $(DEFAULT_FLAVOUR)
 OUT := build$(if $(filter-out $(DEFAULT_FLAVOUR),$(FLAVOUR)),/$(FLAVOUR))
 
-FLAGS_release := -O2 -flto=auto -D_FORTIFY_SOURCE=2
+# Vectorised field copies load across separate recent stores, which stalls the core.
+FLAGS_release := -O2 -fno-tree-slp-vectorize -flto=auto -D_FORTIFY_SOURCE=2
 FLAGS_debug := -O0
 FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan

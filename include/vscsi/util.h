@@ -32,6 +32,18 @@
 #define CACHE_LINE 64
 #define PAGE_BYTES 4096
 
+/* Not the builtin: GCC drops a function that does nothing else, as having no effect. */
+static inline void prefetch_to_read(const volatile void *address)
+{
+	__asm__ volatile("prefetcht0 (%0)" : : "r"(address));
+}
+
+/* Older x86-64 CPUs ignore the instruction, but the compiler will not emit it for them. */
+static inline void prefetch_to_write(const void *address)
+{
+	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+}
+
 uint64_t monotonic_ns(void);
 
 /* For small control-plane objects: zeroed, aligned to a cache line, never NULL. Use free(). */

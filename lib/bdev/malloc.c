@@ -2,6 +2,7 @@
  * A RAM disk. Copies are put off until the end of the pass, when the next one is known and its
  * memory can be fetched while this one is made: waiting for DRAM is most of a small copy's cost.
  */
+#include <immintrin.h>
 #include <isa-l/mem_routines.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,13 +39,40 @@ static inline uint8_t *address_of(const struct ram_queue *queue, const struct bd
 	return queue->data + (io->device_lba << queue->block_shift);
 }
 
+/* Around the cache, which saves reading the lines that it replaces. Needs a fence afterwards. */
+static void stream_lines(uint8_t *disk, const uint8_t *from, size_t bytes)
+{
+	for (size_t i = 0; i < bytes; i += CACHE_LINE)
+		for (size_t j = i; j < i + CACHE_LINE; j += sizeof(__m128i))
+			_mm_stream_si128((__m128i *)(disk + j),
+					 _mm_loadu_si128((const __m128i *)(from + j)));
+}
+
 static inline void copy(const struct bdev_io *io, struct io_cursor *cursor, uint8_t *disk,
 			size_t bytes)
 {
-	if (io->op == BDEV_READ)
-		io_cursor_write(cursor, disk, bytes);
-	else
-		io_cursor_read(cursor, disk, bytes);
+	while (bytes) {
+		struct iovec piece = io_cursor_next(cursor, bytes);
+
+		if (io->op == BDEV_READ)
+			memcpy(piece.iov_base, disk, piece.iov_len);
+		else if (likely(((uintptr_t)disk | piece.iov_len) % CACHE_LINE == 0))
+			stream_lines(disk, piece.iov_base, piece.iov_len);
+		else
+			memcpy(disk, piece.iov_base, piece.iov_len);
+		disk += piece.iov_len;
+		bytes -= piece.iov_len;
+	}
+}
+
+/* The start of what a request will read, after which the CPU's own prefetcher takes over. */
+static inline void prefetch_source(const struct ram_queue *queue, const struct bdev_io *io)
+{
+	const uint8_t *disk = address_of(queue, io);
+
+	for (size_t i = 0; io->op == BDEV_READ && i < MIN(io->data.bytes, PAGE_BYTES);
+	     i += CACHE_LINE)
+		prefetch_to_read(disk + i);
 }
 
 static void copy_tuples(const struct ram_disk *disk, const struct bdev_io *io)
@@ -72,11 +100,11 @@ static void copy_small(struct ram_queue *queue)
 	for (io = first; io; io = next) {
 		next = STAILQ_NEXT(io, link);
 		if (next)
-			for (size_t i = 0; i < MIN(next->data.bytes, PAGE_BYTES); i += CACHE_LINE)
-				__builtin_prefetch(address_of(queue, next) + i);
+			prefetch_source(queue, next);
 		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
 		     io->data.bytes);
 	}
+	_mm_sfence();
 	reactor_refresh_clock();
 	for (io = first; io; io = next) {
 		next = STAILQ_NEXT(io, link);
@@ -92,6 +120,7 @@ static void copy_large_slice(struct ram_queue *queue)
 	if (queue->large_done_bytes == 0)
 		queue->large_cursor = (struct io_cursor){ io->data.iov, 0 };
 	copy(io, &queue->large_cursor, address_of(queue, io) + queue->large_done_bytes, bytes);
+	_mm_sfence();
 	queue->large_done_bytes += bytes;
 	if (queue->large_done_bytes == io->data.bytes) {
 		queue->large_done_bytes = 0;
@@ -184,7 +213,10 @@ static enum bdev_result ram_submit(void *arg, struct bdev_io *io)
 
 	if (unlikely(io->op > BDEV_WRITE))
 		return submit_other(queue->disk, io);
-	__builtin_prefetch(address_of(queue, io));
+	/* Even one line starts the page walk. */
+	if (STAILQ_EMPTY(&queue->small))
+		prefetch_source(queue, io);
+	prefetch_to_read(address_of(queue, io));
 	if (likely(io->data.bytes <= SMALL_BYTES))
 		STAILQ_INSERT_TAIL(&queue->small, io, link);
 	else

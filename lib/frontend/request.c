@@ -331,12 +331,6 @@ void frontend_prepare_query(struct frontend_request *request, const struct front
 
 /* ---- Results ---- */
 
-/* Older x86-64 CPUs ignore the instruction, but the compiler will not emit it for them. */
-static void prefetch_to_write(const uint8_t *line)
-{
-	__asm__ volatile("prefetchw %0" : : "m"(*line));
-}
-
 void frontend_prefetch(const struct frontend_request *request)
 {
 	prefetch_to_write(request->response);

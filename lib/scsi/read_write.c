@@ -19,6 +19,7 @@ static COLD bool fit_buffer(struct scsi_task *task, enum scsi_direction way)
 	if (!scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
 	    !scsi_use_buffer(task, way, bytes) || bytes == 0)
 		return false;
+	task->io.data = task->data;
 	io_vec_truncate(&task->io.data, bytes);
 	return true;
 }
@@ -37,7 +38,8 @@ static inline __attribute__((always_inline)) bool prepare(struct scsi_task *task
 	io->flags = (options & CDB_FUA ? BDEV_FUA : 0) | (op == BDEV_WRITE ? path->write_flags : 0);
 	io->lba = range.lba;
 	io->nblocks = range.nblocks;
-	io->data = task->data;
+	/* Field by field, as they were just stored: a wider load would wait for those stores. */
+	io->data = (struct io_vec){ task->data.iov, task->data.count, bytes, task->data.mem };
 	task->residual_bytes = 0;
 	if (unlikely(bytes != task->data.bytes || task->direction != way ||
 		     bytes - 1 >= SCSI_MAX_TRANSFER_BYTES) &&

@@ -6,6 +6,7 @@ struct blk_request {
 	uint8_t *status;
 	bool then_flush;
 	struct bdev_io io;
+	struct virtio_blk_outhdr spare_header;
 };
 
 static void respond(struct blk_request *blk_request, uint8_t status, uint32_t data_bytes)
@@ -114,7 +115,9 @@ static inline void start_request(struct blk_request *blk_request, const struct b
 		vq_reject(request, "a request is too short for its header or its status");
 		return;
 	}
-	vq_read(request, &header, sizeof(header));
+	memcpy(&header, vq_take_header(request, &blk_request->spare_header, sizeof(header)),
+	       sizeof(header));
+	vq_header_copied();
 	io->data = vq_take(request, out_bytes + in_bytes);
 	blk_request->status = request->next->iov_base;
 

@@ -8,6 +8,7 @@ struct command {
 	struct vq_request request;
 	struct io_vec response;
 	struct scsi_task task;
+	struct virtio_scsi_cmd_req_pi spare_header;
 };
 
 static const uint8_t responses[] = {
@@ -20,14 +21,11 @@ static inline void respond(struct command *command, uint8_t response, uint8_t st
 			   uint32_t sense_bytes, uint32_t residual_bytes)
 {
 	uint32_t written_bytes = command->request.writable_bytes;
-	struct virtio_scsi_cmd_resp answer; /* only its start is filled in, and written */
+	/* In whole words: reading back what was stored bytewise would stall the core. */
+	const uint32_t answer[STATUS_BYTES / sizeof(uint32_t)] = { sense_bytes, residual_bytes,
+								   status << 16 | response << 24 };
 
-	answer.sense_len = sense_bytes;
-	answer.resid = residual_bytes;
-	answer.status_qualifier = 0;
-	answer.status = status;
-	answer.response = response;
-	vq_write(&command->response, &answer, STATUS_BYTES);
+	vq_write(&command->response, answer, sizeof(answer));
 	if (unlikely(sense_bytes))
 		io_vec_write(&command->response, STATUS_BYTES, command->task.sense, sense_bytes);
 	vq_complete(&command->request,
@@ -40,44 +38,43 @@ static void finish(struct scsi_task *task)
 		task->sense_bytes, task->residual_bytes);
 }
 
-/* The part of the header that we use. Returns how many bytes of tuples the command has. */
+static inline size_t header_bytes(bool with_pi)
+{
+	return with_pi ? sizeof(struct virtio_scsi_cmd_req_pi) : sizeof(struct virtio_scsi_cmd_req);
+}
+
+/* Copies what we use of the header. Returns how many bytes of tuples the command has. */
 static inline uint32_t read_header(struct command *command, bool with_pi, uint8_t address[8])
 {
 	struct scsi_task *task = &command->task;
+	const struct virtio_scsi_cmd_req_pi *header =
+		vq_take_header(&command->request, &command->spare_header, header_bytes(with_pi));
+	uint32_t pi_bytes = 0;
 
-	if (with_pi) {
-		struct virtio_scsi_cmd_req_pi header;
-
-		vq_read(&command->request, &header, sizeof(header));
-		memcpy(address, header.lun, sizeof(header.lun));
-		memcpy(task->cdb, header.cdb, sizeof(task->cdb));
-		task->tag = header.tag;
-		return task->direction == SCSI_TO_DEVICE ? header.pi_bytesout : header.pi_bytesin;
-	}
-
-	struct virtio_scsi_cmd_req header;
-
-	vq_read(&command->request, &header, sizeof(header));
-	memcpy(address, header.lun, sizeof(header.lun));
-	memcpy(task->cdb, header.cdb, sizeof(task->cdb));
-	task->tag = header.tag;
-	return 0;
+	/* The two forms differ only in the lengths before the CDB. */
+	memcpy(address, header->lun, sizeof(header->lun));
+	task->tag = header->tag;
+	memcpy(task->cdb, (const uint8_t *)header + header_bytes(with_pi) - sizeof(header->cdb),
+	       sizeof(task->cdb));
+	if (with_pi)
+		pi_bytes = task->direction == SCSI_TO_DEVICE ? header->pi_bytesout
+							     : header->pi_bytesin;
+	vq_header_copied();
+	return pi_bytes;
 }
 
 /* Readable: header, tuples, data. Writable: response, tuples, data. */
 static inline void start_command(struct command *command, struct scsi_port *port, bool with_pi)
 {
-	size_t header_bytes = with_pi ? sizeof(struct virtio_scsi_cmd_req_pi)
-				      : sizeof(struct virtio_scsi_cmd_req);
 	struct vq_request *request = &command->request;
-	uint32_t out_bytes = request->readable_bytes - header_bytes;
+	uint32_t out_bytes = request->readable_bytes - header_bytes(with_pi);
 	uint32_t in_bytes = request->writable_bytes - RESPONSE_BYTES;
 	struct scsi_task *task = &command->task;
 	unsigned target, lun;
 	uint8_t address[8];
 	uint32_t pi_bytes;
 
-	if (unlikely(request->readable_bytes < header_bytes ||
+	if (unlikely(request->readable_bytes < header_bytes(with_pi) ||
 		     request->writable_bytes < RESPONSE_BYTES)) {
 		vq_reject(request, "a command is too short for its header or its response");
 		return;

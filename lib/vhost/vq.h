@@ -180,16 +180,24 @@ static inline struct io_vec vq_take(struct vq_request *request, uint32_t bytes)
 	return (struct io_vec){ first, end - first, bytes, request->vq->config.mem };
 }
 
-/* Takes a private copy of a header. */
-static inline void vq_read(struct vq_request *request, void *to, uint32_t bytes)
+/*
+ * Takes a header, and returns it in one piece: where it is, or else gathered in `spare`. Copy each
+ * field out once, and then call vq_header_copied(), before checking any.
+ */
+static inline const void *vq_take_header(struct vq_request *request, void *spare, uint32_t bytes)
 {
 	struct io_vec header = vq_take(request, bytes);
 
 	if (likely(header.count == 1))
-		memcpy(to, header.iov->iov_base, bytes);
-	else
-		io_vec_read(&header, 0, to, bytes);
-	atomic_signal_fence(memory_order_seq_cst); /* or the compiler may read the original again */
+		return header.iov->iov_base;
+	io_cursor_read(&(struct io_cursor){ header.iov, 0 }, spare, bytes);
+	return spare;
+}
+
+/* Or the compiler may read the guest's original again. */
+static inline void vq_header_copied(void)
+{
+	atomic_signal_fence(memory_order_seq_cst);
 }
 
 /* Writes the start of an answer. Inline, so that a constant length is a move or two. */

@@ -92,7 +92,7 @@ static inline unsigned peek_heads(struct vq *vq, uint16_t *heads, unsigned most)
 	for (unsigned i = 0; i < count; i++) {
 		heads[i] =
 			ring_load(config->avail->ring[(vq->next_avail + i) & (config->size - 1)]);
-		__builtin_prefetch(&config->descriptors[heads[i] & (config->size - 1)]);
+		prefetch_to_read(&config->descriptors[heads[i] & (config->size - 1)]);
 	}
 	return count;
 }
@@ -103,7 +103,7 @@ static inline void prefetch_indirect_table(struct vq *vq, uint16_t head)
 		&vq->config.descriptors[head & (vq->config.size - 1)];
 
 	if (first->flags & VRING_DESC_F_INDIRECT)
-		__builtin_prefetch(vq_translate(vq, first->addr, 0).iov_base);
+		prefetch_to_read(vq_translate(vq, first->addr, 0).iov_base);
 }
 
 /* There is one for each head, and a head is taken only once. */
@@ -118,6 +118,17 @@ static inline struct vq_request *spare_request(struct vq *vq)
 		SLIST_INSERT_HEAD(&vq->free_requests, fresh, link);
 	}
 	return SLIST_FIRST(&vq->free_requests);
+}
+
+/* The header may straddle two lines. The answer is the first or the last writable buffer. */
+static inline void prefetch_header_and_answer(const struct vq_request *request)
+{
+	if (unlikely(request->writable == request->end))
+		return;
+	prefetch_to_read(request->segments->iov_base);
+	prefetch_to_read((uint8_t *)request->segments->iov_base + CACHE_LINE / 2);
+	prefetch_to_write(request->writable->iov_base);
+	prefetch_to_write(request->end[-1].iov_base);
 }
 
 static inline struct vq_request *take(struct vq *vq, uint16_t head)
@@ -138,9 +149,7 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 	SLIST_REMOVE_HEAD(&vq->free_requests, link);
 	vq->busy[head] = true;
 	inflight_begin(vq->config.records, head, vq->order++);
-	/* The header, which may straddle two lines. */
-	__builtin_prefetch(request->segments->iov_base);
-	__builtin_prefetch((void *)((uintptr_t)request->segments->iov_base + CACHE_LINE / 2));
+	prefetch_header_and_answer(request);
 	return request;
 }
 
