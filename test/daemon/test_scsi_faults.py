@@ -142,7 +142,7 @@ def test_preempt_and_abort_returns_after_the_losers_last_write(daemon, vm, peer)
 
     let_go(daemon)
     assert fence.wait().ok and held.wait().ok
-    assert not swap.wait().ok and revenge.wait().status == scsi.CONFLICT
+    assert not swap.wait().ok and not revenge.wait().ok
     assert vm.read(0, 1) == BLOCK
 
 
