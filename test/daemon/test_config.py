@@ -102,24 +102,24 @@ def test_what_vanishes_with_a_deleted_device_is_not_saved(daemon):
     assert list(daemon.bdevs()) == ["null", "aio"]
 
 
-def test_a_hung_deletion_blocks_no_call_and_spoils_no_save(start_daemon):
-    daemon = start_daemon()
+def test_a_hung_deletion_blocks_no_call_and_spoils_no_save(daemon):
     latencies = {f"{kind}_{op}_latency": 0 for kind in ["avg", "p99"] for op in ["read", "write"]}
+    latencies["avg_read_latency"] = 3600 * 10**6
     daemon.rpc("bdev_delay_create", name="slow", base_bdev_name=daemon.malloc("M"), **latencies)
-    daemon.controller("vm", *daemon.rpc("bdev_split_create", base_bdev="slow", split_count=2))
-    for kind in ["avg_read", "p99_read"]:
-        daemon.rpc(
-            "bdev_delay_update_latency", delay_bdev_name="slow", latency_type=kind, latency_us=10**6
-        )
+    daemon.rpc("bdev_error_create", base_name="slow")
+    middle = "EE_slow"
+    daemon.controller("vm", *daemon.rpc("bdev_split_create", base_bdev=middle, split_count=2))
     with ScsiFrontend(daemon.socket("vm")) as vm, daemon.connect() as deleter:
-        vm.clear_unit_attentions()
-        vm.submit_read(0, 1)
+        vm.clear_unit_attentions(target=1)
+        vm.submit_read(0, 1, target=1)
         vm.command("00 00 00 00 00 00")  # so the read has been taken
-        deleter.send({"id": 1, "method": "bdev_malloc_delete", "params": {"name": "M"}})
-        wait_until(lambda: "M" not in daemon.bdevs())
-        meanwhile = daemon.save_config()
+        deleter.send({"id": 1, "method": "bdev_error_delete", "params": {"name": middle}})
+        wait_until(lambda: list(daemon.bdevs()) == ["M", "slow", "EE_slowp0"])
+        meanwhile = json.dumps(daemon.save_config())
+        release = {"latency_type": "avg_read", "latency_us": 0}
+        daemon.rpc("bdev_delay_update_latency", delay_bdev_name="slow", **release)
         assert deleter.receive()["result"] is True
-    assert meanwhile == daemon.save_config()
+    assert '"slow"' in meanwhile and "EE_slow" not in meanwhile
 
 
 def test_format_1(new_daemon):
@@ -286,13 +286,15 @@ def test_checking_a_file_starts_nothing(new_daemon):
     assert sorted(os.listdir(daemon.dir)) == ["good.json", "log"]
 
 
-def test_five_thousand_disks_on_five_hundred_controllers(daemon):
+def test_five_thousand_disks_on_five_hundred_controllers(start_daemon):
+    daemon = start_daemon(reactors=1)
     calls = [("vhost_create_scsi_controller", {"ctrlr": f"vm{n}"}) for n in range(500)]
     for n in range(5000):
         calls.append(("bdev_null_create", DISK | {"name": f"N{n}"}))
         calls.append((ADD, {"ctrlr": f"vm{n % 500}", "scsi_target_num": -1, "bdev_name": f"N{n}"}))
     daemon.rpc("framework_load_config", text=config_of(*calls))
-    saved = daemon.cli("save_config").stdout
-    daemon.stop()
-    daemon.start().cli("load_config", stdin=saved)
     assert len(daemon.bdevs()) == len(daemon.rpc("scsi_get_devices")) == 5000
+
+    # What it saves is within the limits of a request: it is refused only for its first name.
+    again = daemon.cli("load_config", stdin=daemon.cli("save_config").stdout, check=False)
+    assert "'N0' exists already" in again.stderr

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.daemon import BIN, ROOT, RPC_PY, wait_until
+from support.frontend import ScsiFrontend
 
 CORES = sorted(os.sched_getaffinity(0))
 NOBODY = 65534
@@ -189,6 +190,41 @@ def test_it_stops_cleanly_with_clients_attached(start_daemon, how):
         assert daemon.wait() == 0
     left = {path.name for path in daemon.dir.iterdir() if not path.is_dir()}
     assert left == {"log"}
+
+
+def test_it_stops_while_a_call_waits_for_a_held_request(daemon):
+    daemon.rpc("bdev_error_create", base_name=daemon.malloc("M"))
+    disk = "EE_M"
+    daemon.rpc("bdev_error_inject_error", name=disk, io_type="read", error_type="pending")
+    with ScsiFrontend(daemon.controller("vm", disk)) as vm, daemon.connect() as remover:
+        vm.clear_unit_attentions()
+        vm.submit_read(0, 1)
+        vm.command("00 00 00 00 00 00")  # so the read has been taken
+        remove = {"method": "vhost_scsi_controller_remove_target", "id": 1}
+        remover.send(remove | {"params": {"ctrlr": "vm", "scsi_target_num": 0}})
+        wait_until(lambda: not daemon.rpc("scsi_get_devices"))
+        daemon.stop()
+        assert remover.receive()["result"] is True
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "folder"),
+    [
+        (["--state-dir", "given"], "STATE_DIRECTORY", "given"),
+        ([], "STATE_DIRECTORY", "base"),
+        ([], "XDG_STATE_HOME", "base/vscsid"),
+        ([], "HOME", "base/.local/state/vscsid"),
+    ],
+)
+def test_where_reservations_are_kept(new_daemon, flags, variable, folder):
+    daemon = new_daemon(*flags, env={"STATE_DIRECTORY": "", "XDG_STATE_HOME": ""})
+    daemon.env[variable] = str(daemon.dir / "base")
+    daemon.start()
+    with ScsiFrontend(daemon.controller("vm", daemon.malloc("M"))) as vm:
+        vm.clear_unit_attentions()
+        register = bytes.fromhex("0000000000000000 0000000000000001 00000000 01 000000")
+        vm.command("5f 00 00 00 00 00 00 00 18 00", data_out=register).check()
+    assert any(path.is_file() for path in (daemon.dir / folder).iterdir())
 
 
 def test_sigkill_by_call(daemon):
