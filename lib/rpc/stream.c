@@ -19,7 +19,7 @@ static size_t memory_to_parse(const char *text, size_t bytes)
 	size_t memory = 3 * bytes;
 
 	for (size_t i = 0; i < bytes; i++)
-		memory += text[i] == '{' ? 900 : text[i] == '[' ? 400 : text[i] == ',' ? 128 : 0;
+		memory += text[i] == '{' ? 900 : text[i] == '[' ? 400 : text[i] == ',' ? 192 : 0;
 	return memory;
 }
 

@@ -11,9 +11,6 @@
 
 json_object *config_snapshot(void);
 
-void controllers_save_scsi(json_object *calls);
-void controllers_save_blk(json_object *calls);
-
 /* ---- Loading ---- */
 
 /*

@@ -1,5 +1,5 @@
-/* The calls that would make the controllers as they are. */
-#include "config.h"
+#include "controllers_save.h"
+
 #include "cpus.h"
 #include "devices.h"
 #include "vscsi/vhost.h"
@@ -29,6 +29,16 @@ static json_object *save_creation(json_object *calls, const char *method,
 	return params;
 }
 
+void controllers_add_lun_options(json_object *to, const struct scsi_lun_config *lun)
+{
+	if (lun->read_only)
+		rpc_add_bool(to, "readonly", true);
+	if (lun->serial)
+		rpc_add_string(to, "serial", lun->serial);
+	if (lun->wwn)
+		rpc_add_string(to, "wwn", lun->wwn);
+}
+
 static void save_lun(json_object *calls, const struct vhost_info *info,
 		     const struct scsi_lun_config *lun)
 {
@@ -38,12 +48,7 @@ static void save_lun(json_object *calls, const struct vhost_info *info,
 	rpc_add_string(params, "bdev_name", lun->bdev->name);
 	if (lun->lun)
 		rpc_add_number(params, "lun", lun->lun);
-	if (lun->read_only)
-		rpc_add_bool(params, "readonly", true);
-	if (lun->serial)
-		rpc_add_string(params, "serial", lun->serial);
-	if (lun->wwn)
-		rpc_add_string(params, "wwn", lun->wwn);
+	controllers_add_lun_options(params, lun);
 }
 
 void controllers_save_scsi(json_object *calls)

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "config.h"
+#include "controllers_save.h"
 #include "devices.h"
 
 static const struct subsystem {

@@ -1,8 +1,8 @@
 /* Listings of controllers, their targets, and the reactors that serve their queues. */
 #include <unistd.h>
 
+#include "controllers_save.h"
 #include "cpus.h"
-#include "vscsi/rpc.h"
 #include "vscsi/vhost.h"
 
 static void describe_queue(unsigned index, const struct vhost_queue_info *queue, json_object *entry)
@@ -57,12 +57,7 @@ static void describe_lun(const struct scsi_lun_config *lun, json_object *entry)
 {
 	rpc_add_number(entry, "id", lun->lun);
 	rpc_add_string(entry, "bdev_name", lun->bdev->name);
-	if (lun->read_only)
-		rpc_add_bool(entry, "readonly", true);
-	if (lun->serial)
-		rpc_add_string(entry, "serial", lun->serial);
-	if (lun->wwn)
-		rpc_add_string(entry, "wwn", lun->wwn);
+	controllers_add_lun_options(entry, lun);
 }
 
 static void describe_targets(struct scsi_port *port, unsigned id, json_object *targets)
