@@ -56,6 +56,7 @@ struct shared_map {
 	uint8_t *start;
 	size_t bytes;
 	_Atomic bool lost;
+	_Atomic bool *also_set; /* optional: one flag for several mappings */
 	/* private */
 	uint8_t *base;
 	size_t mapped_bytes;
@@ -80,6 +81,7 @@ struct mem_region {
 /* Constant while any request refers to it, except that it may become ready for DMA. */
 struct mem_table {
 	_Atomic bool dma_ready;
+	_Atomic bool lost; /* its owner took some of it away, and that now reads as zeroes */
 	unsigned count;
 	struct mem_region *regions;
 };

@@ -125,6 +125,12 @@ static inline void reactor_refresh_clock(void)
 }
 
 /*
+ * Writes to an eventfd that another process shares, and so could fill and make blocking. Then this
+ * returns false, within about 40 ms.
+ */
+bool reactor_signal(int eventfd);
+
+/*
  * A pass runs messages, due timers, sources, and then pollers.
  *
  * A source brings new work from outside. It is polled on every pass while it has had work lately.

@@ -9,10 +9,11 @@
 
 #include "memory_disk.h"
 
-#define SMALL_BYTES	  (64 * KiB)  /* up to this, a copy is made in one go */
-#define SLICE_BYTES	  (128 * KiB) /* of larger copies, each pass makes this much */
-#define ATOMIC_BYTES	  (128 * KiB)
-#define EXTENT_SCAN_BYTES (64 * MiB)
+#define SMALL_BYTES	     (64 * KiB)	 /* up to this, a copy is made in one go */
+#define SLICE_BYTES	     (128 * KiB) /* of larger copies, each pass makes this much */
+#define EARLY_PREFETCH_BYTES KiB /* at submission; more would hold up the rest of the batch */
+#define ATOMIC_BYTES	     (128 * KiB)
+#define EXTENT_SCAN_BYTES    (64 * MiB)
 
 struct ram_disk {
 	struct bdev bdev;
@@ -25,7 +26,7 @@ struct ram_queue {
 	struct ram_disk *disk;
 	uint8_t *data;
 	unsigned block_shift;
-	struct bdev_io_queue small;
+	struct bdev_io_queue small[2]; /* reads, writes */
 	struct bdev_io_queue large;
 	struct poller poller;
 	struct io_cursor large_cursor; /* how far the first large copy has come */
@@ -39,13 +40,22 @@ static inline uint8_t *address_of(const struct ram_queue *queue, const struct bd
 	return queue->data + (io->device_lba << queue->block_shift);
 }
 
+__attribute__((target("avx512f"))) static void stream_wide(uint8_t *disk, const uint8_t *from,
+							   size_t bytes)
+{
+	for (size_t i = 0; i < bytes; i += sizeof(__m512i))
+		_mm512_stream_si512((void *)(disk + i), _mm512_loadu_si512(from + i));
+}
+
 /* Around the cache, which saves reading the lines that it replaces. Needs a fence afterwards. */
 static void stream_lines(uint8_t *disk, const uint8_t *from, size_t bytes)
 {
-	for (size_t i = 0; i < bytes; i += CACHE_LINE)
-		for (size_t j = i; j < i + CACHE_LINE; j += sizeof(__m128i))
-			_mm_stream_si128((__m128i *)(disk + j),
-					 _mm_loadu_si128((const __m128i *)(from + j)));
+	if (__builtin_cpu_supports("avx512f")) {
+		stream_wide(disk, from, bytes);
+		return;
+	}
+	for (size_t i = 0; i < bytes; i += sizeof(__m128i))
+		_mm_stream_si128((void *)(disk + i), _mm_loadu_si128((const void *)(from + i)));
 }
 
 static inline void copy(const struct bdev_io *io, struct io_cursor *cursor, uint8_t *disk,
@@ -65,14 +75,13 @@ static inline void copy(const struct bdev_io *io, struct io_cursor *cursor, uint
 	}
 }
 
-/* The start of what a request will read, after which the CPU's own prefetcher takes over. */
-static inline void prefetch_source(const struct ram_queue *queue, const struct bdev_io *io)
+static inline void prefetch_range(const struct ram_queue *queue, const struct bdev_io *io,
+				  size_t from, size_t to)
 {
 	const uint8_t *disk = address_of(queue, io);
 
-	for (size_t i = 0; io->op == BDEV_READ && i < MIN(io->data.bytes, PAGE_BYTES);
-	     i += CACHE_LINE)
-		prefetch_to_read(disk + i);
+	for (size_t end = MIN(to, io->data.bytes); from < end; from += CACHE_LINE)
+		prefetch_to_read(disk + from);
 }
 
 static void copy_tuples(const struct ram_disk *disk, const struct bdev_io *io)
@@ -94,19 +103,22 @@ static inline void finish_copy(const struct ram_queue *queue, struct bdev_io *io
 
 static void copy_small(struct ram_queue *queue)
 {
-	struct bdev_io *first = STAILQ_FIRST(&queue->small), *io, *next;
+	struct bdev_io_queue batch = STAILQ_HEAD_INITIALIZER(batch);
+	struct bdev_io *io, *next;
 
-	STAILQ_INIT(&queue->small);
-	for (io = first; io; io = next) {
+	/* Writes first: they need no waiting, and the reads' memory is on its way meanwhile. */
+	STAILQ_CONCAT(&batch, &queue->small[BDEV_WRITE]);
+	STAILQ_CONCAT(&batch, &queue->small[BDEV_READ]);
+	STAILQ_FOREACH(io, &batch, link) {
 		next = STAILQ_NEXT(io, link);
-		if (next)
-			prefetch_source(queue, next);
+		if (next && next->op == BDEV_READ)
+			prefetch_range(queue, next, EARLY_PREFETCH_BYTES, PAGE_BYTES);
 		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
 		     io->data.bytes);
 	}
 	_mm_sfence();
 	reactor_refresh_clock();
-	for (io = first; io; io = next) {
+	for (io = STAILQ_FIRST(&batch); io; io = next) {
 		next = STAILQ_NEXT(io, link);
 		finish_copy(queue, io);
 	}
@@ -133,8 +145,7 @@ static enum poll_result make_copies(struct poller *poller)
 {
 	struct ram_queue *queue = container_of(poller, struct ram_queue, poller);
 
-	if (!STAILQ_EMPTY(&queue->small))
-		copy_small(queue);
+	copy_small(queue);
 	if (!STAILQ_EMPTY(&queue->large))
 		copy_large_slice(queue);
 	return STAILQ_EMPTY(&queue->large) ? POLL_DONE : POLL_PROGRESS;
@@ -213,12 +224,10 @@ static enum bdev_result ram_submit(void *arg, struct bdev_io *io)
 
 	if (unlikely(io->op > BDEV_WRITE))
 		return submit_other(queue->disk, io);
-	/* Even one line starts the page walk. */
-	if (STAILQ_EMPTY(&queue->small))
-		prefetch_source(queue, io);
-	prefetch_to_read(address_of(queue, io));
+	/* For a write, one line is enough to have its page walked. */
+	prefetch_range(queue, io, 0, io->op == BDEV_READ ? EARLY_PREFETCH_BYTES : 1);
 	if (likely(io->data.bytes <= SMALL_BYTES))
-		STAILQ_INSERT_TAIL(&queue->small, io, link);
+		STAILQ_INSERT_TAIL(&queue->small[io->op], io, link);
 	else
 		STAILQ_INSERT_TAIL(&queue->large, io, link);
 	poller_wake(&queue->poller);
@@ -233,7 +242,8 @@ static void *ram_open_queue(struct bdev *bdev, unsigned reactor, struct error *e
 	queue->data = queue->disk->data;
 	queue->block_shift = __builtin_ctz(bdev->block_size);
 	queue->poller.poll = make_copies;
-	STAILQ_INIT(&queue->small);
+	STAILQ_INIT(&queue->small[BDEV_READ]);
+	STAILQ_INIT(&queue->small[BDEV_WRITE]);
 	STAILQ_INIT(&queue->large);
 	return queue;
 }

@@ -30,6 +30,8 @@ static void on_sigbus(int signal, siginfo_t *info, void *context)
 		if (!base || (uintptr_t)info->si_addr - (uintptr_t)base >= slot->bytes)
 			continue;
 		slot->map->lost = true;
+		if (slot->map->also_set)
+			*slot->map->also_set = true;
 		if (mmap(base, slot->bytes, PROT_READ | PROT_WRITE,
 			 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == base)
 			return;

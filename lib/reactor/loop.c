@@ -1,5 +1,6 @@
 /* A reactor's pass over its messages, timers, sources and pollers, and its sleep. */
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "loop.h"
@@ -11,6 +12,16 @@
 
 _Thread_local struct reactor_local reactor_local;
 static _Thread_local struct reactor *self;
+
+bool reactor_signal(int eventfd)
+{
+	bool interrupted;
+
+	counter_add(&self->signalling, 1);
+	interrupted = eventfd_write(eventfd, 1) && errno == EINTR;
+	counter_add(&self->signalling, 1);
+	return !interrupted;
+}
 
 /* ---- Sources ---- */
 

@@ -34,6 +34,9 @@ struct reactor {
 	uint64_t pass;
 	bool stopping;
 	counter_t busy_ns;
+	counter_t signalling; /* odd while it is in reactor_signal() */
+
+	uint64_t watched_signalling; /* the watchdog's */
 };
 
 void *reactor_loop(void *reactor);

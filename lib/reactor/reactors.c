@@ -1,5 +1,6 @@
 /* The set of reactors: starting, stopping and addressing them. */
 #include <semaphore.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,8 +10,13 @@
 
 #include "loop.h"
 
+#define WATCH_PERIOD_US 20000
+#define INTERRUPTION	SIGURG
+
 static struct reactor *reactors;
 static unsigned count;
+static pthread_t watchdog;
+static _Atomic bool watching;
 
 unsigned reactor_count(void)
 {
@@ -75,10 +81,36 @@ void reactor_describe(unsigned reactor, struct reactor_info *info)
 	};
 }
 
-static void learn_numa_node(void *reactor)
+static void do_nothing(int signal)
 {
+}
+
+/* Not a routine: whoever has the control lock may be waiting for the very reactor that is stuck. */
+static void *watch(void *unused)
+{
+	pthread_setname_np(pthread_self(), "watchdog");
+	sigaction(INTERRUPTION, &(struct sigaction){ .sa_handler = do_nothing }, NULL);
+	while (watching) {
+		usleep(WATCH_PERIOD_US);
+		for (struct reactor *reactor = reactors; reactor < reactors + count; reactor++) {
+			uint64_t signalling = counter_read(&reactor->signalling);
+
+			if (signalling % 2 && signalling == reactor->watched_signalling)
+				pthread_kill(reactor->thread, INTERRUPTION);
+			reactor->watched_signalling = signalling;
+		}
+	}
+	return NULL;
+}
+
+static void settle_in(void *reactor)
+{
+	sigset_t interruption;
 	unsigned node;
 
+	sigemptyset(&interruption);
+	sigaddset(&interruption, INTERRUPTION);
+	pthread_sigmask(SIG_UNBLOCK, &interruption, NULL);
 	((struct reactor *)reactor)->numa_node = getcpu(NULL, &node) ? -1 : (int)node;
 }
 
@@ -125,7 +157,7 @@ static int start(struct reactor *reactor, struct error *error)
 		return fail(error, rc, "Cannot start a reactor on core %u: %s.", reactor->cpu,
 			    strerror(rc));
 	}
-	reactor_call(reactor->index, learn_numa_node, reactor);
+	reactor_call(reactor->index, settle_in, reactor);
 	return 0;
 }
 
@@ -151,6 +183,13 @@ int reactors_start(const struct reactor_options *options, struct error *error)
 			return rc;
 		}
 	}
+	watching = true;
+	rc = pthread_create(&watchdog, NULL, watch, NULL);
+	if (rc) {
+		watching = false;
+		reactors_stop();
+		return fail(error, rc, "Cannot start a thread: %s.", strerror(rc));
+	}
 	return 0;
 }
 
@@ -161,6 +200,8 @@ static void leave_loop(void *reactor)
 
 void reactors_stop(void)
 {
+	if (atomic_exchange(&watching, false))
+		pthread_join(watchdog, NULL);
 	for (unsigned i = 0; i < count; i++) {
 		reactor_call(i, leave_loop, &reactors[i]);
 		pthread_join(reactors[i].thread, NULL);

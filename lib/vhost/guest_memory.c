@@ -83,6 +83,7 @@ int guest_memory_add(struct guest_memory *memory, const struct vhost_region *reg
 	map = shared_map_open(fd, region->file_offset, region->bytes, error);
 	if (!map)
 		return -EINVAL;
+	map->also_set = &memory->table.lost;
 	fstat(fd, &file);
 	memory->regions[count] = xalloc(sizeof(struct guest_region));
 	*memory->regions[count] = (struct guest_region){
@@ -187,12 +188,4 @@ void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, 
 			return region->map->start + offset;
 	}
 	return NULL;
-}
-
-bool guest_memory_is_lost(const struct guest_memory *memory)
-{
-	for (unsigned i = 0; i < memory->table.count; i++)
-		if (memory->regions[i]->map->lost)
-			return true;
-	return false;
 }

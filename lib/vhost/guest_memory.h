@@ -30,5 +30,3 @@ int guest_memory_enable_dma(struct guest_memory *memory, struct error *error);
 
 /* A range of the front end's addresses, if it lies in one region. */
 void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, uint64_t bytes);
-
-bool guest_memory_is_lost(const struct guest_memory *memory);

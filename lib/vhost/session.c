@@ -359,8 +359,7 @@ static void keep_up(struct message *message)
 
 static bool has_lost_memory(const struct session *session)
 {
-	return guest_memory_is_lost(&session->memory) ||
-	       (session->dirty_log && session->dirty_log->lost) ||
+	return session->memory.table.lost || (session->dirty_log && session->dirty_log->lost) ||
 	       (session->inflight && session->inflight->lost);
 }
 

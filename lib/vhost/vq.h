@@ -224,7 +224,7 @@ void vq_interrupt(struct vq *vq);
 void vq_interrupt_if_wanted(struct vq *vq);
 
 /* After writing guest memory. */
-void vq_mark_dirty(const struct vq *vq, const volatile void *host, size_t bytes);
+void vq_mark_dirty(struct vq *vq, const volatile void *host, size_t bytes);
 
 static inline bool vq_has_feature(const struct vq *vq, unsigned feature)
 {

@@ -3,8 +3,6 @@
  * by another core, and each part says where the next is. So a batch is taken in stages, and each
  * stage asks for all the cache lines that the next will need.
  */
-#include <sys/eventfd.h>
-
 #include "vq.h"
 
 #define BATCH 16
@@ -51,7 +49,7 @@ void vq_break(struct vq *vq, const char *why)
 	log_error("%s: queue %u is stopped until the guest resets it: %s", vq->config.name,
 		  vq->config.index, why);
 	if (vq->config.error_fd >= 0)
-		eventfd_write(vq->config.error_fd, 1);
+		reactor_signal(vq->config.error_fd);
 }
 
 static inline bool is_replaying(const struct vq *vq)

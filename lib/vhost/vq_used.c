@@ -1,6 +1,4 @@
 /* Returning requests: the used ring, the dirty log, and interrupts, each once for a batch. */
-#include <sys/eventfd.h>
-
 #include "vq.h"
 
 #define LOG_PAGE_BYTES 4096
@@ -8,7 +6,7 @@
 
 /* ---- The dirty log ---- */
 
-void vq_mark_dirty(const struct vq *vq, const volatile void *host, size_t bytes)
+void vq_mark_dirty(struct vq *vq, const volatile void *host, size_t bytes)
 {
 	const struct mem_region *region = mem_find_host(vq->config.mem, (const void *)host);
 	const struct shared_map *log = vq->config.dirty_log;
@@ -16,9 +14,7 @@ void vq_mark_dirty(const struct vq *vq, const volatile void *host, size_t bytes)
 	uint64_t page = start / LOG_PAGE_BYTES, end_page = howmany(start + bytes, LOG_PAGE_BYTES);
 
 	if (unlikely(howmany(end_page, CHAR_BIT) > log->bytes)) {
-		log_error("%s: the dirty log is too short for guest memory, so this migration is "
-			  "not safe",
-			  vq->config.name);
+		vq_break(vq, "the dirty log is too short for guest memory");
 		end_page = log->bytes * CHAR_BIT;
 	}
 	while (page < end_page) {
@@ -41,9 +37,12 @@ static COLD void mark_request_dirty(const struct vq_request *request)
 void vq_interrupt(struct vq *vq)
 {
 	vq->coalescer.last_interrupt_ns = reactor_now_ns();
-	if (vq->config.call_fd >= 0) {
-		eventfd_write(vq->config.call_fd, 1);
-		counter_add(&vq->config.counters->interrupts, 1);
+	if (vq->config.call_fd < 0)
+		return;
+	counter_add(&vq->config.counters->interrupts, 1);
+	if (unlikely(!reactor_signal(vq->config.call_fd))) {
+		vq->config.call_fd = -1;
+		vq_break(vq, "the front end made its interrupt eventfd block");
 	}
 }
 
@@ -135,6 +134,13 @@ void vq_publish(struct vq *vq)
 
 	if (count == 0)
 		return;
+	vq->staged_count = 0;
+	counter_add(&vq->config.counters->finished, count);
+	/* Any of them may have moved zeroes in place of the guest's data, so none is answered. */
+	if (unlikely(vq->config.mem->lost)) {
+		vq_break(vq, "guest memory has been taken away");
+		return;
+	}
 	for (unsigned i = 0; i < count; i++) {
 		used->ring[index++ & mask] = staged[i];
 		inflight_stage(records, staged[i].id);
@@ -149,9 +155,7 @@ void vq_publish(struct vq *vq)
 	records->used_index = index;
 
 	vq->used_index = index;
-	vq->staged_count = 0;
 	vq->ever_used = true;
-	counter_add(&vq->config.counters->finished, count);
 	if (unlikely(vq->config.dirty_log))
 		vq_mark_dirty(vq, used, sizeof(*used) + vq->config.size * sizeof(used->ring[0]));
 	if (likely(!vq->config.coalescing.delay_us) || !coalesce(vq))

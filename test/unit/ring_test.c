@@ -1,4 +1,5 @@
 /* Virtqueues, with the test as both the guest and the device. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -283,6 +284,29 @@ static void an_idle_queue_asks_for_kicks_and_wakes_on_one(void)
 	finish();
 }
 
+static void an_eventfd_that_blocks_breaks_its_queue_and_frees_the_reactor(void)
+{
+	prepare(0);
+	start();
+	post_simple(0);
+	fcntl(bed.config.call_fd, F_SETFL, 0);
+	eventfd_write(bed.config.call_fd, UINT64_MAX - 1);
+	complete(1);
+	CU_ASSERT(bed.vq->broken && signals(bed.config.error_fd) == 1);
+	finish();
+}
+
+static void nothing_is_answered_once_memory_is_lost(void)
+{
+	prepare(0);
+	start();
+	post_simple(0);
+	bed.mem.lost = true;
+	complete(1);
+	CU_ASSERT(bed.vq->broken && bed.ring.used->idx == 0 && vq_drain(bed.vq));
+	finish();
+}
+
 /* A later daemon must read these bytes: 16 of header, then 16 for each head. */
 static void records_keep_the_protocols_layout(void)
 {
@@ -341,6 +365,8 @@ int main(void)
 		TEST(a_batch_gets_one_interrupt_and_a_polling_guest_none),
 		TEST(the_event_index_decides_across_the_wrap),
 		TEST(an_idle_queue_asks_for_kicks_and_wakes_on_one),
+		TEST(an_eventfd_that_blocks_breaks_its_queue_and_frees_the_reactor),
+		TEST(nothing_is_answered_once_memory_is_lost),
 		TEST(records_keep_the_protocols_layout),
 		TEST(a_crash_within_a_batch_replays_only_the_unfinished),
 		TEST(written_pages_are_logged_and_read_ones_are_not),

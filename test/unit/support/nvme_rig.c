@@ -32,7 +32,8 @@ void rig_start(const struct model_config *config)
 	if (!rig.memory) {
 		rig.memory = mem_reserve(RIG_MEMORY_BYTES, NULL);
 		rig.region = (struct mem_region){ .host = rig.memory, .bytes = RIG_MEMORY_BYTES };
-		rig.table = (struct mem_table){ true, 1, &rig.region };
+		rig.table =
+			(struct mem_table){ .dma_ready = true, .count = 1, .regions = &rig.region };
 	}
 	for (size_t i = 0, seed = unit_random(UINT32_MAX); i < RIG_MEMORY_BYTES / 8; i++)
 		((uint64_t *)rig.memory)[i] = (i + seed) * 0x9e3779b97f4a7c15;
