@@ -11,7 +11,7 @@ static struct mem_region regions[] = {
 	{ .host = memory, .bytes = MiB, .iova = 0x100000000 },
 	{ .host = memory + MiB, .bytes = MiB, .iova = 0x7000000000 },
 };
-static const struct mem_table table = { true, 2, regions };
+static const struct mem_table table = { .dma_ready = true, .count = 2, .regions = regions };
 
 static struct nvme_command command;
 static uint64_t list[NVME_LIST_BYTES / 8 + 1];
