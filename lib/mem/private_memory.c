@@ -7,6 +7,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "sanitizer.h"
 #include "vscsi/mem.h"
 
 #define TRANSPARENT_HUGEPAGE_BYTES (2 * MiB)
@@ -96,8 +97,10 @@ void *mem_bulk_alloc(size_t bytes, struct error *error)
 
 	bytes = roundup(bytes, hugepage_bytes);
 	memory = huge_dir >= 0 ? map_hugetlbfs(bytes, error) : map_transparent(bytes, error);
-	if (memory)
+	if (memory) {
 		madvise(memory, bytes, MADV_DONTDUMP);
+		mark_ordered_by_guest(memory, bytes);
+	}
 	return memory;
 }
 

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "sanitizer.h"
 #include "vscsi/mem.h"
 
 #define MAX_MAPS 32768
@@ -79,6 +80,7 @@ static struct shared_map *map_pages(int fd, uint64_t offset, uint64_t bytes, siz
 	} else {
 		map->start = map->base + lead;
 		madvise(map->base, map->mapped_bytes, MADV_DONTDUMP);
+		mark_ordered_by_guest(map->base, map->mapped_bytes);
 		return map;
 	}
 	free(map);

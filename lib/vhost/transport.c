@@ -437,3 +437,13 @@ int transport_init(unsigned heap_mib, struct error *error)
 			    rte_strerror(rte_errno));
 	return 0;
 }
+
+#ifdef __SANITIZE_THREAD__
+const char *__tsan_default_suppressions(void);
+
+/* DPDK is not instrumented, so ThreadSanitizer would see its copies but not its spinlocks. */
+const char *__tsan_default_suppressions(void)
+{
+	return "called_from_lib:librte_vhost.so\ncalled_from_lib:librte_eal.so\n";
+}
+#endif
