@@ -74,10 +74,12 @@ def provide_hugepages(count, stack):
         sys.exit("bench: racing a peer needs root, to give it hugepages")
     total = HUGEPAGES / "nr_hugepages"
     before = int(total.read_text())
-    stack.callback(total.write_text, str(before))
-    total.write_text(str(before + count))
-    if int(total.read_text()) < before + count:
-        sys.exit(f"bench: the kernel cannot find {count} more hugepages; free some memory")
+    missing = count - int((HUGEPAGES / "free_hugepages").read_text())
+    if missing > 0:
+        stack.callback(total.write_text, str(before))
+        total.write_text(str(before + missing))
+        if int(total.read_text()) < before + missing:
+            sys.exit(f"bench: the kernel cannot find {missing} more hugepages; free some memory")
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="vscsi-huge."))
     subprocess.run(["mount", "-t", "hugetlbfs", "-o", "pagesize=2M", "none", folder], check=True)
     stack.callback(subprocess.run, ["umount", folder], check=True)

@@ -170,6 +170,21 @@ def test_a_call_eventfd_that_is_full_and_blocks(vm):
     os.close(full)
 
 
+def test_a_call_eventfd_that_is_made_to_block_later(host, vm):
+    ring = vm.queues[0]
+    wait_until(lambda: ring.armed, "the last interrupt")
+    assert ring.interrupts
+    os.eventfd_write(ring.call_fd, 2**64 - 2)
+    os.set_blocking(ring.call_fd, True)
+    vm.submit_read(0, 1)
+    wait_until(lambda: ring.used_index == 2, "the completion")
+    with ScsiFrontend(host[0].socket("newcomer"), queues=4) as other:
+        for queue in range(4):
+            other.read(0, 1, queue=queue)
+        other.hang_up()
+    vm.hang_up()
+
+
 def test_a_kick_that_is_never_taken_back_does_not_keep_the_queue_polled(vm):
     for _ in range(1000):
         vm.queues[0].kick()
@@ -200,6 +215,7 @@ def test_memory_that_shrinks_under_a_buffer(vm, write):
         vm.submit_write(0, bytes(PAGE), shape=far) if write else vm.submit_read(0, 8, shape=far)
         os.ftruncate(vm.memory.regions[1].fd, 0)
     vm.connection.wait_closed()
+    assert vm.queues[0].used_index == 1, "it was answered, though its data was gone"
 
 
 def test_memory_that_shrinks_under_the_rings(vm):
