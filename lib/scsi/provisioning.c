@@ -132,11 +132,11 @@ bool scsi_write_same(struct scsi_task *task)
 		return scsi_bad_cdb_field(task, 1);
 	if (range.nblocks == 0) /* which would mean the rest of the disk */
 		return scsi_bad_cdb_field(task, cdb_length_field(task->cdb));
-	if (!scsi_check_range(task, range, MAX_WRITE_SAME_BLOCKS) ||
-	    !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes))
+	if (!scsi_check_range(task, range, MAX_WRITE_SAME_BLOCKS))
 		return true;
-	if (bytes && task->residual_bytes)
+	if (bytes && bytes != scsi_buffer_bytes(task, SCSI_TO_DEVICE))
 		return scsi_end(task, INVALID_FIELD_IN_CDB); /* it has our block size wrong */
+	task->residual_bytes -= bytes;
 	return scsi_job_start(task, range, start_write_same);
 }
 

@@ -9,6 +9,8 @@ import re
 PROGRAMS = ["iscsi-test-cu"]
 LEFT_OUT = ("Sanitize", "MultipathIO")  # one needs a flag of its own, and the other two paths
 TEST_COUNT = 200
+# From 65,536 blocks on, WriteSame16.Unmap reads 32 MiB in one SG_IO, which Linux will not send.
+DISK_MIB = 16
 
 # Patterns for the names of tests that skip themselves, each with the reason.
 ALWAYS_SKIPPED = {

@@ -119,6 +119,7 @@ static void write_same(void)
 	memset(block(0x600), 0, 1024);
 	CU_ASSERT_EQUAL(send_data(&vm, "41 00 00000700 00 0000 00", block(0), 512), 0x02052400);
 	CU_ASSERT_EQUAL(send_data(&vm, "41 00 00000700 00 0001 00", block(0), 1024), 0x02052400);
+	CU_ASSERT_EQUAL(send_data(&vm, "41 00 00000700 00 0001 00", block(0), 256), 0x02052400);
 	check_and_tear_down();
 }
 

@@ -1,0 +1,60 @@
+"""libiscsi's suite on each kind of back end. The NVMe tests run it on NVMe."""
+
+import pytest
+from support import conformance, scsi
+from support.conformance import DISK_MIB, NOT_ATOMIC, PROTECTED, SMALL_PHYSICAL_BLOCKS
+from support.qemu import Guest, vhost_scsi
+
+
+def ram_disk(daemon):
+    return daemon.malloc("disk", DISK_MIB)
+
+
+def aio_file(daemon):
+    return daemon.rpc("bdev_aio_create", name="disk", filename=daemon.image("image", DISK_MIB))
+
+
+def uring_file(daemon):
+    image = daemon.image("image", DISK_MIB)
+    return daemon.rpc("bdev_uring_create", name="disk", filename=image, block_size=4096)
+
+
+def split_of_protected_ram_disk(daemon):
+    daemon.malloc("ram", 2 * DISK_MIB, md_size=8, dif_type=1)
+    return daemon.rpc("bdev_split_create", base_bdev="ram", split_count=2)[1]
+
+
+@pytest.mark.timeout(2000)
+@pytest.mark.parametrize(
+    "make_disk, also_skipped, at_least",
+    [
+        (ram_disk, {}, 155),
+        (aio_file, NOT_ATOMIC, 150),
+        (uring_file, NOT_ATOMIC, 150),
+        (split_of_protected_ram_disk, PROTECTED, 140),
+    ],
+    ids=["malloc", "aio", "uring", "protected split"],
+)
+def test_libiscsi_suite(start_daemon, tmp_path, make_disk, also_skipped, at_least):
+    daemon = start_daemon(reactors=1)
+    bdev = make_disk(daemon)
+    socket = daemon.controller("vm", bdev)
+    scsi.add_disk(daemon, "vm", 1, daemon.malloc("read only"), readonly=True)
+    with Guest(tmp_path, vhost_scsi(socket), cpus=1, programs=conformance.PROGRAMS) as guest:
+        results = conformance.run_suite(guest, conformance.generic_device(guest, 0))
+        read_only = conformance.run_suite(guest, conformance.generic_device(guest, 1), ["ReadOnly"])
+        disk = guest.disk(0)
+        sizes = {
+            guest.disk_attribute(disk, f"queue/{k}_block_size") for k in ("logical", "physical")
+        }
+    if len(sizes) == 1:
+        also_skipped = also_skipped | SMALL_PHYSICAL_BLOCKS
+    else:
+        # A file has the physical blocks of the drive under it. This test then asks about one LBA
+        # and wants an answer that starts at another, so a right answer fails it.
+        outcome, text = results.pop("GetLBAStatus.UnmapSingle")
+        assert outcome == "failed" and "test_get_lba_status_unmap_single.c:135" in text
+    passed = conformance.check_results(results, also_skipped)
+    print(f"{passed} of {conformance.TEST_COUNT} ran and passed")
+    assert passed >= at_least
+    assert read_only["ReadOnly.ReadOnlySBC"][0] == "passed", read_only
