@@ -44,6 +44,12 @@ static bool has_settings(const struct scsi_state *state)
 	return !is_zero((const uint8_t *)&state->settings, sizeof(state->settings));
 }
 
+/* The cache stays off if it was: a guest that has stopped flushing would not start again. */
+static void clear_settings(struct scsi_state *state)
+{
+	state->settings = (struct scsi_settings){ .cache_mode = state->settings.cache_mode };
+}
+
 /* ---- The initiator comes and goes ---- */
 
 /* From now on the daemon that a VM has migrated from leaves its settings alone. */
@@ -95,7 +101,7 @@ static enum scsi_verdict leave(struct scsi_change *change)
 static enum scsi_verdict leave_last(struct scsi_change *change)
 {
 	if (!has_moved_on(change->state))
-		change->state->settings = (struct scsi_settings){ 0 };
+		clear_settings(change->state);
 	return leave(change);
 }
 
@@ -129,13 +135,10 @@ static void abort_and_wait(struct scsi_lu *lu, const struct scsi_selection *whic
 	scsi_lu_put(lu);
 }
 
-/* The cache stays off if it was: a guest that has stopped flushing would not start again. */
 static enum scsi_verdict reset_state(struct scsi_change *change)
 {
-	struct scsi_state *state = change->state;
-
-	memset(state->reserver, 0, NAME_BYTES);
-	state->settings = (struct scsi_settings){ .cache_mode = state->settings.cache_mode };
+	memset(change->state->reserver, 0, NAME_BYTES);
+	clear_settings(change->state);
 	return GOOD;
 }
 

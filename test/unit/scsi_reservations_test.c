@@ -202,6 +202,27 @@ static void reserve_and_release(void)
 	tear_down();
 }
 
+static void write_through_outlasts_the_last_initiator(void)
+{
+	uint8_t page[24];
+
+	make_disk();
+	disk->write_cache = true;
+	initiator_open(&a, "a", disk);
+	CU_ASSERT_EQUAL(fetch_data(&a, "1a 08 08 00 18 00", page, sizeof(page)), SAW_GOOD);
+	CU_ASSERT_EQUAL(page[6] & 0x04, 0x04);
+	memset(page, 0, 4);
+	page[6] &= ~0x04;
+	CU_ASSERT_EQUAL(send_data(&a, "15 10 00 00 18 00", page, sizeof(page)), SAW_GOOD);
+
+	scsi_port_disconnect(a.port);
+	scsi_port_resume(a.port);
+	CU_ASSERT_EQUAL(fetch_data(&a, "1a 08 08 00 18 00", page, sizeof(page)), SAW_GOOD);
+	CU_ASSERT_EQUAL(page[6] & 0x04, 0);
+	scsi_port_free(a.port);
+	bdev_delete_all();
+}
+
 static void a_reader_cannot_shut_others_out(void)
 {
 	struct initiator reader = { .port = scsi_port_create("reader", NULL, NULL) };
@@ -301,6 +322,7 @@ int main(void)
 		TEST(preempting),
 		TEST(leaving_and_clearing),
 		TEST(reserve_and_release),
+		TEST(write_through_outlasts_the_last_initiator),
 		TEST(a_reader_cannot_shut_others_out),
 		TEST(stored_state_is_pinned),
 		TEST(bad_files_are_refused),
