@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from support import usage
 from support.daemon import PATIENCE_S, wait_until
 
 FIO = "fio --thread --ioengine=libaio --direct=1 --eta=never"
@@ -168,7 +169,10 @@ class Footprint:
 
     def __init__(self, daemon):
         process = Path(f"/proc/{daemon.pid}")
-        self.descriptors = len(os.listdir(process / "fd"))
+        files = usage.descriptors(daemon.pid).values()
+        # Apart, as an RPC connection that has just ended may still be among them.
+        self.sockets = sum(file.startswith("socket:") for file in files)
+        self.descriptors = len(files) - self.sockets
         self.mappings = (process / "maps").read_text().splitlines()
-        self.shared_mappings = [line for line in self.mappings if "/memfd:" in line]
+        self.shared_mappings = usage.shared_mappings(daemon.pid)
         self.private_kib = int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1])
