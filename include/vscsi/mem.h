@@ -49,8 +49,8 @@ void dma_forget_iommu(void); /* it is about to go, and will drop its mappings it
 /* ---- Memory that another process shares with us ---- */
 
 /*
- * If the owner takes the memory away, touching it does not kill the daemon: the mapping turns to
- * private zeroes and `lost` is set.
+ * If the owner takes the memory away, touching it does not kill the daemon: what is missing turns
+ * to private zeroes and `lost` is set.
  */
 struct shared_map {
 	uint8_t *start;
@@ -60,7 +60,9 @@ struct shared_map {
 	/* private */
 	uint8_t *base;
 	size_t mapped_bytes;
+	size_t page_bytes;
 	unsigned slot;
+	_Atomic unsigned patches;
 };
 
 /* Takes only tmpfs and hugetlbfs files, which never make a reactor wait. Leaves `fd` open. */

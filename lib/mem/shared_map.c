@@ -11,7 +11,8 @@
 #include "sanitizer.h"
 #include "vscsi/mem.h"
 
-#define MAX_MAPS 32768
+#define MAX_MAPS    32768
+#define MAX_PATCHES 256 /* each may split the mapping, and a process can have only so many */
 
 /* What the handler reads. `base` is set last and cleared first. */
 static struct slot {
@@ -23,18 +24,30 @@ static _Atomic unsigned slots_used;
 static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct sigaction previous_action;
 
+static bool replace_with_zeroes(uint8_t *start, size_t bytes)
+{
+	return mmap(start, bytes, PROT_READ | PROT_WRITE,
+		    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == start;
+}
+
+/* Only the missing page, as writes on their way to a disk may still need the others. */
+static bool patch(struct shared_map *map, size_t offset)
+{
+	map->lost = true;
+	if (map->also_set)
+		*map->also_set = true;
+	if (++map->patches > MAX_PATCHES)
+		return replace_with_zeroes(map->base, map->mapped_bytes);
+	return replace_with_zeroes(map->base + offset - offset % map->page_bytes, map->page_bytes);
+}
+
 static void on_sigbus(int signal, siginfo_t *info, void *context)
 {
 	for (struct slot *slot = slots; slot < slots + slots_used; slot++) {
 		uint8_t *base = slot->base;
+		size_t offset = (uintptr_t)info->si_addr - (uintptr_t)base;
 
-		if (!base || (uintptr_t)info->si_addr - (uintptr_t)base >= slot->bytes)
-			continue;
-		slot->map->lost = true;
-		if (slot->map->also_set)
-			*slot->map->also_set = true;
-		if (mmap(base, slot->bytes, PROT_READ | PROT_WRITE,
-			 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == base)
+		if (base && offset < slot->bytes && patch(slot->map, offset))
 			return;
 	}
 	sigaction(SIGBUS, &previous_action, NULL); /* not ours: fault again, for real */
@@ -68,6 +81,7 @@ static struct shared_map *map_pages(int fd, uint64_t offset, uint64_t bytes, siz
 	size_t lead = offset % page_bytes;
 
 	map->bytes = bytes;
+	map->page_bytes = page_bytes;
 	map->mapped_bytes = roundup(lead + bytes, page_bytes);
 	map->base = mmap(NULL, map->mapped_bytes, PROT_READ | PROT_WRITE,
 			 MAP_SHARED | MAP_NORESERVE, fd, offset - lead);

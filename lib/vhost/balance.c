@@ -141,7 +141,7 @@ void balance_tick(void)
 	measure_queues(queues, count);
 
 	placement_rebalance(reactors, reactor_count(), queues, count);
-	/* session_tick() sees the difference, and has each queue moved. */
+	/* upkeep_tick() sees the difference, and has each queue moved. */
 	for (unsigned i = 0; i < count; i++)
 		next_queue(&at)->reactor = queues[i].reactor;
 	free(queues);

@@ -178,7 +178,7 @@ static void tick(void *unused)
 	balance_tick();
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (ctrlr->session)
-			session_tick(ctrlr->session);
+			upkeep_tick(ctrlr->session);
 }
 
 int vhost_init(const struct vhost_options *options, struct error *error)
@@ -195,6 +195,21 @@ int vhost_init(const struct vhost_options *options, struct error *error)
 	return 0;
 }
 
+static bool stop_all_queues(void)
+{
+	struct vhost_ctrlr *ctrlr;
+	bool stopped = true;
+
+	TAILQ_FOREACH(ctrlr, &ctrlrs, link) {
+		ctrlr->daemon_leaving = true;
+		if (ctrlr->session && session_is_running(ctrlr->session)) {
+			upkeep_tick(ctrlr->session);
+			stopped = false;
+		}
+	}
+	return stopped;
+}
+
 void vhost_shutdown(void)
 {
 	struct vhost_ctrlr *ctrlr;
@@ -203,12 +218,11 @@ void vhost_shutdown(void)
 		return;
 	routine_stop(ticker);
 	ticker = NULL;
-	/* All at once, so that no VM is served on while another's slow disk drains. */
-	TAILQ_FOREACH(ctrlr, &ctrlrs, link) {
-		ctrlr->daemon_leaving = true;
+	/* Before hanging up: from then on QEMU reads no dirty log, and may reuse the buffers. */
+	control_wait_until(stop_all_queues());
+	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (ctrlr->listener)
 			listener_stop(ctrlr->listener);
-	}
 	while (!TAILQ_EMPTY(&ctrlrs))
 		destroy(TAILQ_FIRST(&ctrlrs));
 	control_wait_until(deletions_under_way == 0);

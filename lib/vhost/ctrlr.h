@@ -63,6 +63,7 @@ struct queue {
 	bool has_run;
 	bool started; /* from its kick descriptor until GET_VRING_BASE */
 	bool enabled;
+	bool awaits_enable; /* started, and the front end has yet to say whether it is enabled */
 	int kick_fd, call_fd, error_fd;
 	int reactor; /* where it runs, or is to run */
 	int memory_node;
@@ -80,6 +81,7 @@ struct session {
 	struct shared_map *dirty_log;
 	struct shared_map *inflight;
 	struct vhost_inflight_area inflight_area;
+	_Atomic bool shares_lost; /* the log or the records */
 	int backend_fd;
 	unsigned queue_count;
 	struct queue *queues[MAX_QUEUES]; /* all below `queue_count` exist */
@@ -105,18 +107,22 @@ extern const struct listener_ops session_listener_ops;
 
 struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *connection);
 void session_close(struct session *session);
+void session_drop(struct session *session, const char *why);
+bool session_wants_dma(struct session *session);
+void session_map_for_dma(struct session *session);
 struct queue *session_queue(struct session *session, unsigned index);
 bool session_is_running(const struct session *session);
 bool session_is_migrating(const struct session *session);
 void session_stop_queue(struct session *session, struct queue *queue);
+bool session_try_stop_queue(struct session *session, struct queue *queue, uint64_t deadline_ns);
 void session_stop_queues(struct session *session);
 void session_suspend_if_stopped(struct session *session);
 
 /* Starts each queue that should run. `patient` lets one wait for memory that is yet to come. */
 int session_start_queues(struct session *session, bool patient, struct error *error);
 
-/* Not on the strand. Looks after a connected VM, and posts what has to be done there. */
-void session_tick(struct session *session);
+/* upkeep.c. Not on the strand: it posts there what has to be done. */
+void upkeep_tick(struct session *session);
 
 /* messages.c. Returns 1 if `message` has been made into its reply, 0 if it has none, or -errno. */
 int session_handle(struct session *session, struct vhost_message *message, struct error *error);

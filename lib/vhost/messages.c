@@ -68,7 +68,7 @@ static int set_features(struct exchange *exchange)
 	if (unknown)
 		return fail(exchange->error, EINVAL,
 			    "Features %#" PRIx64 " were not offered. Leave the QEMU device's "
-						 "packed and iommu_platform options off.",
+			    "packed and iommu_platform options off.",
 			    unknown);
 	if (features & ~session->features & BIT(VHOST_F_LOG_ALL))
 		session->ctrlr->type->notify(session->ctrlr, DEVICE_MIGRATING);
@@ -145,7 +145,10 @@ static int replace_map(struct exchange *exchange, struct shared_map **map, uint6
 	if (*map)
 		shared_map_close(*map);
 	*map = shared_map_open(exchange->message->fds[0], offset, bytes, exchange->error);
-	return *map ? 0 : -EINVAL;
+	if (!*map)
+		return -EINVAL;
+	(*map)->also_set = &exchange->session->shares_lost;
+	return 0;
 }
 
 static int set_log_base(struct exchange *exchange)
@@ -253,7 +256,7 @@ static int set_vring_base(struct exchange *exchange)
 
 static int get_vring_base(struct exchange *exchange)
 {
-	exchange->queue->started = false;
+	exchange->queue->started = exchange->queue->awaits_enable = false;
 	exchange->queue->reactor = NO_REACTOR;
 	session_suspend_if_stopped(exchange->session);
 	exchange->payload->state.num = exchange->queue->base;
@@ -263,6 +266,7 @@ static int get_vring_base(struct exchange *exchange)
 static int set_vring_enable(struct exchange *exchange)
 {
 	exchange->queue->enabled = exchange->payload->state.num;
+	exchange->queue->awaits_enable = false;
 	if (!exchange->queue->enabled)
 		session_stop_queue(exchange->session, exchange->queue);
 	return 0;
@@ -308,6 +312,7 @@ static int swap_eventfd(struct exchange *exchange, int *kept)
 static int set_vring_kick(struct exchange *exchange)
 {
 	exchange->queue->started = true;
+	exchange->queue->awaits_enable = !exchange->queue->enabled;
 	return swap_eventfd(exchange, &exchange->queue->kick_fd);
 }
 

@@ -40,25 +40,53 @@ bool session_is_migrating(const struct session *session)
 
 /* ---- Stopping queues ---- */
 
-static bool is_drained(struct session *session, struct queue *queue)
+#define NO_DEADLINE UINT64_MAX
+
+static bool stop_by(struct session *session, struct queue *queue, uint64_t deadline_ns)
 {
-	if (vq_drain(queue->vq))
-		return true;
-	ctrlr_expedite(session->ctrlr);
-	return false;
+	for (unsigned round = 0; queue->vq && !vq_drain(queue->vq); control_pause(&round)) {
+		if (monotonic_ns() > deadline_ns) {
+			vq_cancel_drain(queue->vq);
+			return false;
+		}
+		ctrlr_expedite(session->ctrlr);
+	}
+	if (queue->vq)
+		queue->base = vq_free(queue->vq);
+	queue->vq = NULL;
+	return true;
+}
+
+static bool is_request_queue(const struct session *session, unsigned index)
+{
+	return index >= session->ctrlr->type->first_request_queue;
+}
+
+/*
+ * Task management must see every request that the guest has posted. So its queue, the first, stops
+ * before any request queue does, and starts after them all.
+ */
+static bool stop_management(struct session *session, uint64_t deadline_ns)
+{
+	return is_request_queue(session, 0) || !session->queue_count ||
+	       stop_by(session, session->queues[0], deadline_ns);
+}
+
+bool session_try_stop_queue(struct session *session, struct queue *queue, uint64_t deadline_ns)
+{
+	return !queue->vq || ((!is_request_queue(session, queue->vq->config.index) ||
+			       stop_management(session, deadline_ns)) &&
+			      stop_by(session, queue, deadline_ns));
 }
 
 void session_stop_queue(struct session *session, struct queue *queue)
 {
-	if (!queue->vq)
-		return;
-	control_wait_until(is_drained(session, queue));
-	queue->base = vq_free(queue->vq);
-	queue->vq = NULL;
+	session_try_stop_queue(session, queue, NO_DEADLINE);
 }
 
 void session_stop_queues(struct session *session)
 {
+	stop_management(session, NO_DEADLINE);
 	for (unsigned i = 0; i < session->queue_count; i++)
 		if (session->queues[i]->vq)
 			vq_drain(session->queues[i]->vq);
@@ -82,8 +110,7 @@ static void flush_disks(struct vhost_ctrlr *ctrlr)
 		memcpy(names[count++], bdev->name, NAME_BYTES);
 	while (count--)
 		if ((bdev = bdev_find(names[count], NULL)) && bdev_flush(bdev) != BDEV_OK)
-			log_error("%s: cannot flush %s before the VM migrates", ctrlr->name,
-				  names[count]);
+			log_error("%s: cannot flush %s as the VM stops", ctrlr->name, names[count]);
 	free(names);
 }
 
@@ -92,13 +119,13 @@ void session_suspend_if_stopped(struct session *session)
 	if (!session->resumed || session_is_running(session))
 		return;
 	session->resumed = false;
-	if (session_is_migrating(session))
-		flush_disks(session->ctrlr);
+	/* Always, as QEMU tells us nothing when it migrates a VM that is paused. */
+	flush_disks(session->ctrlr);
 }
 
 /* ---- Starting queues ---- */
 
-static bool wants_dma(struct session *session)
+bool session_wants_dma(struct session *session)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
 	struct bdev *bdev;
@@ -111,18 +138,19 @@ static bool wants_dma(struct session *session)
 	return false;
 }
 
-static void map_for_dma(struct session *session)
+void session_map_for_dma(struct session *session)
 {
 	struct error error;
 
-	if (wants_dma(session) && guest_memory_enable_dma(&session->memory, &error))
+	if (session_wants_dma(session) && guest_memory_enable_dma(&session->memory, &error))
 		log_warning("%s: its NVMe I/O will be copied, which is slower. %s",
 			    session->ctrlr->name, error.text);
 }
 
 static bool should_run(const struct session *session, const struct queue *queue)
 {
-	return queue->started && queue->size && queue->has_address &&
+	return !session->ctrlr->daemon_leaving && queue->started && queue->size &&
+	       queue->has_address &&
 	       (queue->enabled || !(session->features & BIT(VHOST_F_PROTOCOL_FEATURES)));
 }
 
@@ -198,7 +226,7 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 	if (session_is_migrating(session) && !session->dirty_log)
 		return 0;
 
-	map_for_dma(session);
+	session_map_for_dma(session);
 	if (!session->resumed) {
 		session->resumed = true;
 		notify(session, DEVICE_RESUMING);
@@ -214,11 +242,17 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 
 int session_start_queues(struct session *session, bool patient, struct error *error)
 {
+	bool more_to_come = false;
 	int rc = 0;
 
-	for (unsigned i = 0; i < session->queue_count && rc == 0; i++)
-		if (!session->queues[i]->vq && should_run(session, session->queues[i]))
+	for (unsigned i = session->queue_count; i-- && rc == 0;) {
+		struct queue *queue = session->queues[i];
+		bool is_management = i == 0 && !is_request_queue(session, i);
+
+		if (!queue->vq && should_run(session, queue) && !(is_management && more_to_come))
 			rc = start_queue(session, i, patient, error);
+		more_to_come |= !queue->vq && (should_run(session, queue) || queue->awaits_enable);
+	}
 	return rc;
 }
 
@@ -248,7 +282,7 @@ void session_close(struct session *session)
 
 	session_stop_queues(session);
 	/* A VM lives on if it has migrated, or if it is the daemon that is leaving. */
-	if (!session_is_migrating(session) && !ctrlr->daemon_leaving)
+	if (!(session_is_migrating(session) && !session->resumed) && !ctrlr->daemon_leaving)
 		notify(session, DEVICE_RESET);
 	guest_memory_clear(&session->memory);
 
@@ -268,8 +302,10 @@ void session_close(struct session *session)
 	log_info("%s: the VM has disconnected", ctrlr->name);
 }
 
-static void drop(struct session *session, const char *why)
+/* Drains first: once QEMU sees the hang-up, it stops reading the dirty log. */
+void session_drop(struct session *session, const char *why)
 {
+	session_stop_queues(session);
 	log_error("%s: hanging up on the VM. %s", session->ctrlr->name, why);
 	connection_hang_up(session->connection);
 }
@@ -311,9 +347,9 @@ static void on_received(void *owner, struct connection *connection, struct vhost
 	}
 	rc = session_handle(ctrlr->session, message, &error);
 	if (rc < 0)
-		drop(ctrlr->session, error.text);
+		session_drop(ctrlr->session, error.text);
 	else if (rc > 0 && !connection_send(connection, message) && connection_is_alive(connection))
-		drop(ctrlr->session, "The front end does not read its replies.");
+		session_drop(ctrlr->session, "The front end does not read its replies.");
 }
 
 static void on_closed(void *owner, struct connection *connection)
@@ -329,52 +365,3 @@ const struct listener_ops session_listener_ops = {
 	.received = on_received,
 	.closed = on_closed,
 };
-
-/* ---- Upkeep ---- */
-
-static bool is_misplaced(const struct queue *queue)
-{
-	return queue->vq && (int)queue->vq->config.reactor != queue->reactor;
-}
-
-static void keep_up(struct message *message)
-{
-	struct vhost_ctrlr *ctrlr = container_of(message, struct vhost_ctrlr, upkeep);
-	struct session *session;
-	struct error error;
-
-	control_lock();
-	session = ctrlr->session;
-	if (session) {
-		map_for_dma(session);
-		for (unsigned i = 0; i < session->queue_count; i++)
-			if (is_misplaced(session->queues[i]))
-				session_stop_queue(session, session->queues[i]);
-		if (session_start_queues(session, true, &error))
-			drop(session, error.text);
-	}
-	ctrlr->upkeep_posted = false;
-	control_unlock();
-}
-
-static bool has_lost_memory(const struct session *session)
-{
-	return session->memory.table.lost || (session->dirty_log && session->dirty_log->lost) ||
-	       (session->inflight && session->inflight->lost);
-}
-
-void session_tick(struct session *session)
-{
-	struct vhost_ctrlr *ctrlr = session->ctrlr;
-	bool wanted = session->resumed && wants_dma(session);
-
-	if (has_lost_memory(session) && connection_is_alive(session->connection))
-		drop(session, "A shared memory file has shrunk, or the host is out of hugepages.");
-	for (unsigned i = 0; i < session->queue_count; i++)
-		wanted |= is_misplaced(session->queues[i]);
-	if (wanted && !ctrlr->upkeep_posted) {
-		ctrlr->upkeep_posted = true;
-		strand_post(&ctrlr->strand, &ctrlr->upkeep, keep_up);
-	}
-	notify(session, DEVICE_TICK);
-}

@@ -28,11 +28,16 @@ static const uint8_t responses[] = {
 	[SCSI_TMF_INCORRECT_LUN] = VIRTIO_SCSI_S_INCORRECT_LUN,
 };
 
+/* No request queue stops meanwhile, as the session drains this queue first. */
 static void catch_up_request_queues(struct vhost_ctrlr *ctrlr)
 {
-	for (unsigned i = SCSI_FIRST_REQUEST_QUEUE; i < MAX_QUEUES; i++)
-		if (ctrlr_vq(ctrlr, i))
-			vq_catch_up(ctrlr_vq(ctrlr, i));
+	for (unsigned i = SCSI_FIRST_REQUEST_QUEUE; i < MAX_QUEUES; i++) {
+		struct vq *vq = ctrlr_vq(ctrlr, i);
+		uint64_t posted = vq ? vq_catch_up(vq) : 0;
+
+		control_wait_until(!vq || counter_read(&vq->config.counters->started) >= posted ||
+				   !vq_has_work(vq));
+	}
 }
 
 static uint8_t manage(struct scsi_ctrlr *scsi, const struct virtio_scsi_ctrl_tmf_req *tmf)

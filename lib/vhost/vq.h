@@ -25,6 +25,7 @@ struct vq_request {
 	uint32_t readable_bytes;
 	uint32_t writable_bytes;
 	uint16_t head;
+	uint16_t descriptor_count;
 	bool has_long_list;
 	SLIST_ENTRY(vq_request) link;
 };
@@ -39,7 +40,7 @@ struct vq_handler {
 struct vq_counters {
 	alignas(CACHE_LINE) counter_t started;
 	counter_t finished;
-	counter_t work; /* bytes, and a charge for each segment */
+	counter_t work; /* bytes, and a charge for each descriptor */
 	counter_t interrupts;
 };
 
@@ -116,6 +117,10 @@ struct vq *vq_start(const struct vq_config *config, struct error *error);
 
 /* Takes no new request from now on. True once all that were taken are back with the guest. */
 bool vq_drain(struct vq *vq);
+void vq_cancel_drain(struct vq *vq);
+
+/* True if the guest has posted a request that will be taken. */
+bool vq_has_work(struct vq *vq);
 
 /* True if no request is outstanding between two passes. */
 bool vq_is_idle(struct vq *vq);
@@ -126,8 +131,11 @@ uint16_t vq_free(struct vq *vq);
 void vq_set_eventfds(struct vq *vq, int call_fd, int error_fd);
 void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing);
 
-/* Starts every request that the guest has posted, and shows it every one that has finished. */
-void vq_catch_up(struct vq *vq);
+/*
+ * Starts what the guest has posted, and shows it what has finished. Some requests may have to wait
+ * for a long list: all have started once the `started` counter has reached what this returns.
+ */
+uint64_t vq_catch_up(struct vq *vq);
 
 /* ---- Taking requests (vq_avail.c, vq_chain.c) ---- */
 
@@ -138,6 +146,7 @@ struct vq_request *vq_pull(struct vq *vq);
 
 /* For a guest that breaks the ring's rules: nothing more is taken until the queue is restarted. */
 void vq_break(struct vq *vq, const char *why) COLD;
+#define VQ_MEMORY_LOST "guest memory has been taken away"
 
 /* Copies and checks the chain at `request->head`. False if it broke the queue, or must wait. */
 bool vq_read_chain(struct vq *vq, struct vq_request *request);

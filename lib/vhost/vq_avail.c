@@ -7,8 +7,8 @@
 
 #define BATCH 16
 /* A queue's turn ends with this much work, so that large requests buy no larger share. */
-#define TURN_WORK    (128 * KiB)
-#define SEGMENT_WORK 256
+#define TURN_WORK	(128 * KiB)
+#define DESCRIPTOR_WORK 256
 
 /* ---- Kicks ---- */
 
@@ -175,6 +175,10 @@ static inline unsigned take_batch(struct vq *vq, struct vq_request **requests, u
 	posted = peek_heads(vq, heads, most);
 	if (!posted)
 		return 0;
+	if (unlikely(vq->config.mem->lost)) {
+		vq_break(vq, VQ_MEMORY_LOST);
+		return 0;
+	}
 	for (unsigned i = 0; i < posted; i++)
 		prefetch_indirect_table(vq, heads[i]);
 	while (count < posted && work < TURN_WORK) {
@@ -183,7 +187,7 @@ static inline unsigned take_batch(struct vq *vq, struct vq_request **requests, u
 		if (unlikely(!request))
 			break;
 		work += request->readable_bytes + request->writable_bytes +
-			(request->end - request->segments) * SEGMENT_WORK;
+			request->descriptor_count * DESCRIPTOR_WORK;
 		requests[count++] = request;
 	}
 	move_past(vq, count);

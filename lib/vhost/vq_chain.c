@@ -104,12 +104,13 @@ bool vq_read_chain(struct vq *vq, struct vq_request *request)
 	uint32_t table_size = vq->config.size, index = request->head;
 	uint64_t readable_bytes = 0, writable_bytes = 0;
 	size_t readable_count = 0;
+	unsigned visits = 0;
 	bool indirect = false;
 
-	for (unsigned visits = 0;; visits++) {
+	for (;;) {
 		struct descriptor descriptor = copy_descriptor(&table[index]);
 
-		if (unlikely(visits > VQ_MAX_SEGMENTS))
+		if (unlikely(visits++ > VQ_MAX_SEGMENTS))
 			return broken(vq, "a descriptor chain loops or is too long");
 		if (descriptor.flags & VRING_DESC_F_INDIRECT) {
 			if (unlikely(indirect))
@@ -144,6 +145,7 @@ bool vq_read_chain(struct vq *vq, struct vq_request *request)
 	request->next = request->segments;
 	request->writable = request->segments + readable_count;
 	request->end = walk.end;
+	request->descriptor_count = visits;
 	request->readable_bytes = readable_bytes;
 	request->writable_bytes = writable_bytes;
 	return true;

@@ -97,6 +97,7 @@ struct change {
 	int call_fd, error_fd;
 	struct vq_coalescing coalescing;
 	bool idle;
+	uint64_t posted;
 };
 
 static void check_idle(void *arg)
@@ -116,6 +117,21 @@ bool vq_is_idle(struct vq *vq)
 	return change.idle;
 }
 
+static void check_work(void *arg)
+{
+	struct change *change = arg;
+
+	change->idle = !vq_source_ops.has_work(&change->vq->source);
+}
+
+bool vq_has_work(struct vq *vq)
+{
+	struct change change = { .vq = vq };
+
+	reactor_call(vq->config.reactor, check_work, &change);
+	return !change.idle;
+}
+
 static void check_drained(void *arg)
 {
 	struct change *change = arg;
@@ -132,6 +148,20 @@ bool vq_drain(struct vq *vq)
 
 	reactor_call(vq->config.reactor, check_drained, &change);
 	return change.idle;
+}
+
+static void take_again(void *arg)
+{
+	struct vq *vq = arg;
+
+	vq->draining = false;
+	if (is_polled(vq))
+		source_heat(&vq->source);
+}
+
+void vq_cancel_drain(struct vq *vq)
+{
+	reactor_call(vq->config.reactor, take_again, vq);
 }
 
 static void detach(void *arg)
@@ -191,20 +221,24 @@ void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing)
 
 static void catch_up(void *arg)
 {
-	struct vq *vq = arg;
+	struct change *change = arg;
+	struct vq *vq = change->vq;
 	const counter_t *started = &vq->config.counters->started;
-	/* No more than that can have been posted before this call. */
-	uint64_t enough = counter_read(started) + vq->config.size;
+	uint16_t posted = ring_load(vq->config.avail->idx) - vq->next_avail;
 
+	change->posted = counter_read(started) + (vq->replay_count - vq->replay_next) + posted;
 	if (is_polled(vq) && vq_source_ops.has_work(&vq->source)) {
 		source_heat(&vq->source);
-		while (counter_read(started) < enough && vq_source_ops.poll(&vq->source))
+		while (counter_read(started) < change->posted && vq_source_ops.poll(&vq->source))
 			;
 	}
 	vq_publish(vq);
 }
 
-void vq_catch_up(struct vq *vq)
+uint64_t vq_catch_up(struct vq *vq)
 {
-	reactor_call(vq->config.reactor, catch_up, vq);
+	struct change change = { .vq = vq };
+
+	reactor_call(vq->config.reactor, catch_up, &change);
+	return change.posted;
 }

@@ -138,7 +138,7 @@ void vq_publish(struct vq *vq)
 	counter_add(&vq->config.counters->finished, count);
 	/* Any of them may have moved zeroes in place of the guest's data, so none is answered. */
 	if (unlikely(vq->config.mem->lost)) {
-		vq_break(vq, "guest memory has been taken away");
+		vq_break(vq, VQ_MEMORY_LOST);
 		return;
 	}
 	for (unsigned i = 0; i < count; i++) {

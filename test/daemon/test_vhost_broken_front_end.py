@@ -230,13 +230,14 @@ def test_a_dirty_log_that_shrinks(vm):
     vm.connection.wait_closed()
 
 
-def test_a_dirty_log_that_is_too_short_is_not_overrun(vm):
+def test_a_dirty_log_that_is_too_short_breaks_the_queue(vm):
     log = vm.start_logging()
     log.size = 8
     vm.send_log()
     log.map[8:] = bytes(len(log.map) - 8)
-    with contextlib.suppress(Disconnected):
-        vm.read(0, 8, shape=Shape(address=4 * MIB))
+    vm.submit_read(0, 8, shape=Shape(address=4 * MIB))
+    vm.queues[0].wait_broken()
+    vm.stop()
     assert not any(log.map[8:])
 
 

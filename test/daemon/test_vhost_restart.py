@@ -1,10 +1,12 @@
 """Every request completes exactly once, whenever the daemon dies."""
 
+import os
 import random
+import signal
 import time
 
 import pytest
-from support.frontend import BlkFrontend, Disconnected, ScsiFrontend, wait_all
+from support.frontend import BlkFrontend, Disconnected, ScsiFrontend, Tmf, wait_all
 from support.perf import verified_load
 from support.vhost import (
     FOREVER_US,
@@ -124,6 +126,34 @@ def test_sigterm_finishes_what_is_in_flight(daemon, tmp_path):
         daemon.stop()
         assert all(reply.ok for reply in wait_all(writes))
     assert (tmp_path / "a").read_bytes()[: 8 * 4096] == b"".join(map(pattern, range(8)))
+
+
+def test_sigterm_hangs_up_only_after_the_last_completion(daemon, tmp_path):
+    """QEMU stops reading the dirty log as soon as it sees the hang-up."""
+    with ScsiFrontend(serve_two_files(daemon, tmp_path)) as vm:
+        set_delay(daemon, "slow-a", 500_000)
+        read = vm.submit_read(0, 8)
+        vm.read(0, 1, target=1)
+        os.kill(daemon.pid, signal.SIGTERM)
+        vm.connection.wait_closed()
+        assert read.done()
+
+
+def test_a_replayed_abort_covers_the_replayed_write(daemon, tmp_path):
+    socket = serve_two_files(daemon, tmp_path)
+    set_delay(daemon, "slow-a", FOREVER_US)
+    daemon.config = daemon.save_config()
+    with ScsiFrontend(socket, queues=32) as vm:
+        write = vm.submit_write(0, pattern(1), queue=31)
+        wait_in_flight(daemon, "vm", 1)
+        abort = vm.submit_tmf(Tmf.ABORT_TASK, tag=write.tag)
+        wait_in_flight(daemon, "vm", 2)
+        crash_and_restart(daemon, vm)
+        vm.read(0, 1, target=1)
+        assert not abort.done()
+        set_delay(daemon, "slow-a", 0)
+        abort.wait()
+        assert write.done()
 
 
 def test_blk_requests_are_replayed(daemon, tmp_path):

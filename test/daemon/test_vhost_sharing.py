@@ -10,7 +10,7 @@ import pytest
 from support.daemon import wait_until
 from support.frontend import MIB, ScsiFrontend, Tmf, wait_all
 from support.perf import Perf, run_perf, verified_load
-from support.vhost import SOAK, in_flight, pattern, queue_reactors, wait_served
+from support.vhost import SOAK, delayed, hanging, in_flight, pattern, queue_reactors, wait_served
 
 SLEEPING = "--completion", "sleep", "--warmup", 0
 
@@ -99,6 +99,22 @@ def test_busy_queues_on_one_reactor_are_parted_as_they_run(daemon):
         pair = [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
         wait_until(work_and_look, "a queue to move")
         work_and_look()
+
+
+def test_a_queue_that_cannot_drain_for_a_move_goes_on_serving(daemon):
+    fill = "93 00 0000000000001000 00004000 00 00"
+    slow = delayed(daemon, daemon.malloc("hung"))
+    socket = daemon.controller("vm", daemon.malloc("disk"), slow)
+    with ScsiFrontend(socket, queues=3) as vm, hanging(daemon, slow):
+        placed = queue_reactors(daemon, "vm")
+        pair = [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
+        held = [vm.submit_read(0, 1, target=1, queue=q) for q in pair]
+        three_balancing_periods = time.monotonic() + 1.6
+        while time.monotonic() < three_balancing_periods:
+            writes = [vm.submit(fill, data_out=pattern(0, 512), queue=q) for q in pair * 8]
+            assert all(reply.ok for reply in wait_all(writes))
+        assert queue_reactors(daemon, "vm") == placed
+        assert not any(read.done() for read in held)
 
 
 @pytest.mark.parametrize("blocks, most_ahead", [(8, 32), (2048, 2)], ids=["deep", "large"])
