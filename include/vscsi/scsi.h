@@ -9,7 +9,7 @@
 #define SCSI_SENSE_BYTES	32
 #define SCSI_MAX_TRANSFER_BYTES (32 * MiB)
 
-/* Where reservations are kept. The folder is made when it is first needed. */
+/* Where reservations are kept. The folder is made when it is first needed. Call it once. */
 void scsi_set_state_dir(const char *path);
 
 /* ---- Ports: one initiator, and the disks that it sees. All Control. ---- */
@@ -52,6 +52,9 @@ const struct scsi_lun_config *scsi_port_next(struct scsi_port *port,
 
 /* Waits. The initiator is about to send commands, perhaps having migrated from another daemon. */
 void scsi_port_resume(struct scsi_port *port);
+
+/* None of its commands is left, and none will come until it resumes. */
+void scsi_port_suspend(struct scsi_port *port);
 
 /* The initiator may be about to migrate: log any state that will not follow it. */
 void scsi_port_migrating(struct scsi_port *port);

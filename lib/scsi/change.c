@@ -36,18 +36,42 @@ static enum scsi_verdict load_and_edit(struct draft *draft)
 									  : verdict;
 }
 
+static bool loses_access(const struct draft *draft, const char *initiator)
+{
+	return strcmp(initiator, draft->change->initiator) != 0 &&
+	       (scsi_reservation_gate(draft->change->state, initiator) &
+		~scsi_reservation_gate(&draft->before, initiator));
+}
+
+static bool is_fence(const struct draft *draft)
+{
+	const struct scsi_state *before = &draft->before, *after = draft->change->state;
+	const char *any_stranger = "";
+	bool fences = draft->change->notices.abort_unregistered ||
+		      after->settings.write_protect > before->settings.write_protect ||
+		      after->settings.stopped > before->settings.stopped ||
+		      loses_access(draft, any_stranger);
+
+	for (unsigned i = 0; i < before->registrant_count; i++)
+		fences |= loses_access(draft, before->registrants[i].initiator);
+	return fences;
+}
+
 static enum scsi_verdict edit_and_save(struct draft *draft)
 {
 	enum scsi_verdict verdict = load_and_edit(draft);
 	int lock;
 
-	/* Most resets and reconnections change nothing, and then need no folder and no lock. */
+	/* Most resets and reconnections change nothing, and then need no lock. */
 	if (verdict || !has_changed(draft))
 		return verdict;
 	lock = scsi_state_lock(&draft->error);
 	if (lock < 0)
 		return INTERNAL_TARGET_FAILURE;
 	verdict = load_and_edit(draft);
+	if (verdict == GOOD && is_fence(draft) &&
+	    scsi_state_check_alone(draft->bdev->uuid, &draft->error))
+		verdict = INTERNAL_TARGET_FAILURE;
 	if (verdict == GOOD) {
 		uuid_copy(draft->change->state->server, scsi_this_server());
 		if (scsi_state_save(draft->bdev->uuid, draft->change->state, &draft->error))
@@ -95,10 +119,12 @@ static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
 enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 {
 	struct draft draft = { .bdev = lu->bdev, .change = change };
+	const struct scsi_state *known;
 	enum scsi_verdict verdict;
 
 	control_wait_until(!lu->changing);
 	lu->changing = true;
+	known = lu->state;
 	draft.before = *lu->state;
 	change->state = xalloc(sizeof(*change->state));
 	control_unlock();
@@ -111,6 +137,8 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 			  lu->bdev->name, change->initiator, draft.error.text);
 	if (verdict)
 		*change->state = draft.before;
+	if (lu->state != known) /* scsi_lu_reload() may have read a later file than we did */
+		scsi_state_load(lu->bdev->uuid, change->state, NULL);
 	if (memcmp(change->state, lu->state, sizeof(*lu->state)) == 0) {
 		free(change->state);
 		return verdict;

@@ -65,10 +65,28 @@ static void resume(const struct visit *visit)
 	change(visit, take_over);
 }
 
+static void set_running(struct scsi_port *port, bool running)
+{
+	struct scsi_nexus *nexus;
+
+	port->running = running;
+	TAILQ_FOREACH(nexus, &port->nexuses, port_link)
+		scsi_set_running(nexus, running);
+}
+
 void scsi_port_resume(struct scsi_port *port)
 {
 	port->connected = true;
+	set_running(port, true);
+	control_unlock();
+	scsi_state_await_saves();
+	control_lock();
 	visit_port(port, resume);
+}
+
+void scsi_port_suspend(struct scsi_port *port)
+{
+	set_running(port, false);
 }
 
 void scsi_port_migrating(struct scsi_port *port)

@@ -130,6 +130,9 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 	nexus->id = ++last_id;
 	LIST_INSERT_HEAD(&lu->nexuses, nexus, lu_link);
 	reactors_call(open_path, nexus);
+	scsi_set_running(nexus, port->running);
+	if (nexus->running && lu->running_count == 1)
+		scsi_lu_reload(lu);
 	return nexus;
 }
 
@@ -219,6 +222,7 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
 		reactors_call(close_path, nexus);
 		LIST_REMOVE(nexus, lu_link);
+		scsi_set_running(nexus, false);
 		nexus->port->leaving_count--;
 		free((void *)nexus->config.serial);
 		free((void *)nexus->config.wwn);

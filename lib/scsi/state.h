@@ -69,6 +69,15 @@ int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct er
 /* Keeps other threads and daemons from saving. Returns a descriptor to close, or -errno. */
 int scsi_state_lock(struct error *error);
 
+/*
+ * A daemon does not watch the file, so while it runs a VM on a disk, no other may fence there. One
+ * that arrives sets its presence, awaits saves, then loads. One that fences locks, checks that it
+ * is alone, then saves. So either the fence fails or the newcomer reads it.
+ */
+int scsi_state_set_present(const uuid_t disk, bool present, struct error *error);
+void scsi_state_await_saves(void);
+int scsi_state_check_alone(const uuid_t disk, struct error *error);
+
 /* ---- reservations.c ---- */
 
 const struct scsi_registrant *scsi_find_registrant(const struct scsi_state *state,

@@ -1,6 +1,7 @@
 /* A unit's state on disk: <state dir>/<the device's UUID>.lu, a header and a struct scsi_state. */
 #include <fcntl.h>
 #include <isa-l/crc.h>
+#include <isa-l/crc64.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -168,7 +169,7 @@ int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct er
 	return rc;
 }
 
-int scsi_state_lock(struct error *error)
+static int open_in_folder(const char *name, struct error *error)
 {
 	char *path;
 	int fd;
@@ -177,14 +178,80 @@ int scsi_state_lock(struct error *error)
 		return fail(error, ENOENT, "There is no state folder. Name one with --state-dir.");
 	if (make_folders(folder, error))
 		return -EACCES;
-	path = xasprintf("%s/reservations.lock", folder);
+	path = xasprintf("%s/%s", folder, name);
 	fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-	if (fd < 0 || TEMP_FAILURE_RETRY(flock(fd, LOCK_EX))) {
-		error_set(error, "Cannot lock %s: %m.", path);
-		if (fd >= 0)
-			close(fd);
-		fd = -EIO;
-	}
+	if (fd < 0)
+		fd = fail(error, EIO, "Cannot open %s: %m.", path);
 	free(path);
 	return fd;
+}
+
+int scsi_state_lock(struct error *error)
+{
+	int fd = open_in_folder("reservations.lock", error);
+
+	if (fd < 0 || TEMP_FAILURE_RETRY(flock(fd, LOCK_EX)) == 0)
+		return fd;
+	error_set(error, "Cannot lock %s/reservations.lock: %m.", folder);
+	close(fd);
+	return -EIO;
+}
+
+void scsi_state_await_saves(void)
+{
+	int lock = scsi_state_lock(NULL);
+
+	if (lock >= 0)
+		close(lock);
+}
+
+/* ---- Presence: a shared lock on one byte for each disk, all through one descriptor ---- */
+
+static int presence_fd(struct error *error)
+{
+	static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+	static int kept_fd = -1;
+	int fd;
+
+	pthread_mutex_lock(&mutex);
+	if (kept_fd < 0)
+		kept_fd = open_in_folder("presence.lock", error);
+	fd = kept_fd;
+	pthread_mutex_unlock(&mutex);
+	return fd;
+}
+
+/* Daemons of every version must choose the same byte. Returns the type that fcntl() leaves. */
+static int lock_byte(const uuid_t disk, int command, short type, struct error *error)
+{
+	struct flock lock = {
+		.l_type = type,
+		.l_start = (off_t)(crc64_ecma_refl(0, disk, sizeof(uuid_t)) >> 2),
+		.l_len = 1,
+	};
+	int fd = presence_fd(error);
+
+	if (fd < 0)
+		return fd;
+	if (fcntl(fd, command, &lock))
+		return fail(error, EIO, "Cannot lock %s/presence.lock: %m.", folder);
+	return lock.l_type;
+}
+
+int scsi_state_set_present(const uuid_t disk, bool present, struct error *error)
+{
+	int type = lock_byte(disk, F_OFD_SETLK, present ? F_RDLCK : F_UNLCK, error);
+
+	return MIN(type, 0);
+}
+
+int scsi_state_check_alone(const uuid_t disk, struct error *error)
+{
+	int type = lock_byte(disk, F_OFD_GETLK, F_WRLCK, error);
+
+	if (type < 0 || type == F_UNLCK)
+		return MIN(type, 0);
+	return fail(error, EBUSY,
+		    "Another daemon is running a VM on this disk, and would not shut it out. Serve "
+		    "all of the disk's VMs from one daemon.");
 }

@@ -54,6 +54,31 @@ void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state)
 	free_state(old);
 }
 
+void scsi_set_running(struct scsi_nexus *nexus, bool running)
+{
+	struct scsi_lu *lu = nexus->lu;
+	struct error error;
+
+	if (nexus->running == running)
+		return;
+	nexus->running = running;
+	lu->running_count += running ? 1 : -1;
+	if (scsi_state_set_present(lu->bdev->uuid, lu->running_count > 0, &error) && running)
+		log_warning("other daemons cannot tell that %s uses disk %s. %s", nexus->port->name,
+			    lu->bdev->name, error.text);
+}
+
+void scsi_lu_reload(struct scsi_lu *lu)
+{
+	struct scsi_state *state = xalloc(sizeof(*state));
+
+	scsi_state_await_saves();
+	if (scsi_state_load(lu->bdev->uuid, state, NULL))
+		free(state);
+	else
+		scsi_lu_set_state(lu, state);
+}
+
 static void resized(struct bdev_holder *holder)
 {
 	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);

@@ -86,6 +86,7 @@ struct scsi_lu {
 	const struct scsi_state *state; /* replaced, never edited */
 	LIST_HEAD(, scsi_nexus) nexuses;
 	unsigned references;
+	unsigned running_count; /* of nexuses */
 	bool changing;
 
 	/* Any thread. */
@@ -107,6 +108,7 @@ struct scsi_nexus {
 	LIST_ENTRY(scsi_nexus) lu_link;
 	TAILQ_ENTRY(scsi_nexus) port_link;
 	bool leaving;
+	bool running;
 
 	/* Any thread. */
 	_Atomic unsigned attentions;
@@ -132,6 +134,7 @@ struct scsi_port {
 	TAILQ_HEAD(scsi_nexus_list, scsi_nexus) nexuses; /* in order, without those leaving */
 	unsigned leaving_count;
 	bool connected;
+	bool running; /* its commands may come */
 };
 
 static inline struct scsi_target *scsi_find_target(struct scsi_port *port, unsigned target)
@@ -172,6 +175,12 @@ void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
 /* Brings every path's gate up to date with the unit's state and attentions. */
 void scsi_lu_publish(struct scsi_lu *lu);
 void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state); /* takes it, and publishes */
+
+/* Other daemons see whether any of a unit's nexuses is running. */
+void scsi_set_running(struct scsi_nexus *nexus, bool running);
+
+/* Takes up what other daemons have saved. It blocks, but keeps the control lock. */
+void scsi_lu_reload(struct scsi_lu *lu);
 
 /* On the path's reactor, for a caller that has the control lock. */
 void scsi_path_refresh(struct scsi_path *path);

@@ -11,6 +11,7 @@
 
 enum device_event {
 	DEVICE_RESUMING,    /* its first queue is about to start; may wait */
+	DEVICE_SUSPENDED,   /* its last queue has stopped */
 	DEVICE_RECONNECTED, /* the VM was running against an earlier daemon */
 	DEVICE_MIGRATING,
 	DEVICE_RESET, /* the guest or the VM has gone, and no request is left; may wait */

@@ -119,8 +119,14 @@ void session_suspend_if_stopped(struct session *session)
 	if (!session->resumed || session_is_running(session))
 		return;
 	session->resumed = false;
+<<<<<<< Updated upstream
 	/* Always, as QEMU tells us nothing when it migrates a VM that is paused. */
 	flush_disks(session->ctrlr);
+=======
+	if (session_is_migrating(session))
+		flush_disks(session->ctrlr);
+	notify(session, DEVICE_SUSPENDED);
+>>>>>>> Stashed changes
 }
 
 /* ---- Starting queues ---- */
@@ -281,6 +287,7 @@ void session_close(struct session *session)
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
 
 	session_stop_queues(session);
+	notify(session, DEVICE_SUSPENDED);
 	/* A VM lives on if it has migrated, or if it is the daemon that is leaving. */
 	if (!(session_is_migrating(session) && !session->resumed) && !ctrlr->daemon_leaving)
 		notify(session, DEVICE_RESET);

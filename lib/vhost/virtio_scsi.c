@@ -32,6 +32,9 @@ static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
 	case DEVICE_RESUMING:
 		scsi_port_resume(scsi->port);
 		break;
+	case DEVICE_SUSPENDED:
+		scsi_port_suspend(scsi->port);
+		break;
 	case DEVICE_RECONNECTED:
 		scsi->events_missed = true; /* disks may have come or gone meanwhile */
 		break;

@@ -145,6 +145,43 @@ def test_reservations_follow_a_migration_through_a_shared_state_folder(start_dae
         assert "a is migrating, and its disk ram has reservations" in source.log()
 
 
+@pytest.mark.parametrize("hot_plugged", [False, True])
+def test_a_fence_fails_while_another_daemon_runs_a_vm_on_the_disk(start_daemon, hot_plugged):
+    here = start_daemon()
+    there = start_daemon("--state-dir", here.state_dir)
+    here.controller("a", here.malloc("ram", uuid=UUID), here.malloc("own"))
+    there.malloc("ram", uuid=UUID)
+    there.controller("b", *([] if hot_plugged else ["ram"]))
+
+    def preempt():
+        return scsi.reserve_out(a, scsi.PREEMPT_AND_ABORT, key=0xA, new_key=0xB, kind=5).wait()
+
+    with ScsiFrontend(here.socket("a")) as a:
+        scsi.reserve_out(a, scsi.REGISTER, new_key=0xA).wait().check()
+        scsi.reserve_out(a, scsi.RESERVE, key=0xA, kind=5).wait().check()
+        with ScsiFrontend(there.socket("b")) as b:
+            if hot_plugged:
+                scsi.add_disk(there, "b", 0, "ram")
+            assert is_fenced(b)
+            scsi.reserve_out(b, scsi.REGISTER, new_key=0xB).wait().check()
+            assert preempt().sense_code == (4, 0x44, 0)
+            assert a.command("1b 00 00 00 00 00").sense_code == (4, 0x44, 0)
+            assert not is_fenced(b)
+            a.command("16", target=1).check()
+
+            b.stop()
+            preempt().check()
+            b.start()
+            assert is_fenced(b)
+
+            scsi.reserve_out(a, scsi.CLEAR, key=0xA).wait().check()
+            assert a.command("16").sense_code == (4, 0x44, 0)
+            there.rpc("bdev_malloc_delete", name="ram")
+            a.command("16").check()
+    here.stop()
+    assert "Another daemon is running a VM on this disk" in here.log()
+
+
 def test_no_good_status_for_a_reservation_that_cannot_be_saved(daemon):
     with two_vms(daemon, daemon.malloc("ram")) as (a, b):
         shutil.rmtree(daemon.state_dir, ignore_errors=True)
