@@ -119,14 +119,9 @@ void session_suspend_if_stopped(struct session *session)
 	if (!session->resumed || session_is_running(session))
 		return;
 	session->resumed = false;
-<<<<<<< Updated upstream
 	/* Always, as QEMU tells us nothing when it migrates a VM that is paused. */
 	flush_disks(session->ctrlr);
-=======
-	if (session_is_migrating(session))
-		flush_disks(session->ctrlr);
 	notify(session, DEVICE_SUSPENDED);
->>>>>>> Stashed changes
 }
 
 /* ---- Starting queues ---- */
