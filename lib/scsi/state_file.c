@@ -207,19 +207,11 @@ void scsi_state_await_saves(void)
 
 /* ---- Presence: a shared lock on one byte for each disk, all through one descriptor ---- */
 
-static int presence_fd(struct error *error)
-{
-	static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-	static int kept_fd = -1;
-	int fd;
-
-	pthread_mutex_lock(&mutex);
-	if (kept_fd < 0)
-		kept_fd = open_in_folder("presence.lock", error);
-	fd = kept_fd;
-	pthread_mutex_unlock(&mutex);
-	return fd;
-}
+static struct {
+	pthread_mutex_t mutex;
+	int fd; /* open while there are disks */
+	int disk_count;
+} presence = { PTHREAD_MUTEX_INITIALIZER, -1, 0 };
 
 /* Daemons of every version must choose the same byte. Returns the type that fcntl() leaves. */
 static int lock_byte(const uuid_t disk, int command, short type, struct error *error)
@@ -229,13 +221,22 @@ static int lock_byte(const uuid_t disk, int command, short type, struct error *e
 		.l_start = (off_t)(crc64_ecma_refl(0, disk, sizeof(uuid_t)) >> 2),
 		.l_len = 1,
 	};
-	int fd = presence_fd(error);
+	int rc;
 
-	if (fd < 0)
-		return fd;
-	if (fcntl(fd, command, &lock))
-		return fail(error, EIO, "Cannot lock %s/presence.lock: %m.", folder);
-	return lock.l_type;
+	pthread_mutex_lock(&presence.mutex);
+	if (presence.fd < 0)
+		presence.fd = open_in_folder("presence.lock", error);
+	rc = MIN(presence.fd, 0);
+	if (rc == 0 && fcntl(presence.fd, command, &lock))
+		rc = fail(error, EIO, "Cannot lock %s/presence.lock: %m.", folder);
+	if (command == F_OFD_SETLK)
+		presence.disk_count += type == F_UNLCK ? -1 : 1;
+	if (presence.disk_count == 0 && presence.fd >= 0) {
+		close(presence.fd);
+		presence.fd = -1;
+	}
+	pthread_mutex_unlock(&presence.mutex);
+	return rc ? rc : lock.l_type;
 }
 
 int scsi_state_set_present(const uuid_t disk, bool present, struct error *error)

@@ -63,7 +63,9 @@ void scsi_set_running(struct scsi_nexus *nexus, bool running)
 		return;
 	nexus->running = running;
 	lu->running_count += running ? 1 : -1;
-	if (scsi_state_set_present(lu->bdev->uuid, lu->running_count > 0, &error) && running)
+	if (lu->running_count != (running ? 1 : 0))
+		return; /* neither the first nor the last */
+	if (scsi_state_set_present(lu->bdev->uuid, running, &error) && running)
 		log_warning("other daemons cannot tell that %s uses disk %s. %s", nexus->port->name,
 			    lu->bdev->name, error.text);
 }

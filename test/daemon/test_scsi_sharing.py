@@ -6,6 +6,7 @@ import shutil
 import pytest
 from support import scsi
 from support.frontend import ScsiFrontend, wait_all
+from support.vhost import leaving_nothing
 
 BLOCK = b"\x5a" * 512
 UUID = "0b5e55ed-0000-4000-8000-000000000001"
@@ -156,7 +157,7 @@ def test_a_fence_fails_while_another_daemon_runs_a_vm_on_the_disk(start_daemon, 
     def preempt():
         return scsi.reserve_out(a, scsi.PREEMPT_AND_ABORT, key=0xA, new_key=0xB, kind=5).wait()
 
-    with ScsiFrontend(here.socket("a")) as a:
+    with leaving_nothing(here), ScsiFrontend(here.socket("a")) as a:
         scsi.reserve_out(a, scsi.REGISTER, new_key=0xA).wait().check()
         scsi.reserve_out(a, scsi.RESERVE, key=0xA, kind=5).wait().check()
         with ScsiFrontend(there.socket("b")) as b:
