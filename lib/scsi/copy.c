@@ -155,13 +155,12 @@ static enum scsi_verdict find_paths(struct scsi_job *job, const struct copy_segm
 	return verdict;
 }
 
-static struct scsi_range part_of(const struct copy *copy, enum copy_side side, uint32_t offset,
-				 uint32_t bytes)
+static struct scsi_range next_piece(const struct copy *copy, enum copy_side side, uint32_t bytes)
 {
 	unsigned shift = copy->paths[side]->block_shift;
 
 	return (struct scsi_range){ copy->list.segments[copy->segment].places[side].lba +
-					    (offset >> shift),
+					    (copy->segment_bytes_done >> shift),
 				    bytes >> shift };
 }
 
@@ -169,24 +168,20 @@ static void claim_and_move(struct scsi_job *job, const struct copy_segment *segm
 {
 	struct copy *copy = copy_of(job);
 	const struct scsi_path *from = copy->paths[SOURCE], *to = copy->paths[DESTINATION];
-	bool overlaps = from == to && ranges_overlap(part_of(copy, SOURCE, 0, segment->bytes),
-						     part_of(copy, DESTINATION, 0, segment->bytes));
-	bool backwards = overlaps && segment->places[SOURCE].lba < segment->places[DESTINATION].lba;
-	bool offload = !copy->offload_failed && !overlaps && from->block_shift == to->block_shift &&
+	bool offload = !copy->offload_failed && from->block_shift == to->block_shift &&
 		       !from->pi_type && !to->pi_type;
 	uint32_t left = segment->bytes - copy->segment_bytes_done;
 	uint32_t bytes = MIN(left, offload ? JOB_OFFLOAD_BYTES : JOB_BUFFER_BYTES);
-	uint32_t offset = backwards ? left - bytes : copy->segment_bytes_done;
 
 	/* Both or neither: a claim held while waiting could be what the lock waits for. */
-	if (scsi_is_locked(from, part_of(copy, SOURCE, offset, bytes)) ||
-	    scsi_is_locked(to, part_of(copy, DESTINATION, offset, bytes))) {
+	if (scsi_is_locked(from, next_piece(copy, SOURCE, bytes)) ||
+	    scsi_is_locked(to, next_piece(copy, DESTINATION, bytes))) {
 		scsi_job_pause(job, RETRY_LOCKED_NS, start_piece);
 		return;
 	}
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++)
 		scsi_claim_add(copy->paths[side], &copy->claims[side], job->task,
-			       part_of(copy, side, offset, bytes));
+			       next_piece(copy, side, bytes));
 	copy->claimed = true;
 	copy->piece_bytes = bytes;
 	move_piece(job, offload);

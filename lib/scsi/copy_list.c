@@ -104,6 +104,23 @@ static enum scsi_verdict take_segment(const struct parser *parser, const uint8_t
 	return GOOD;
 }
 
+/* After a crash the whole list runs again, so it must leave alone whatever it has read. */
+static bool last_overwrites_a_source(const struct copy_list *list, uint32_t block_size)
+{
+	const struct copy_segment *last = &list->segments[list->segment_count - 1];
+	const struct copy_place *to = &last->places[DESTINATION];
+	struct scsi_range written = { to->lba, last->bytes / block_size };
+
+	for (const struct copy_segment *segment = list->segments; segment <= last; segment++) {
+		const struct copy_place *from = &segment->places[SOURCE];
+		struct scsi_range read = { from->lba, segment->bytes / block_size };
+
+		if (from->nexus_id == to->nexus_id && ranges_overlap(read, written))
+			return true;
+	}
+	return false;
+}
+
 static bool take_segments(const struct parser *parser, unsigned offset, unsigned bytes,
 			  struct copy_list *list)
 {
@@ -113,6 +130,7 @@ static bool take_segments(const struct parser *parser, unsigned offset, unsigned
 		return scsi_end(task, TOO_MANY_SEGMENT_DESCRIPTORS);
 	for (unsigned end = offset + bytes; offset < end; offset += COPY_SEGMENT_BYTES) {
 		const uint8_t *descriptor = parser->data + offset;
+		const struct scsi_nexus *destination;
 		enum scsi_verdict verdict;
 
 		if (descriptor[0] != COPY_BLOCK_TO_BLOCK)
@@ -124,6 +142,9 @@ static bool take_segments(const struct parser *parser, unsigned offset, unsigned
 		verdict = take_segment(parser, descriptor, &list->segments[list->segment_count++]);
 		if (verdict)
 			return scsi_end(task, verdict);
+		destination = parser->disks[get16(descriptor + 6)];
+		if (last_overwrites_a_source(list, destination->lu->bdev->block_size))
+			return scsi_bad_parameter(task, offset + 20);
 	}
 	return false;
 }

@@ -114,6 +114,8 @@ class Model:
         request = scsi.copy(
             vm, self.names[source], source_lba, self.names[target], lba, nblocks, **to
         )
+        if source == target and abs(source_lba - lba) < nblocks:
+            return request, span, old, (5, 0x26, 0)
         return request, span, bytes(self.disks[source][source_span]), None
 
     def settle(self, target, command, disturbed):

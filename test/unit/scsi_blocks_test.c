@@ -167,10 +167,10 @@ static void atomic_commands(void)
 	check_and_tear_down();
 }
 
-/* Disk 0 is ours, and disk 1 has the given WWN. `segment` is the indices, count and two LBAs. */
-static uint32_t copy(const char *segment)
+/* Disk 0 is ours, and disk 1 has the given WWN. A segment is the indices, count and two LBAs. */
+static uint32_t copy(const char *segments)
 {
-	uint8_t page[24], list[108];
+	uint8_t page[24], list[136], cdb[SCSI_CDB_BYTES] = { 0x83 };
 
 	fetch_data(&vm, "12 01 83 0018 00", page, sizeof(page));
 	from_hex(
@@ -179,22 +179,40 @@ static uint32_t copy(const char *segment)
 		"e4 00 0000 01030008 50000000000000010000000000000000 00000000 00000000 02 00 0018",
 		list);
 	memcpy(list + 24, page + 8, 16);
-	from_hex(segment, list + 84);
-	return send_data(&vm, "83 00 0000000000000000 0000006c 00 00", list, sizeof(list));
+	list[11] = 4 + from_hex(segments, list + 84);
+	cdb[13] = 80 + list[11];
+	return initiator_run(&vm, cdb, SCSI_TO_DEVICE, list, cdb[13]);
 }
 
 static void copy_within_a_disk(void)
 {
 	set_up(0);
-	CU_ASSERT_EQUAL(copy("0000 0000 0000 0600 0000000000000010 0000000000000013"), SAW_GOOD);
-	memmove(block(0x13), block(0x10), 0x600 * 512);
+	CU_ASSERT_EQUAL(copy("0000 0000 0000 0300 0000000000000010 0000000000000310"), SAW_GOOD);
+	memmove(block(0x310), block(0x10), 0x300 * 512);
 	CU_ASSERT(replies(&vm, "84 00 07 00000000000000 0000000c 00 00",
-			  "00000008 01 0001 00 000c0000"));
+			  "00000008 01 0001 00 00060000"));
 	CU_ASSERT_EQUAL(send_cdb(&vm, "84 00 07 00000000000000 00000000 00 00"), 0x02052400);
-	CU_ASSERT_EQUAL(copy("0000 0000 0000 0600 0000000000000105 0000000000000100"), SAW_GOOD);
-	memmove(block(0x100), block(0x105), 0x600 * 512);
 	CU_ASSERT_EQUAL(copy("0000 0000 0000 0002 0000000000000000 00000000000007ff"), 0x020a0000);
 	CU_ASSERT_EQUAL(copy("0001 0000 0000 0001 0000000000000000 0000000000000000"), 0x020a0804);
+	check_and_tear_down();
+}
+
+static void a_copy_may_not_overwrite_what_it_has_read(void)
+{
+	set_up(0);
+	CU_ASSERT_EQUAL(copy("0000 0000 0000 0010 0000000000000010 000000000000001f"), 0x02052600);
+	CU_ASSERT_EQUAL(copy("0000 0000 0000 0010 000000000000001f 0000000000000010"), 0x02052600);
+	CU_ASSERT_EQUAL(copy("0000 0000 0000 0010 0000000000000010 0000000000000100 02 00 0018"
+			     "0000 0000 0000 0001 0000000000000200 000000000000001f"),
+			0x02052600);
+	CU_ASSERT(sense_is(&vm, "70 00 05 00000000 0a 00000000 2600 00 80 0080"));
+
+	/* It may read what it has written. */
+	CU_ASSERT_EQUAL(copy("0000 0000 0000 0010 0000000000000010 0000000000000100 02 00 0018"
+			     "0000 0000 0000 0010 0000000000000100 0000000000000020"),
+			SAW_GOOD);
+	memmove(block(0x100), block(0x10), 0x10 * 512UL);
+	memmove(block(0x20), block(0x10), 0x10 * 512UL);
 	check_and_tear_down();
 }
 
@@ -286,6 +304,7 @@ int main(void)
 		TEST(verify),
 		TEST(atomic_commands),
 		TEST(copy_within_a_disk),
+		TEST(a_copy_may_not_overwrite_what_it_has_read),
 		TEST(copy_between_disks),
 		TEST(protection),
 		TEST(application_tag),
