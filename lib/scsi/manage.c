@@ -123,14 +123,20 @@ static enum scsi_verdict leave_last(struct scsi_change *change)
 	return leave(change);
 }
 
-static void disconnect(const struct visit *visit)
+void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port)
 {
 	const struct scsi_nexus *nexus;
 	bool last = true;
 
-	LIST_FOREACH(nexus, &visit->lu->nexuses, lu_link)
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
 		last &= !nexus->port->connected;
-	change(visit, last ? leave_last : leave);
+	scsi_lu_change(lu, &(struct scsi_change){ .edit = last ? leave_last : leave,
+						  .initiator = port->name });
+}
+
+static void disconnect(const struct visit *visit)
+{
+	scsi_lu_leave(visit->lu, visit->port);
 }
 
 void scsi_port_disconnect(struct scsi_port *port)

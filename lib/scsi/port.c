@@ -223,6 +223,8 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 		reactors_call(close_path, nexus);
 		LIST_REMOVE(nexus, lu_link);
 		scsi_set_running(nexus, false);
+		if (nexus->port->connected)
+			scsi_lu_leave(lu, nexus->port);
 		nexus->port->leaving_count--;
 		free((void *)nexus->config.serial);
 		free((void *)nexus->config.wwn);
@@ -267,7 +269,8 @@ void scsi_port_free(struct scsi_port *port)
 	struct scsi_nexus_list withdrawn = TAILQ_HEAD_INITIALIZER(withdrawn);
 
 	port->on_event = NULL;
-	port->connected = false;
+	port->connected =
+		false; /* if it still was, its VM outlives us, and keeps what it has set */
 	while (!TAILQ_EMPTY(&port->nexuses))
 		withdraw(TAILQ_FIRST(&port->nexuses), &withdrawn);
 	drain_and_free(&withdrawn);

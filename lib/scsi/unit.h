@@ -192,6 +192,11 @@ void scsi_announce(const struct scsi_nexus *nexus, enum scsi_event event); /* Co
 /* Control, waits. Takes the unit off every port. */
 void scsi_remove_everywhere(struct scsi_lu *lu);
 
+/* ---- manage.c ---- */
+
+/* Control, waits; hold a reference. The port has disconnected, or no longer has the unit. */
+void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port);
+
 /* ---- change.c ---- */
 
 /* What a change means for the other initiators. An attention of GOOD is none. */

@@ -124,6 +124,23 @@ def test_a_vm_that_goes_away_keeps_only_its_persistent_reservation(daemon):
             assert is_fenced(newcomer)
 
 
+def test_removing_a_lun_is_its_vm_going_away(daemon):
+    def remove(controller):
+        daemon.rpc("vhost_scsi_controller_remove_target", ctrlr=controller, scsi_target_num=0)
+
+    with two_vms(daemon, daemon.malloc("ram")) as (a, b):
+        a.command("16").check()
+        assert is_fenced(b)
+        remove("a")
+        assert not is_fenced(b)
+
+        scsi.select_page(b, "0a0a 20 10 08 00 0000 ffff 0000").wait().check()
+        b.command("1b 00 00 00 00 00").check()
+        remove("b")
+        scsi.add_disk(daemon, "a", 0, "ram")
+        a.write(0, BLOCK)
+
+
 def test_reservations_follow_a_migration_through_a_shared_state_folder(start_daemon):
     source = start_daemon()
     destination = start_daemon("--state-dir", source.state_dir)
