@@ -181,7 +181,6 @@ static int probe_file(struct file_disk *disk, uint32_t block_size, struct error 
 {
 	struct bdev *bdev = &disk->bdev;
 	struct statfs mount;
-	long physical_bytes;
 
 	if (fstatfs(disk->fd, &mount))
 		return fail(error, EIO, "Cannot examine the file system of %s: %m.", disk->path);
@@ -189,13 +188,13 @@ static int probe_file(struct file_disk *disk, uint32_t block_size, struct error 
 		return fail(error, EINVAL,
 			    "%s is on hugetlbfs, whose files cannot be written. Use a malloc disk.",
 			    disk->path);
-	/* Not the host's own: an image must look the same wherever it is copied to. */
+	/*
+	 * Not the host's own, and no larger physical block: an image must look the same wherever it
+	 * is copied to, and a file system does not promise to write more than a sector whole.
+	 */
 	bdev->block_size = block_size ? block_size : SECTOR_BYTES;
 	choose_access(disk, &mount);
 
-	physical_bytes = file_device_number(disk->status.st_dev, "queue/physical_block_size");
-	/* A file is contiguous on its drive for no more than a block of the file system. */
-	bdev->physical_block_size = MAX(MIN(physical_bytes, mount.f_bsize), bdev->block_size);
 	bdev->unmap_granularity = MIN(mount.f_bsize, (long)MiB) / bdev->block_size;
 	bdev->rotational = file_device_number(disk->status.st_dev, "queue/rotational");
 	bdev->can_unmap = bdev->unmap_zeroes = !bdev->read_only && can_punch_holes(disk);

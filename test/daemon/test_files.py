@@ -81,7 +81,7 @@ def test_direct_io_is_used_where_the_block_size_allows(host, daemon, engine):
     assert not is_direct(daemon, folder / "small")
     wait_until(lambda: "needs a block size of 4096" in daemon.log())
     with attach(daemon, "small") as vm:
-        assert provisioning(vm) == (True, True, 3)
+        assert provisioning(vm) == (True, True, 0)
         vm.write(3, DATA[:1536], shape=Shape(offset=1), flags=FUA)
         vm.write(6, DATA[1536:2048])
         assert vm.read(3, 4, flags=FUA) == DATA[:2048] == content(folder / "small", 1536, 2048)

@@ -43,18 +43,7 @@ def test_libiscsi_suite(start_daemon, tmp_path, make_disk, also_skipped, at_leas
     with Guest(tmp_path, vhost_scsi(socket), cpus=1, programs=conformance.PROGRAMS) as guest:
         results = conformance.run_suite(guest, conformance.generic_device(guest, 0))
         read_only = conformance.run_suite(guest, conformance.generic_device(guest, 1), ["ReadOnly"])
-        disk = guest.disk(0)
-        sizes = {
-            guest.disk_attribute(disk, f"queue/{k}_block_size") for k in ("logical", "physical")
-        }
-    if len(sizes) == 1:
-        also_skipped = also_skipped | SMALL_PHYSICAL_BLOCKS
-    else:
-        # A file has the physical blocks of the drive under it. This test then asks about one LBA
-        # and wants an answer that starts at another, so a right answer fails it.
-        outcome, text = results.pop("GetLBAStatus.UnmapSingle")
-        assert outcome == "failed" and "test_get_lba_status_unmap_single.c:135" in text
-    passed = conformance.check_results(results, also_skipped)
+    passed = conformance.check_results(results, also_skipped | SMALL_PHYSICAL_BLOCKS)
     print(f"{passed} of {conformance.TEST_COUNT} ran and passed")
     assert passed >= at_least
     assert read_only["ReadOnly.ReadOnlySBC"][0] == "passed", read_only
