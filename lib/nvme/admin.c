@@ -4,6 +4,8 @@
 #define EVENT_COMMAND_ID  0x8000 /* others count below it */
 #define CONTIGUOUS	  1	 /* and, for a completion queue, no interrupts */
 #define AFTER_CREATION_MS 1
+#define IDENTIFY_RETRIES  3
+#define BEFORE_RETRY_MS	  20
 
 void nvme_admin_clear(struct nvme_admin *admin)
 {
@@ -69,6 +71,19 @@ static void await_answer(struct nvme_controller *controller)
 	}
 }
 
+static int errno_of(uint16_t status)
+{
+	switch (status) {
+	case NVME_STATUS(GENERIC, INVALID_NS):
+		return ENXIO;
+	case NVME_STATUS(GENERIC, INVALID_OPCODE):
+	case NVME_STATUS(GENERIC, INVALID_FIELD):
+		return ENOTSUP;
+	default:
+		return EAGAIN;
+	}
+}
+
 static int run(struct nvme_controller *controller, const char *name, struct nvme_command command,
 	       struct error *error)
 {
@@ -86,8 +101,8 @@ static int run(struct nvme_controller *controller, const char *name, struct nvme
 		return fail(error, EIO, "The drive did not answer the command %s.", name);
 	status = admin->answer.status_and_phase >> 1 & NVME_STATUS_MASK;
 	if (status)
-		return fail(error, EINVAL, "The drive rejected the command %s with status %#05x.",
-			    name, status);
+		return fail(error, errno_of(status),
+			    "The drive rejected the command %s with status %#05x.", name, status);
 	return 0;
 }
 
@@ -101,7 +116,13 @@ int nvme_identify(struct nvme_controller *controller, uint8_t what, uint32_t nsi
 		.dword10 = what,
 	};
 
-	return run(controller, "Identify", command, error);
+	for (unsigned retries = 0;; retries++) {
+		int rc = run(controller, "Identify", command, error);
+
+		if (rc != -EAGAIN || retries == IDENTIFY_RETRIES)
+			return rc;
+		nvme_rest(BEFORE_RETRY_MS);
+	}
 }
 
 int nvme_get_log(struct nvme_controller *controller, uint8_t log, uint32_t bytes,

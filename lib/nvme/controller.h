@@ -59,7 +59,11 @@ bool nvme_shut_down(struct nvme_controller *controller);
 /* Returns only when the drive has forgotten its commands, or at least cannot reach memory. */
 void nvme_halt(struct nvme_controller *controller);
 
-/* ---- admin.c. A command that the drive rejects gives -EINVAL; one that it loses, -EIO. ---- */
+/*
+ * ---- admin.c ----
+ * A command gives -ENXIO if its namespace is not active, -ENOTSUP if the drive does not have it,
+ * -EAGAIN if the drive fails it in another way, and -EIO if the drive loses it.
+ */
 
 void nvme_admin_clear(struct nvme_admin *admin);
 void nvme_admin_poll(struct nvme_admin *admin);

@@ -143,7 +143,7 @@ static int identify(struct nvme_controller *controller, struct nvme_namespace *f
 	int rc = nvme_identify(controller, NVME_IDENTIFY_CNS_NS, found->id, error);
 
 	if (rc)
-		return rc == -EINVAL ? 0 : rc;
+		return rc == -ENXIO ? 0 : rc;
 	decode(found, controller, page);
 	if (!found->nblocks || controller->info.version < VERSION_1_3 ||
 	    !nvme_has_modern_identify(controller))
@@ -151,7 +151,9 @@ static int identify(struct nvme_controller *controller, struct nvme_namespace *f
 	rc = nvme_identify(controller, NVME_IDENTIFY_CNS_NS_DESC_LIST, found->id, error);
 	if (rc == 0)
 		decode_descriptors(found, page);
-	return rc == -EINVAL ? 0 : rc;
+	if (rc == -ENXIO)
+		found->nblocks = 0;
+	return rc == -ENXIO || rc == -ENOTSUP ? 0 : rc;
 }
 
 /* ---- Scanning ---- */
@@ -206,7 +208,7 @@ static int list_ids(struct nvme_controller *controller, uint32_t *ids, struct er
 	while (nvme_has_modern_identify(controller)) {
 		int rc = nvme_identify(controller, NVME_IDENTIFY_CNS_NS_ACTIVE_LIST, last, error);
 
-		if (rc == -EINVAL)
+		if (rc == -ENOTSUP)
 			break;
 		if (rc)
 			return rc;
@@ -253,11 +255,14 @@ int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error
 
 	if (rc == 0)
 		drop_unlisted(controller, ids, count);
-	for (int i = 0; i < count && rc == 0; i++) {
+	/* One that cannot be identified stays as it was. */
+	for (int i = 0; i < count && rc != -EIO; i++) {
 		struct nvme_namespace found = { .id = ids[i] };
+		int failure = identify(controller, &found, error);
 
-		rc = identify(controller, &found, error);
-		if (rc == 0)
+		if (failure)
+			rc = failure;
+		else
 			merge(controller, &found);
 	}
 	free(ids);

@@ -168,6 +168,45 @@ static void namespaces_grow_arrive_and_leave(void)
 	rig_stop();
 }
 
+/* The drive reports its second event only once the first has been dealt with. */
+static void rescan_with_failures(unsigned cns, unsigned failures, uint16_t status)
+{
+	struct model_namespace ns = rig.model->config.namespaces[0];
+	unsigned logs = rig.model->counts.logs_read;
+
+	rig.model->faults.failure_status = status;
+	rig.model->faults.identify_failures[cns] = failures;
+	ns.nblocks++;
+	nvme_model_change_namespace(rig.model, 0, &ns, true);
+	rig_wait_until(rig.model->counts.logs_read == logs + 1);
+	nvme_model_warn_of_health(rig.model);
+	rig_wait_until(rig.model->counts.logs_read == logs + 2);
+	rig.model->faults.identify_failures[cns] = 0;
+}
+
+static void a_failed_identify_costs_no_disk(void)
+{
+	const uint16_t internal_error = 0x0006, invalid_namespace = 0x000b;
+	const unsigned commands[] = { 0, 2, 3 };
+
+	rig_start(&(struct model_config){
+		.namespaces = { { .id = 5000, .nblocks = 64, .block_shift = 9, .uuid = { 1 } } } });
+	for (unsigned i = 0; i < ARRAY_SIZE(commands); i++) {
+		const struct nvme_namespace *ns;
+
+		rescan_with_failures(commands[i], UINT32_MAX, internal_error);
+		ns = nvme_next_namespace(rig.drive->controller, NULL);
+		CU_ASSERT(ns && !ns->gone && ns->nblocks == 64 + 2 * i);
+		rescan_with_failures(commands[i], 2, internal_error);
+		ns = nvme_next_namespace(rig.drive->controller, NULL);
+		CU_ASSERT(ns && !ns->gone && ns->nblocks == 66 + 2 * i);
+	}
+	CU_ASSERT(has_uuid("Dn5000", "01000000-0000-0000-0000-000000000000"));
+	rescan_with_failures(0, 1, invalid_namespace);
+	rig_wait_until(!bdev_find("Dn5000", NULL));
+	rig_stop();
+}
+
 static struct rig_io request;
 
 static void release_when_idle(struct bdev_holder *holder)
@@ -224,6 +263,7 @@ int main(void)
 		TEST(one_unusable_namespace_does_not_cost_the_others),
 		TEST(quirks_are_applied),
 		TEST(namespaces_grow_arrive_and_leave),
+		TEST(a_failed_identify_costs_no_disk),
 		TEST(a_request_never_reaches_a_namespace_that_a_reset_finds_replaced),
 		TEST(health_is_read_on_request_and_after_each_warning),
 		CU_TEST_INFO_NULL,

@@ -52,6 +52,7 @@ struct model_faults {
 	_Atomic bool fatal;	      /* until it is disabled */
 	_Atomic bool honours_aborts;
 	_Atomic unsigned admin_losses;
+	_Atomic unsigned identify_failures[4]; /* by CNS; these end with `failure_status` too */
 	_Atomic bool ignores_shutdown, ignores_disable, ignores_enable;
 	_Atomic bool ignores_function_reset, ignores_bus_master;
 	_Atomic bool wanted_back;

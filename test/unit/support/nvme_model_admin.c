@@ -62,6 +62,11 @@ static uint16_t identify(struct nvme_model *model, const uint32_t *dword, uint8_
 
 	if (!model_require(model, what <= 1 || !config->version_1_0))
 		return INVALID_FIELD;
+	if (what < ARRAY_SIZE(model->faults.identify_failures) &&
+	    model->faults.identify_failures[what]) {
+		model->faults.identify_failures[what]--;
+		return model->faults.failure_status;
+	}
 	if (what == 1)
 		identify_controller(model, page);
 	if (what == 6 && !config->zeroes_shift)
