@@ -69,8 +69,14 @@ enum bdev_raid_level {
 enum bdev_raid_labels {
 	BDEV_RAID_LABELS_AUTO, /* assemble the array that they describe, or label blank members */
 	BDEV_RAID_LABELS_OVERWRITE, /* make a new array, whatever the members hold */
-	BDEV_RAID_LABELS_NONE,	    /* data starts at block 0, and nothing can be checked */
+	BDEV_RAID_LABELS_NONE, /* data starts at block 0; members that have a label are refused */
+	BDEV_RAID_LABELS_UNCHECKED, /* the same once a guest may have written anything there */
 };
+
+static inline bool bdev_raid_is_labelled(enum bdev_raid_labels labels)
+{
+	return labels != BDEV_RAID_LABELS_NONE && labels != BDEV_RAID_LABELS_UNCHECKED;
+}
 
 struct bdev_raid_config {
 	const char *name;

@@ -82,9 +82,8 @@ bool bdev_raid_member(struct bdev *bdev, unsigned index, struct bdev_raid_extent
 static int check_member(const struct bdev_raid_config *config, unsigned index, struct error *error)
 {
 	const struct bdev *member = config->members[index], *first = config->members[0];
-	uint64_t least_bytes =
-		config->strip_kib * KiB +
-		(config->labels == BDEV_RAID_LABELS_NONE ? 0 : RAID_LABEL_AREA_BYTES);
+	uint64_t least_bytes = config->strip_kib * KiB +
+			       (bdev_raid_is_labelled(config->labels) ? RAID_LABEL_AREA_BYTES : 0);
 
 	for (unsigned i = 0; i < index; i++)
 		if (config->members[i] == member)
@@ -199,7 +198,7 @@ static struct raid *gather(const struct bdev_raid_config *config, struct error *
 	memccpy(raid->bdev.name, config->name, 0, NAME_BYTES);
 	raid->level = config->level;
 	raid->strip_shift = __builtin_ctzll(config->strip_kib * KiB / block_size);
-	if (config->labels != BDEV_RAID_LABELS_NONE)
+	if (bdev_raid_is_labelled(config->labels))
 		raid->data_lba = RAID_LABEL_AREA_BYTES / block_size;
 	for (unsigned i = 0; i < config->member_count; i++) {
 		if (add_member(raid, config->members[i], error)) {

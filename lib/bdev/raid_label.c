@@ -300,6 +300,8 @@ int raid_check_labels(struct raid *raid, enum bdev_raid_labels labels, struct er
 	struct finding *findings;
 	int rc = 0;
 
+	if (labels == BDEV_RAID_LABELS_UNCHECKED)
+		return 0;
 	if (labels == BDEV_RAID_LABELS_OVERWRITE)
 		return start_afresh(raid, error);
 	findings = xalloc(raid->member_count * sizeof(*findings));

@@ -30,6 +30,8 @@ static enum bdev_raid_labels read_labels(json_object *params)
 
 	if (!strcmp(labels, "overwrite"))
 		return BDEV_RAID_LABELS_OVERWRITE;
+	if (!strcmp(labels, "unchecked"))
+		return BDEV_RAID_LABELS_UNCHECKED;
 	return strcmp(labels, "none") ? BDEV_RAID_LABELS_AUTO : BDEV_RAID_LABELS_NONE;
 }
 
@@ -65,6 +67,9 @@ static int create(struct rpc_call *call)
 	/* A saved configuration must assemble this array, and never start another over it. */
 	if (config.labels == BDEV_RAID_LABELS_OVERWRITE)
 		json_object_object_del(call->params, "labels");
+	/* Nor may what a guest writes where a label would be keep it from loading. */
+	if (config.labels == BDEV_RAID_LABELS_NONE)
+		rpc_add_string(call->params, "labels", "unchecked");
 	device_remember(bdev, call);
 	return 0;
 }
@@ -89,7 +94,7 @@ static void add_details(struct bdev *bdev, json_object *params, json_object *to)
 	rpc_add_number(to, "strip_size_kb", rpc_number(params, "strip_size_kb"));
 	rpc_add_string(to, "state", "online");
 	rpc_add_string(to, "raid_level", rpc_string(params, "raid_level"));
-	rpc_add_bool(to, "superblock", read_labels(params) != BDEV_RAID_LABELS_NONE);
+	rpc_add_bool(to, "superblock", bdev_raid_is_labelled(read_labels(params)));
 	list = rpc_add_array(to, "base_bdevs_list");
 	for (count = 0; bdev_raid_member(bdev, count, &extent); count++) {
 		json_object *member = rpc_add_object(list, NULL);

@@ -172,6 +172,15 @@ def test_an_array_without_labels_has_spdks_layout(files, daemon):
         assert vm.read(0, vm.capacity()[0]) == DATA
 
 
+def test_a_guest_cannot_forge_a_label_that_stops_the_next_start(files, daemon):
+    forged = b"VSCSRAID".ljust(512, b"\x01")
+    with attach(daemon, array(daemon, ["a", "b"], labels="none")) as vm:
+        vm.write(0, forged)
+        daemon.restart()
+        vm.reconnect()
+        assert vm.read(0, 1) == forged
+
+
 def stored_label(index, in_use, checksum):
     """Of a raid0 array of two members, each with 1,024 blocks in 4 KiB strips."""
     return b"VSCSRAID" + bytes.fromhex(
