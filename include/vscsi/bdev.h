@@ -281,6 +281,7 @@ struct bdev_nvme_config {
 				      struct error *error); /* nvme_vfio_open */
 	unsigned max_queues;				    /* 0: one for each reactor */
 	unsigned max_disks;				    /* 0: no limit */
+	bool identify_by_serial; /* ignore the identifiers that its namespaces report */
 };
 
 /* It detaches itself when it is removed, or the kernel wants it back. */

@@ -147,18 +147,39 @@ static const struct bdev_driver driver = {
 	.destroy = destroy,
 };
 
-/* Guests store this: never change it. */
-static void choose_uuid(uuid_t uuid, const struct nvme_controller_info *info,
-			const struct nvme_namespace *ns)
+static bool is_identified_by_serial(const struct disk *disk)
 {
-	const struct nvme_format *format = &ns->format;
+	return disk->drive->config.identify_by_serial || !disk->ns->format.identifier_type;
+}
 
-	if (format->identifier_type == NVME_NIDT_EUI64)
+/* Guests store this: never change it. */
+static void choose_uuid(uuid_t uuid, const struct disk *disk)
+{
+	const struct nvme_controller_info *info = nvme_info(disk->drive->controller);
+	const struct nvme_format *format = &disk->ns->format;
+
+	if (is_identified_by_serial(disk))
+		bdev_derive_uuid(uuid, NULL, "nvme\n%s\n%s\n%u", info->model, info->serial,
+				 disk->ns->id);
+	else if (format->identifier_type == NVME_NIDT_EUI64)
 		bdev_derive_uuid(uuid, format->identifier, "nvme eui64");
-	else if (format->identifier_type)
-		uuid_copy(uuid, format->identifier);
 	else
-		bdev_derive_uuid(uuid, NULL, "nvme\n%s\n%s\n%u", info->model, info->serial, ns->id);
+		uuid_copy(uuid, format->identifier);
+}
+
+static int check_unique(const struct disk *disk, const char *name, struct error *error)
+{
+	const char *cure =
+		is_identified_by_serial(disk)
+			? "Their drives have one model and serial number, so attach only one."
+			: "If they are not two paths to one namespace, attach this drive with "
+			  "identify_by_serial.";
+
+	for (struct bdev *other = NULL; (other = bdev_next(other));)
+		if (uuid_compare(other->uuid, disk->bdev.uuid) == 0)
+			return fail(error, EEXIST, "'%s' would have the same UUID as '%s'. %s",
+				    name, other->name, cure);
+	return 0;
 }
 
 static struct bdev_limits limits_of(const struct nvme_controller_info *info,
@@ -207,8 +228,8 @@ int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,
 		.limits = limits_of(info, ns),
 		.nblocks = ns->nblocks,
 	};
-	choose_uuid(disk->bdev.uuid, info, ns);
-	rc = bdev_register(&disk->bdev, name, error);
+	choose_uuid(disk->bdev.uuid, disk);
+	rc = check_unique(disk, name, error) ?: bdev_register(&disk->bdev, name, error);
 	if (rc)
 		free(disk);
 	else

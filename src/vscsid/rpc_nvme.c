@@ -28,6 +28,7 @@ static int attach(struct rpc_call *call)
 		.open = nvme_vfio_open,
 		.max_queues = rpc_number(call->params, "num_io_queues"),
 		.max_disks = rpc_number(call->params, "max_bdevs"),
+		.identify_by_serial = rpc_bool(call->params, "identify_by_serial"),
 	};
 	struct bdev_nvme_drive *drive;
 
@@ -230,6 +231,8 @@ static void save(json_object *calls)
 			rpc_add_number(params, "num_io_queues", drive->config.max_queues);
 		if (drive->config.max_disks)
 			rpc_add_number(params, "max_bdevs", drive->config.max_disks);
+		if (drive->config.identify_by_serial)
+			rpc_add_bool(params, "identify_by_serial", true);
 	}
 }
 

@@ -42,6 +42,32 @@ static void sparse_namespaces_keep_their_identities(void)
 	rig_stop();
 }
 
+static void twins_can_be_told_apart_by_serial_number(void)
+{
+	const struct model_config twin = {
+		.namespaces = { { .id = 99999, .nblocks = 64, .block_shift = 9, .nguid = { 3 } } }
+	};
+	struct bdev_nvme_config config = { "E", .open = nvme_model_open };
+	struct nvme_model *other;
+
+	rig_start(&twin);
+	bdev_nvme_detach(rig.drive);
+	other = nvme_model_create(&twin);
+	config.address = other->address;
+	CU_ASSERT_PTR_NOT_NULL(bdev_nvme_attach(&config, &rig.error));
+	rig_attach();
+	CU_ASSERT(!rig.drive && strstr(rig.error.text, "identify_by_serial"));
+
+	config.name = "D";
+	config.address = rig.model->address;
+	config.identify_by_serial = true;
+	CU_ASSERT_PTR_NOT_NULL(bdev_nvme_attach(&config, &rig.error));
+	CU_ASSERT(has_uuid("En99999", "03000000-0000-0000-0000-000000000000"));
+	CU_ASSERT(has_uuid("Dn99999", "53f51235-920c-5a03-bd10-47bacf301a75"));
+	rig_stop();
+	nvme_model_free(other);
+}
+
 static void expect_geometry(struct model_namespace ns, uint32_t physical, uint32_t atomic)
 {
 	ns.id = 1;
@@ -257,6 +283,7 @@ int main(void)
 {
 	CU_TestInfo tests[] = {
 		TEST(sparse_namespaces_keep_their_identities),
+		TEST(twins_can_be_told_apart_by_serial_number),
 		TEST(no_more_is_promised_than_the_drive_does),
 		TEST(unusable_drives_are_refused_in_words),
 		TEST(an_attach_that_runs_out_of_pinned_memory_leaves_nothing),
