@@ -13,8 +13,10 @@ struct nvme_list {
 	uint64_t iova;
 };
 
-void nvme_describe_by_list(struct nvme_command *command, const struct io_vec *data,
-			   const struct nvme_list *list);
+/* Out of line, so that a transfer within one page does not pay for its registers. */
+__attribute__((noinline)) void nvme_describe_by_list(struct nvme_command *command,
+						     const struct io_vec *data,
+						     const struct nvme_list *list);
 
 /*
  * Fills in the zeroed data pointer: with PRPs, which every drive gets right, unless only an SGL can

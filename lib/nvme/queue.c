@@ -60,12 +60,13 @@ COLD static void refuse(struct nvme_queue *queue, struct nvme_request *request, 
 	poller_wake(&queue->poller);
 }
 
-static void build_range(struct nvme_command *command, const struct nvme_request *request)
+static void build_range(struct nvme_command *command, const struct nvme_request *request,
+			const struct nvme_namespace *ns)
 {
 	command->lba = request->lba;
 	command->last_block = request->nblocks - 1;
 	command->control = request->control;
-	if (request->channel->ns->format.pi_type) {
+	if (ns->format.pi_type) {
 		command->metadata = request->tuples_iova;
 		command->ref_tag = request->ref_tag;
 		command->app_tag = request->app_tag;
@@ -74,20 +75,18 @@ static void build_range(struct nvme_command *command, const struct nvme_request 
 }
 
 static void build(struct nvme_command *command, struct nvme_request *request,
-		  const struct nvme_slot *slot)
+		  const struct nvme_namespace *ns, const struct nvme_slot *slot)
 {
-	const struct nvme_namespace *ns = request->channel->ns;
-
 	*command = (struct nvme_command){
 		.opcode = request->opcode,
 		.id = slot->command_id,
 		.nsid = ns->id,
 	};
 	if (likely(request->opcode == nvme_cmd_read || request->opcode == nvme_cmd_write)) {
-		build_range(command, request);
+		build_range(command, request, ns);
 		nvme_describe(command, request->data, &slot->list);
 	} else if (request->opcode == nvme_cmd_write_zeroes) {
-		build_range(command, request);
+		build_range(command, request, ns);
 	} else if (request->opcode == nvme_cmd_dsm) {
 		*(struct nvme_dsm_range *)slot->list.start =
 			(struct nvme_dsm_range){ .nlb = request->nblocks, .slba = request->lba };
@@ -114,7 +113,7 @@ static inline void start(struct nvme_queue *queue, struct nvme_request *request)
 		slot->issued_ns = reactor_now_ns();
 		slot->timeouts = 0;
 		slot->command_id += NVME_MAX_QUEUE_ENTRIES;
-		build(nvme_rings_push(&queue->rings), request, slot);
+		build(nvme_rings_push(&queue->rings), request, ns, slot);
 		poller_wake(&queue->poller);
 	} else if (queue->refusal) {
 		refuse(queue, request, queue->refusal);
