@@ -21,6 +21,9 @@ from support.qemu_load import (
 DISKS = ["scsi-delayed", "blk-delayed"]
 CONTROLLERS = ["scsi", "blk"]
 
+# QEMU 7.2's emulated CPUs miss dirty pages of their own in RAM that is a multiple of 256 KiB long.
+MEMORY_MIB = 256 + 8 / 1024
+
 
 @pytest.fixture
 def hosts(start_daemon, tmp_path, qemu):
@@ -35,7 +38,8 @@ def hosts(start_daemon, tmp_path, qemu):
         daemon.rpc("vhost_create_blk_controller", ctrlr="blk", dev_name=delayed(daemon, "blk"))
         devices = vhost_scsi(daemon.socket("scsi"), reconnect=qemu == "10.0")
         devices += vhost_blk(daemon.socket("blk"), reconnect=qemu == "10.0")
-        return SimpleNamespace(daemon=daemon, guest=Guest(tmp_path, devices, qemu=qemu))
+        guest = Guest(tmp_path, devices, qemu=qemu, memory_mib=MEMORY_MIB)
+        return SimpleNamespace(daemon=daemon, guest=guest)
 
     here, there = host(), host()
     with here.guest, contextlib.closing(there.guest):

@@ -348,6 +348,7 @@ class Guest:
 
     def save(self, path):
         """Writes the guest to a file, and lets it run on."""
+        self.qmp("stop")
         self.qmp("migrate-set-parameters", {"max-bandwidth": 1 << 40})
         self.qmp("migrate", uri=f"exec:cat >{quote(str(path))}")
         self.wait_migration("completed")
@@ -357,3 +358,4 @@ class Guest:
         """Launches QEMU with the guest that save() wrote."""
         self.launch("-incoming", f"exec:cat {quote(str(path))}")
         self.wait_migration("completed")
+        self.qmp("cont")
