@@ -1,4 +1,4 @@
-# The test runs that CI leaves out: one is long, and the other needs 512 free hugepages of 2 MiB.
+# The test runs that CI leaves out: one is long, and the other needs 256 free hugepages of 2 MiB.
 .PHONY: soak test-hugepages
 
 soak:

@@ -169,9 +169,7 @@ class Footprint:
 
     def __init__(self, daemon):
         process = Path(f"/proc/{daemon.pid}")
-        # The daemon opens its presence lock for the first VM, and keeps it.
         files = usage.descriptors(daemon.pid).values()
-        files = [file for file in files if not file.endswith("/presence.lock")]
         # Apart, as an RPC connection that has just ended may still be among them.
         self.sockets = sum(file.startswith("socket:") for file in files)
         self.descriptors = len(files) - self.sockets
