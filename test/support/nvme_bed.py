@@ -6,6 +6,7 @@ from pathlib import Path
 from shlex import quote
 
 from support.qemu import Guest, device
+from support.qemu_load import EXT4_PROGRAMS
 
 MIB = 1 << 20
 
@@ -77,6 +78,17 @@ def drive_arguments(folder, name):
         arguments += ["-drive", f"file={path},id={path.stem},if=none,format=raw,discard=unmap"]
         arguments += device("nvme-ns", bus=name, drive=path.stem, nsid=nsid, **properties)
     return arguments
+
+
+def inner_guest(folder):
+    """It scans no SCSI target unless told to, as all 256 would take long."""
+    return Guest(
+        folder,
+        cpus=1,
+        kernel_arguments="scsi_mod.scan=manual",
+        programs=EXT4_PROGRAMS,
+        timeout=600,
+    )
 
 
 class NvmeGuest(Guest):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from support.daemon import BIN, Daemon, RpcError, wait_until
 from support.frontend import Response, ScsiFrontend, Shape, wait_all
-from support.nvme_bed import DRIVES, MIB, WIDE_UUID, image_path
+from support.nvme_bed import DRIVES, MIB, WIDE_UUID, image_path, inner_guest
+from support.qemu_load import iostat, verifying_fio
 
 FUA, PROTECT = 0x08, 0x20
 NOBODY = 65534
@@ -216,6 +217,36 @@ def striping():
             assert vm.read(127, 258) == b"".join(strips)[127 * 512 : 385 * 512]
         for index, name in enumerate(members):
             assert image(name, 1, start, 4 * 65536) == b"".join(strips[index::4]), name
+
+
+def plug_controller(guest, socket_path, targets):
+    address = {"type": "unix", "data": {"path": str(socket_path)}}
+    backend = {"type": "socket", "data": {"addr": address, "server": False}}
+    guest.qmp("chardev-add", id="vhost", backend=backend)
+    guest.qmp("device_add", driver="vhost-user-scsi-pci", chardev="vhost")
+    guest.wait_until("[ -e /sys/class/scsi_host/host0/scan ]")
+    for target in range(targets):
+        guest.check(f"echo 0 {target} 0 >/sys/class/scsi_host/host0/scan")
+        guest.wait_until(f"ls /sys/bus/scsi/devices/0:0:{target}:0/block/*/dev")
+
+
+def whole_path():
+    with running(Daemon(reactors=1)) as daemon, contextlib.closing(inner_guest("/tmp")) as guest:
+        attach(daemon, "plain")
+        socket_path = daemon.controller("vm", "plainn3")
+        guest.restore(shared() / "inner-guest")
+        plug_controller(guest, socket_path, targets=1)
+
+        guest.check(
+            f"""mkfs.ext4 -q -F {guest.disk(0)}
+            mount -t ext4 {guest.disk(0)} /mnt
+            {verifying_fio("/mnt/a", mib=1, options="--fsync=16")}
+            echo from-the-inner-guest >/mnt/note
+            umount /mnt"""
+        )
+        guest.assert_no_io_errors()
+        stats = iostat(daemon, "plainn3")
+        assert stats["bytes_written"] > MIB and stats["bytes_bounced"] == 0, stats
 
 
 # ---- Faults ----

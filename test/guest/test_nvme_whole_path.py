@@ -1,0 +1,22 @@
+"""A guest's file system, through vhost-user-scsi and the NVMe driver, to an emulated drive."""
+
+import pytest
+from support.nvme_bed import NvmeGuest, image_path, inner_guest
+from support.qemu_packages import output_of
+
+
+@pytest.mark.timeout(1200)
+def test_a_guest_inside_a_guest_keeps_ext4_on_the_drive(tmp_path):
+    outer = NvmeGuest(tmp_path, ["plain"], 48, memory_mib=1280)
+    # Booting takes minutes under two layers of emulation, so it is done out here.
+    with inner_guest(tmp_path) as inner:
+        inner.save(outer.shared / "inner-guest")
+
+    with outer:
+        outer.bind("plain")
+        outer.check(outer.scenario("whole_path"), timeout=1100)
+        assert outer.take_errors() == []
+
+    image = image_path(outer.shared, "plain", 3)
+    output_of("e2fsck", "-fn", image)
+    assert output_of("debugfs", "-R", "cat note", image) == "from-the-inner-guest\n"
