@@ -29,12 +29,13 @@ link_name() {
 }
 
 driver_of() { link_name "$PCI/devices/$1/driver"; }
+has_driver() { [[ $PCI/devices/$1/driver -ef $PCI/drivers/$2 ]]; }
 group_of() { link_name "$PCI/devices/$1/iommu_group"; }
 is_drive() { [[ -e $PCI/devices/$1 && $(<"$PCI/devices/$1/class") == "$CLASS_NVME" ]]; }
 
 has_iommu() {
 	local group=$PCI/devices/$1/iommu_group
-	[[ -e $group ]] && ! grep -qsx vfio-noiommu "$group/name"
+	[[ -e $group && ! (-e $group/name && $(<"$group/name") == vfio-noiommu) ]]
 }
 
 # The kernel's disks on a drive. The path nvme0c1n1 stands for the multipath disk nvme0n1.
@@ -90,7 +91,7 @@ except OSError as error:
 
 uses_of() {
 	local disk path uses nodes=()
-	if [[ $(driver_of "$1") == vfio-pci ]]; then
+	if has_driver "$1" vfio-pci; then
 		nodes+=("/dev/vfio/$(group_of "$1")")
 	fi
 	for path in "$PCI/devices/$1"/{nvme,vfio-dev}/*; do
@@ -112,6 +113,7 @@ uses_of() {
 
 check_unused() {
 	local uses
+	[[ -e $PCI/devices/$1/driver ]] || return 0
 	uses=$(uses_of "$1")
 	[[ -z $uses ]] || die "$1 is in use, so nothing was changed. End these uses first:"$'\n'"$uses"
 }
@@ -122,8 +124,9 @@ check_group() {
 		"Turn on VT-d or AMD-Vi in the firmware, and on Intel boot with intel_iommu=on."
 	for path in "$PCI/devices/$1"/iommu_group/devices/*; do
 		neighbour=${path##*/}
+		[[ " ${drives[*]} " != *" $neighbour "* ]] || continue
 		driver=$(driver_of "$neighbour")
-		[[ $driver =~ ^(|vfio-pci|pci-stub|pcieport)$ || " ${drives[*]} " == *" $neighbour "* ]] ||
+		[[ $driver =~ ^(|vfio-pci|pci-stub|pcieport)$ ]] ||
 			die "$1 shares its IOMMU group with $neighbour, which the driver $driver has." \
 				"Name that too if it is a drive, or move this one to another slot."
 	done
@@ -161,12 +164,12 @@ bind_drives() {
 	local drive
 	for drive in "${drives[@]}"; do
 		check_group "$drive"
-		[[ $(driver_of "$drive") == vfio-pci ]] || check_unused "$drive"
+		has_driver "$drive" vfio-pci || check_unused "$drive"
 	done
 	modprobe -a vfio-pci vfio_iommu_type1 || die "This kernel has no VFIO. Install its modules."
 	for drive in "${drives[@]}"; do
-		[[ $(driver_of "$drive") == vfio-pci ]] || rebind "$drive" vfio-pci || true
-		if [[ $(driver_of "$drive") != vfio-pci ]]; then
+		has_driver "$drive" vfio-pci || rebind "$drive" vfio-pci || true
+		if ! has_driver "$drive" vfio-pci; then
 			rebind "$drive" ""
 			die "vfio-pci did not take $drive. The kernel's log has the cause."
 		fi
@@ -181,12 +184,12 @@ bind_drives() {
 unbind_drives() {
 	local drive
 	for drive in "${drives[@]}"; do
-		[[ $(driver_of "$drive") == nvme ]] || check_unused "$drive"
+		has_driver "$drive" nvme || check_unused "$drive"
 	done
 	modprobe nvme || die "This kernel has no NVMe driver. Install its modules."
 	for drive in "${drives[@]}"; do
-		[[ $(driver_of "$drive") == nvme ]] || rebind "$drive" "" || true
-		[[ $(driver_of "$drive") == nvme ]] ||
+		has_driver "$drive" nvme || rebind "$drive" "" || true
+		has_driver "$drive" nvme ||
 			die "The kernel's driver did not take $drive. The kernel's log has the cause."
 		echo "$drive is bound to the kernel's driver."
 	done
