@@ -122,6 +122,7 @@ stage_fuzz() {
 }
 
 stage_guest() {
+	build release model-daemon
 	run_pytest "guest tests" 30 release test/guest --dist loadfile
 }
 

@@ -1,10 +1,8 @@
 /* A PCI function, through VFIO. */
-#include <ctype.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/pci_regs.h>
 #include <linux/vfio.h>
-#include <regex.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,27 +122,6 @@ static const struct nvme_function_ops vfio_ops = {
 };
 
 /* ---- What sysfs says ---- */
-
-int nvme_parse_address(const char *text, char address[NVME_ADDRESS_BYTES], struct error *error)
-{
-	regex_t pattern;
-	bool valid;
-
-	regcomp(&pattern, "^([0-9a-f]{4,8}:)?[0-9a-f]{2}:[01][0-9a-f]\\.[0-7]$",
-		REG_EXTENDED | REG_ICASE | REG_NOSUB);
-	valid = regexec(&pattern, text, 0, NULL, 0) == 0;
-	regfree(&pattern);
-	if (!valid)
-		return fail(error, EINVAL,
-			    "'%.40s' is not a PCI address such as 0000:01:00.0. 'scripts/setup.sh "
-			    "status' lists the drives.",
-			    text);
-	snprintf(address, NVME_ADDRESS_BYTES, "%s%s",
-		 strlen(text) == strlen("01:00.0") ? "0000:" : "", text);
-	for (char *c = address; *c; c++)
-		*c = tolower(*c);
-	return 0;
-}
 
 /* -1 if there is no such attribute. */
 static long read_attribute(const char *address, const char *name)

@@ -1,8 +1,9 @@
-"""libiscsi's suite on each kind of back end. The NVMe tests run it on NVMe."""
+"""libiscsi's suite on each kind of back end."""
 
 import pytest
 from support import conformance, scsi
 from support.conformance import DISK_MIB, NOT_ATOMIC, PROTECTED, SMALL_PHYSICAL_BLOCKS
+from support.daemon import BIN
 from support.qemu import Guest, vhost_scsi
 
 
@@ -24,6 +25,10 @@ def split_of_protected_ram_disk(daemon):
     return daemon.rpc("bdev_split_create", base_bdev="ram", split_count=2)[1]
 
 
+def nvme_model(daemon):
+    return daemon.rpc("bdev_nvme_attach_controller", name="d", trtype="pcie", traddr="00:01.0")[0]
+
+
 @pytest.mark.timeout(2000)
 @pytest.mark.parametrize(
     "make_disk, also_skipped, at_least",
@@ -32,11 +37,13 @@ def split_of_protected_ram_disk(daemon):
         (aio_file, NOT_ATOMIC, 150),
         (uring_file, NOT_ATOMIC, 150),
         (split_of_protected_ram_disk, PROTECTED, 140),
+        (nvme_model, NOT_ATOMIC, 150),
     ],
-    ids=["malloc", "aio", "uring", "protected split"],
+    ids=["malloc", "aio", "uring", "protected split", "nvme"],
 )
 def test_libiscsi_suite(start_daemon, tmp_path, make_disk, also_skipped, at_least):
-    daemon = start_daemon(reactors=1)
+    program = BIN.parent / "test/vscsid-on-model" if make_disk is nvme_model else None
+    daemon = start_daemon(reactors=1, program=program)
     bdev = make_disk(daemon)
     socket = daemon.controller("vm", bdev)
     scsi.add_disk(daemon, "vm", 1, daemon.malloc("read only"), readonly=True)

@@ -1,0 +1,28 @@
+/* Linked into the daemon in place of VFIO: any address is a strict model of a drive. */
+#include <stdlib.h>
+
+#include "support/nvme_model.h"
+
+static struct nvme_model *model;
+
+struct nvme_function *nvme_vfio_open(const char *address, struct error *error)
+{
+	static const struct model_config config = {
+		.queue_entries = 64,
+		.queues = 2,
+		.transfer_shift = 5,
+		.optional_commands = true,
+		.write_cache = true,
+		.reorders = true,
+		.namespaces = { { .id = 1, .nblocks = MODEL_DATA_BYTES / 512, .block_shift = 9 } },
+	};
+
+	model = nvme_model_create(&config);
+	return nvme_model_open(model->address, error);
+}
+
+__attribute__((destructor)) static void fail_on_violations(void)
+{
+	if (model && model->counts.violations)
+		abort();
+}
