@@ -226,6 +226,8 @@ static enum bdev_result ram_submit(void *arg, struct bdev_io *io)
 		return submit_other(queue->disk, io);
 	/* For a write, one line is enough to have its page walked. */
 	prefetch_range(queue, io, 0, io->op == BDEV_READ ? EARLY_PREFETCH_BYTES : 1);
+	if (queue->disk->tuples)
+		prefetch_to_read(queue->disk->tuples + io->device_lba);
 	if (likely(io->data.bytes <= SMALL_BYTES))
 		STAILQ_INSERT_TAIL(&queue->small[io->op], io, link);
 	else

@@ -47,7 +47,9 @@ def test_libiscsi_suite(start_daemon, tmp_path, make_disk, also_skipped, at_leas
     bdev = make_disk(daemon)
     socket = daemon.controller("vm", bdev)
     scsi.add_disk(daemon, "vm", 1, daemon.malloc("read only"), readonly=True)
-    with Guest(tmp_path, vhost_scsi(socket), cpus=1, programs=conformance.PROGRAMS) as guest:
+    # The suite takes a scratch buffer of 65,536 blocks, which may be 256 MiB.
+    options = {"cpus": 1, "memory_mib": 768, "programs": conformance.PROGRAMS}
+    with Guest(tmp_path, vhost_scsi(socket), **options) as guest:
         results = conformance.run_suite(guest, conformance.generic_device(guest, 0))
         read_only = conformance.run_suite(guest, conformance.generic_device(guest, 1), ["ReadOnly"])
     passed = conformance.check_results(results, also_skipped | SMALL_PHYSICAL_BLOCKS)

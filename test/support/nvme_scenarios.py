@@ -239,6 +239,7 @@ def whole_path():
 
         guest.check(
             f"""mkfs.ext4 -q -F {guest.disk(0)}
+            modprobe ext4
             mount -t ext4 {guest.disk(0)} /mnt
             {verifying_fio("/mnt/a", mib=1, options="--fsync=16")}
             echo from-the-inner-guest >/mnt/note
