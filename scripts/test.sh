@@ -123,7 +123,9 @@ stage_fuzz() {
 
 stage_guest() {
 	build release model-daemon
-	run_pytest "guest tests" 30 release test/guest --dist loadfile
+	# The longest first, so that none runs on alone at the end. pytest drops the repeats.
+	run_pytest "guest tests" 45 release --dist loadfile --no-loadscope-reorder \
+		test/guest/test_{scsi_conformance,nvme,nvme_whole_path,life_cycle,*}.py
 }
 
 stage_soak() {
