@@ -16,8 +16,8 @@ def aio_file(daemon):
 
 
 def uring_file(daemon):
-    image = daemon.image("image", DISK_MIB)
-    return daemon.rpc("bdev_uring_create", name="disk", filename=image, block_size=4096)
+    """Not 4096-byte blocks: the suite then reads 8 MiB in one SG_IO, which Linux will not send."""
+    return daemon.rpc("bdev_uring_create", name="disk", filename=daemon.image("image", DISK_MIB))
 
 
 def split_of_protected_ram_disk(daemon):
@@ -47,9 +47,7 @@ def test_libiscsi_suite(start_daemon, tmp_path, make_disk, also_skipped, at_leas
     bdev = make_disk(daemon)
     socket = daemon.controller("vm", bdev)
     scsi.add_disk(daemon, "vm", 1, daemon.malloc("read only"), readonly=True)
-    # The suite takes a scratch buffer of 65,536 blocks, which may be 256 MiB.
-    options = {"cpus": 1, "memory_mib": 768, "programs": conformance.PROGRAMS}
-    with Guest(tmp_path, vhost_scsi(socket), **options) as guest:
+    with Guest(tmp_path, vhost_scsi(socket), cpus=1, programs=conformance.PROGRAMS) as guest:
         results = conformance.run_suite(guest, conformance.generic_device(guest, 0))
         read_only = conformance.run_suite(guest, conformance.generic_device(guest, 1), ["ReadOnly"])
     passed = conformance.check_results(results, also_skipped | SMALL_PHYSICAL_BLOCKS)
