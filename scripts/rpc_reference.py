@@ -5,17 +5,18 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import rpc
+from vscsi import syntax
+from vscsi.client import Json
 
 MARKER = "<!-- `make rpc-reference` writes the rest from scripts/methods/. -->\n"
 
 
-def table(params: list[rpc.Json]) -> Iterator[str]:
+def table(params: list[Json]) -> Iterator[str]:
     yield "| Parameter | Type | rpc.py | Meaning |\n|---|---|---|---|"
     for param in params:
         kind = param["type"] + (", required" if param.get("required") else "")
-        names = [name if name[0] == "-" else f"<{name}>" for name in rpc.spellings(param)]
-        cells = [f"`{param['name']}`", kind, f"`{' '.join(names)}`", escape(rpc.describe(param))]
+        names = [name if name[0] == "-" else f"<{name}>" for name in syntax.spellings(param)]
+        cells = [f"`{param['name']}`", kind, f"`{' '.join(names)}`", escape(syntax.describe(param))]
         yield f"| {' | '.join(cells)} |"
     yield ""
 
@@ -24,13 +25,13 @@ def escape(text: str) -> str:
     return text.replace("<", "&lt;").replace("|", "\\|")
 
 
-def section(method: rpc.Json) -> Iterator[str]:
+def section(method: Json) -> Iterator[str]:
     yield f"### {method['name']}\n"
     yield escape(method["help"]) + (" In rpc.py only.\n" if method.get("client") else "\n")
     yield f"    scripts/rpc.py {method['example']}\n"
     params = method.get("params", [])
     ignored = [f"`{one['name']}`" for one in params if one.get("ignored")]
-    fixed = [f"`{one['name']}` as `{rpc.only_value(one)}`" for one in params if "only" in one]
+    fixed = [f"`{one['name']}` as `{syntax.only_value(one)}`" for one in params if "only" in one]
     if real := [one for one in params if not one.get("ignored") and "only" not in one]:
         yield from table(real)
     if ignored:
@@ -40,7 +41,7 @@ def section(method: rpc.Json) -> Iterator[str]:
 
 
 def reference() -> Iterator[str]:
-    for group in rpc.load_groups():
+    for group in syntax.load_groups():
         yield f"## {group['title']}\n"
         for method in group["methods"]:
             yield from section(method)

@@ -118,8 +118,7 @@ def test_an_unprivileged_user_needs_no_flags(new_daemon, runtime_dir):
         del daemon.env["XDG_RUNTIME_DIR"]
     # The checkout may be closed to that user.
     daemon.program = shutil.copy(BIN / "vscsid", daemon.dir / "program")
-    shutil.copytree(ROOT / "scripts/methods", daemon.dir / "methods")
-    client = shutil.copy(RPC_PY, daemon.dir)
+    client = shutil.copytree(RPC_PY.parent, daemon.dir / "scripts") / RPC_PY.name
     if user != os.geteuid():
         for path in [daemon.dir, *daemon.dir.rglob("*")]:
             os.chown(path, user, user)

@@ -1,0 +1,1 @@
+"""What the programs that talk to a running vscsid are made of."""

@@ -1,0 +1,106 @@
+"""Calls to the daemon, over its RPC socket."""
+
+import json
+import os
+import socket
+import stat
+import sys
+import time
+from typing import Any
+
+Json = dict[str, Any]
+
+RETRY_S = 0.2
+
+
+class Failure(Exception):
+    """A sentence for the user."""
+
+
+def default_socket() -> str:
+    """Looks where the daemon would put it, and trusts only a folder that is private."""
+    runtime, temporary = (os.environ.get(name, "") for name in ("XDG_RUNTIME_DIR", "TMPDIR"))
+    folders = [f"{runtime}/vscsid"] if os.path.isabs(runtime) else []
+    folders.append(f"{temporary if os.path.isabs(temporary) else '/tmp'}/vscsid-{os.geteuid()}")
+    for folder in folders:
+        if os.path.exists(f"{folder}/rpc.sock"):
+            status = os.lstat(folder)
+            if status.st_uid == os.geteuid() and stat.filemode(status.st_mode) == "drwx------":
+                return f"{folder}/rpc.sock"
+    raise FileNotFoundError(f"there is no rpc.sock in a private folder at {' or '.join(folders)}")
+
+
+class Client:
+    def __init__(
+        self,
+        path: str | None = None,
+        timeout_s: float = 60,
+        retries: int = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.path = path
+        self.timeout_s = timeout_s
+        self.retries = retries
+        self.verbose = verbose
+        self.last_id = 0
+
+    def connect(self) -> socket.socket:
+        retries = self.retries
+        while True:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(self.timeout_s)
+            try:
+                connection.connect(self.path or default_socket())
+                return connection
+            except OSError as error:
+                connection.close()
+                if retries <= 0:
+                    raise Failure(
+                        f"Cannot connect to {self.path or 'the daemon'}: "
+                        f"{error.strerror or error}. Start vscsid as this user, or name its RPC "
+                        "socket with -s."
+                    ) from None
+            retries -= 1
+            time.sleep(RETRY_S)
+
+    def exchange(self, request: Json) -> bytes:
+        """A connection for each call, as piped commands may come hours apart."""
+        with self.connect() as connection, connection.makefile("rb") as replies:
+            try:
+                try:
+                    connection.sendall(json.dumps(request).encode())
+                except ConnectionError:
+                    return replies.readline()  # it was refused part way, with a reason
+                return replies.readline()
+            except ConnectionError:
+                return b""
+            except TimeoutError:
+                raise Failure(
+                    f"No reply in {self.timeout_s:g} s. The call may yet take effect. "
+                    "Wait longer with -t."
+                ) from None
+
+    def call(self, method: str, params: Json | None = None) -> Any:
+        self.last_id += 1
+        request = {"jsonrpc": "2.0", "id": self.last_id, "method": method}
+        if params:
+            request["params"] = params
+        if self.verbose:
+            print("request:", json.dumps(request), file=sys.stderr)
+        line = self.exchange(request).decode(errors="replace")
+        if self.verbose:
+            print("response:", line.strip(), file=sys.stderr)
+        if not line and method == "spdk_kill_instance":
+            return True
+        try:
+            reply = json.loads(line)
+        except ValueError:
+            raise Failure("The daemon hung up without a reply. See its log.") from None
+        if "error" in reply:
+            raise Failure(f"{reply['error']['message']} (error {reply['error']['code']})")
+        return reply["result"]
+
+
+class DryRun(Client):
+    def call(self, method: str, params: Json | None = None) -> Any:
+        print("Request:\n" + json.dumps({"method": method, "params": params or {}}, indent=2))
