@@ -13,10 +13,10 @@ from pathlib import Path
 from support.daemon import ROOT
 from support.perf import PerfFailed
 
-from . import density, speed
+from . import cost, density, speed
 from .bed import Bed
 
-WORKLOADS = speed.WORKLOADS + density.WORKLOADS
+WORKLOADS = speed.WORKLOADS + density.WORKLOADS + cost.WORKLOADS
 
 
 def parse_arguments():
@@ -83,7 +83,7 @@ def number(value):
 def print_figures(runs):
     ours = runs["vscsid"]
     for figure in ours[0]:
-        line = f"    {figure:<34}{number(statistics.median(run[figure] for run in ours)):>12}"
+        line = f"    {figure:<48}{number(statistics.median(run[figure] for run in ours)):>12}"
         for name, theirs in list(runs.items())[1:]:
             pairs = [(a[figure], b[figure]) for a, b in zip(ours, theirs, strict=True)]
             line += f"   {name} {number(statistics.median(b for _, b in pairs))}"
@@ -101,7 +101,8 @@ def run_all(options):
         for workload in selected(options):
             print(f"{workload.name}: {workload.title}", flush=True)
             try:
-                results[workload.name] = take_turns(sides_of(workload, bed), options.pairs)
+                pairs = 1 if workload.counted else options.pairs
+                results[workload.name] = take_turns(sides_of(workload, bed), pairs)
                 print_figures(results[workload.name])
             except (PerfFailed, RuntimeError, AssertionError, OSError) as error:
                 print(f"    FAILED: {error}", flush=True)

@@ -24,6 +24,7 @@ class Workload:
     measure: Callable
     peer_measure: Callable | None = None
     baseline: tuple[str, Callable] | None = None  # compared with in place of the peer
+    counted: bool = False  # not timed, so one run is enough
 
 
 def raced(name, title, measure):

@@ -248,15 +248,20 @@ static void step(struct nvme_model *model)
 	}
 }
 
+void nvme_model_step(struct nvme_model *model)
+{
+	lock(&model->function);
+	if (!model->removed)
+		step(model);
+	unlock(model);
+}
+
 static void *run(void *arg)
 {
 	struct nvme_model *model = arg;
 
 	while (!model->stopping) {
-		lock(&model->function);
-		if (!model->removed)
-			step(model);
-		unlock(model);
+		nvme_model_step(model);
 		usleep(NAP_US);
 	}
 	return NULL;

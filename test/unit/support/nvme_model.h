@@ -123,6 +123,9 @@ void nvme_model_free(struct nvme_model *model);
 /* In place of nvme_vfio_open(), with the model's `address`. */
 struct nvme_function *nvme_model_open(const char *address, struct error *error);
 
+/* Does all that the doorbells ask for. Its thread does this now and then, until `stopping`. */
+void nvme_model_step(struct nvme_model *model);
+
 /* Pulls the drive: registers read as all ones, and touching the BAR raises SIGBUS. */
 void nvme_model_remove(struct nvme_model *model);
 
