@@ -1,6 +1,7 @@
 /*
- * A RAM disk. Copies are put off until the end of the pass, when the next one is known and its
- * memory can be fetched while this one is made: waiting for DRAM is most of a small copy's cost.
+ * A RAM disk. Copies are put off until the end of the pass, when the next ones are known and
+ * their memory can be fetched while this one is made: waiting for DRAM is most of a small copy's
+ * cost.
  */
 #include <immintrin.h>
 #include <isa-l/mem_routines.h>
@@ -9,11 +10,12 @@
 
 #include "memory_disk.h"
 
-#define SMALL_BYTES	     (64 * KiB)	 /* up to this, a copy is made in one go */
-#define SLICE_BYTES	     (128 * KiB) /* of larger copies, each pass makes this much */
-#define EARLY_PREFETCH_BYTES KiB /* at submission; more would hold up the rest of the batch */
-#define ATOMIC_BYTES	     (128 * KiB)
-#define EXTENT_SCAN_BYTES    (64 * MiB)
+#define SMALL_BYTES	  (64 * KiB)  /* up to this, a copy is made in one go */
+#define SLICE_BYTES	  (128 * KiB) /* of larger copies, each pass makes this much */
+#define STEP_BYTES	  256
+#define LEAST_LEAD_BYTES  (4 * KiB)
+#define MOST_LEAD_BYTES	  (16 * KiB) /* well within the first-level cache */
+#define EXTENT_SCAN_BYTES (64 * MiB)
 
 struct ram_disk {
 	struct bdev bdev;
@@ -58,30 +60,52 @@ static void stream_lines(uint8_t *disk, const uint8_t *from, size_t bytes)
 		_mm_stream_si128((void *)(disk + i), _mm_loadu_si128((const void *)(from + i)));
 }
 
+/* Runs ahead of the copies, and asks for the memory that reads will need. */
+struct scout {
+	const struct ram_queue *queue;
+	const struct bdev_io *next; /* in a list of reads */
+	const uint8_t *at, *end;
+	size_t lead_bytes;
+};
+
+/* False if it stays where it is. */
+static inline bool scout_step(struct scout *scout)
+{
+	if (scout->lead_bytes >= MOST_LEAD_BYTES)
+		return false;
+	if (scout->at == scout->end) {
+		if (!scout->next)
+			return false;
+		scout->at = address_of(scout->queue, scout->next);
+		scout->end = scout->at + scout->next->data.bytes;
+		scout->next = STAILQ_NEXT(scout->next, link);
+	}
+	for (size_t i = 0; i < STEP_BYTES; i += CACHE_LINE)
+		prefetch_to_read(scout->at + i);
+	scout->at += STEP_BYTES;
+	scout->lead_bytes += STEP_BYTES;
+	return true;
+}
+
+/* In small steps while the scout moves: a burst of prefetches would stall the core. */
 static inline void copy(const struct bdev_io *io, struct io_cursor *cursor, uint8_t *disk,
-			size_t bytes)
+			size_t bytes, struct scout *scout)
 {
 	while (bytes) {
-		struct iovec piece = io_cursor_next(cursor, bytes);
+		struct iovec piece =
+			io_cursor_next(cursor, scout_step(scout) ? MIN(bytes, STEP_BYTES) : bytes);
 
-		if (io->op == BDEV_READ)
+		if (io->op == BDEV_READ) {
 			memcpy(piece.iov_base, disk, piece.iov_len);
-		else if (likely(((uintptr_t)disk | piece.iov_len) % CACHE_LINE == 0))
+			scout->lead_bytes -= MIN(scout->lead_bytes, piece.iov_len);
+		} else if (likely(((uintptr_t)disk | piece.iov_len) % CACHE_LINE == 0)) {
 			stream_lines(disk, piece.iov_base, piece.iov_len);
-		else
+		} else {
 			memcpy(disk, piece.iov_base, piece.iov_len);
+		}
 		disk += piece.iov_len;
 		bytes -= piece.iov_len;
 	}
-}
-
-static inline void prefetch_range(const struct ram_queue *queue, const struct bdev_io *io,
-				  size_t from, size_t to)
-{
-	const uint8_t *disk = address_of(queue, io);
-
-	for (size_t end = MIN(to, io->data.bytes); from < end; from += CACHE_LINE)
-		prefetch_to_read(disk + from);
 }
 
 static void copy_tuples(const struct ram_disk *disk, const struct bdev_io *io)
@@ -104,18 +128,23 @@ static inline void finish_copy(const struct ram_queue *queue, struct bdev_io *io
 static void copy_small(struct ram_queue *queue)
 {
 	struct bdev_io_queue batch = STAILQ_HEAD_INITIALIZER(batch);
+	struct scout scout = { .queue = queue, .next = STAILQ_FIRST(&queue->small[BDEV_READ]) };
 	struct bdev_io *io, *next;
 
 	/* Writes first: they need no waiting, and the reads' memory is on its way meanwhile. */
 	STAILQ_CONCAT(&batch, &queue->small[BDEV_WRITE]);
 	STAILQ_CONCAT(&batch, &queue->small[BDEV_READ]);
+	/* Only this close together do the page walks overlap. */
 	STAILQ_FOREACH(io, &batch, link) {
-		next = STAILQ_NEXT(io, link);
-		if (next && next->op == BDEV_READ)
-			prefetch_range(queue, next, EARLY_PREFETCH_BYTES, PAGE_BYTES);
-		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
-		     io->data.bytes);
+		prefetch_to_read(address_of(queue, io));
+		if (queue->disk->tuples)
+			prefetch_to_read(queue->disk->tuples + io->device_lba);
 	}
+	while (scout.lead_bytes < LEAST_LEAD_BYTES && scout_step(&scout))
+		;
+	STAILQ_FOREACH(io, &batch, link)
+		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
+		     io->data.bytes, &scout);
 	_mm_sfence();
 	reactor_refresh_clock();
 	for (io = STAILQ_FIRST(&batch); io; io = next) {
@@ -131,7 +160,8 @@ static void copy_large_slice(struct ram_queue *queue)
 
 	if (queue->large_done_bytes == 0)
 		queue->large_cursor = (struct io_cursor){ io->data.iov, 0 };
-	copy(io, &queue->large_cursor, address_of(queue, io) + queue->large_done_bytes, bytes);
+	copy(io, &queue->large_cursor, address_of(queue, io) + queue->large_done_bytes, bytes,
+	     &(struct scout){ 0 });
 	_mm_sfence();
 	queue->large_done_bytes += bytes;
 	if (queue->large_done_bytes == io->data.bytes) {
@@ -224,10 +254,6 @@ static enum bdev_result ram_submit(void *arg, struct bdev_io *io)
 
 	if (unlikely(io->op > BDEV_WRITE))
 		return submit_other(queue->disk, io);
-	/* For a write, one line is enough to have its page walked. */
-	prefetch_range(queue, io, 0, io->op == BDEV_READ ? EARLY_PREFETCH_BYTES : 1);
-	if (queue->disk->tuples)
-		prefetch_to_read(queue->disk->tuples + io->device_lba);
 	if (likely(io->data.bytes <= SMALL_BYTES))
 		STAILQ_INSERT_TAIL(&queue->small[io->op], io, link);
 	else
@@ -297,8 +323,6 @@ struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct 
 	struct bdev *bdev = &disk->bdev;
 
 	if (memory_disk_describe(bdev, &ram_driver, config, error) == 0 && allocate(disk, error)) {
-		/* Power loss leaves no half of a write here, as it leaves nothing. */
-		bdev->atomic_blocks = ATOMIC_BYTES / bdev->block_size;
 		bdev->unmap_granularity = PAGE_BYTES / bdev->block_size;
 		/* Nothing outlives a crash, so no write is ever found half done after one. */
 		bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;
