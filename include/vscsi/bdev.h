@@ -3,8 +3,8 @@
 
 #include <uuid/uuid.h>
 
+#include "vscsi/latency.h"
 #include "vscsi/mem.h"
-#include "vscsi/reactor.h"
 
 /* ---- Requests ---- */
 
@@ -201,6 +201,19 @@ enum bdev_stats_part {
 /* Control. `reactor` may be -1 for the sum of all. */
 void bdev_get_stats(struct bdev *bdev, int reactor, struct bdev_stats *stats);
 void bdev_reset_stats(struct bdev *bdev, unsigned parts);
+
+#define BDEV_ALL_OPS (BIT(BDEV_OP_COUNT) - 1)
+
+/* A new device keeps one of the usual shape for every op. */
+struct bdev_histograms {
+	uint8_t ops; /* a bit for each that has one */
+	struct histogram_shape shape;
+};
+
+/* Control. Setting them starts them anew. */
+int bdev_set_histograms(struct bdev *bdev, struct bdev_histograms wanted, struct error *error);
+struct bdev_histograms bdev_get_histograms(const struct bdev *bdev);
+const struct latency *bdev_latency(struct bdev *bdev, unsigned reactor, enum bdev_op op);
 
 /* ---- Rate limits ---- */
 

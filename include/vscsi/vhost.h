@@ -60,6 +60,7 @@ struct vhost_queue_info {
 	bool broken;
 	uint64_t requests;
 	uint64_t interrupts;
+	const struct latency *latency; /* until the control lock is given up */
 };
 
 void vhost_describe(struct vhost_ctrlr *ctrlr, struct vhost_info *info);

@@ -15,19 +15,12 @@ static inline void count_request(struct bdev_chan *chan, const struct bdev_io *i
 
 static inline void account(const struct bdev_io *io)
 {
-	struct op_counters *counters = &io->origin->counters[io->op];
-	uint64_t took_ns = reactor_now_ns() - io->start_ns;
-
 	if (unlikely(io->status != BDEV_OK)) {
 		counter_add(&io->origin->errors, io->status != BDEV_UNSUPPORTED);
 		return;
 	}
 	count_request(io->origin, io);
-	counter_add(&counters->total_ns, took_ns);
-	if (unlikely(took_ns < counter_read(&counters->min_ns)))
-		counter_set(&counters->min_ns, took_ns);
-	if (unlikely(took_ns > counter_read(&counters->max_ns)))
-		counter_set(&counters->max_ns, took_ns);
+	latency_record(&io->origin->counters[io->op].latency, io->start_ns);
 }
 
 /* Does what the driver said it cannot, where the core can. */
@@ -244,7 +237,6 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
 	chan->retry.poll = retry_backlog;
 	STAILQ_INIT(&chan->backlog);
-	bdev_counters_reset(chan, ~0U);
 	chan->queue = driver->open_queue ? driver->open_queue(bdev, reactor, error) : bdev;
 	return chan->queue ? 0 : -ENODEV;
 }
@@ -261,7 +253,7 @@ static void close_channel(void *bdev)
 
 int bdev_channels_open(struct bdev *bdev, struct error *error)
 {
-	int rc = 0;
+	int rc = bdev_histograms_open(bdev, error);
 
 	for (unsigned reactor = 0; reactor < reactor_count() && rc == 0; reactor++)
 		rc = open_channel(bdev, reactor, error);
@@ -269,6 +261,7 @@ int bdev_channels_open(struct bdev *bdev, struct error *error)
 		rc = bdev_cutters_open(bdev, error);
 	if (rc) {
 		reactors_call(close_channel, bdev);
+		bdev_histograms_close(bdev);
 		return rc;
 	}
 	bdev_throttle_open(bdev);
@@ -280,4 +273,5 @@ void bdev_channels_close(struct bdev *bdev)
 	reactors_call(close_channel, bdev);
 	bdev_throttle_close(bdev);
 	bdev_cutters_close(bdev);
+	bdev_histograms_close(bdev);
 }

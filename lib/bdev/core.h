@@ -6,9 +6,7 @@
 struct op_counters {
 	counter_t requests;
 	counter_t blocks;
-	counter_t total_ns;
-	counter_t min_ns; /* UINT64_MAX until there is one */
-	counter_t max_ns;
+	struct latency latency;
 };
 
 enum budget_slot {
@@ -80,6 +78,8 @@ struct bdev_core {
 	unsigned flushers; /* control threads in bdev_flush() */
 	struct budget_user budgets[BUDGET_SLOTS];
 	struct cutter_memory *cutter_memory;
+	struct bdev_histograms histograms;
+	counter_t *buckets;
 	struct bdev_chan chans[]; /* one for each reactor */
 };
 
@@ -109,7 +109,8 @@ void bdev_throttle_close(struct bdev *bdev);
 enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io);
 
 /* stats.c */
-void bdev_counters_reset(struct bdev_chan *chan, unsigned parts);
+int bdev_histograms_open(struct bdev *bdev, struct error *error);
+void bdev_histograms_close(struct bdev *bdev);
 
 /* protection.c. These work on `io->pi.tuples`, which must be one segment. */
 void bdev_pi_generate(const struct bdev *bdev, struct bdev_io *io);

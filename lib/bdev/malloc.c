@@ -146,7 +146,6 @@ static void copy_small(struct ram_queue *queue)
 		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
 		     io->data.bytes, &scout);
 	_mm_sfence();
-	reactor_refresh_clock();
 	for (io = STAILQ_FIRST(&batch); io; io = next) {
 		next = STAILQ_NEXT(io, link);
 		finish_copy(queue, io);

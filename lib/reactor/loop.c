@@ -265,6 +265,7 @@ void *reactor_loop(void *reactor)
 		int sleep_ms;
 
 		reactor_refresh_clock();
+		latency_settle();
 		if (worked)
 			counter_add(&self->busy_ns, reactor_now_ns() - start_ns);
 		else if ((sleep_ms = allowed_sleep_ms()))

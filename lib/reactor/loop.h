@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "mailbox.h"
+#include "vscsi/latency.h"
 
 TAILQ_HEAD(source_list, source);
 TAILQ_HEAD(poller_list, poller);
@@ -35,10 +36,13 @@ struct reactor {
 	bool stopping;
 	counter_t busy_ns;
 	counter_t signalling; /* odd while it is in reactor_signal() */
+	struct latency latency;
+	counter_t buckets[HISTOGRAM_USUAL_LENGTH];
 
 	uint64_t watched_signalling; /* the watchdog's */
 };
 
+struct reactor *reactor_at(unsigned index);
 void *reactor_loop(void *reactor);
 
 /* Makes sure that a worker thread is waiting for strands. */

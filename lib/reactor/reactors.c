@@ -23,6 +23,11 @@ unsigned reactor_count(void)
 	return count;
 }
 
+struct reactor *reactor_at(unsigned index)
+{
+	return &reactors[index];
+}
+
 void reactor_post(unsigned reactor, struct message *message, void (*run)(struct message *))
 {
 	struct reactor *to = &reactors[reactor];
@@ -46,6 +51,8 @@ static void run_call(struct message *message)
 
 	if (call->run)
 		call->run(call->arg);
+	reactor_refresh_clock();
+	latency_settle();
 	sem_post(&call->finished);
 }
 
@@ -145,6 +152,8 @@ static int start(struct reactor *reactor, struct error *error)
 	TAILQ_INIT(&reactor->pollers[1]);
 	TAILQ_INIT(&reactor->timers);
 	reactor->pass = 1;
+	reactor->latency.shape = HISTOGRAM_USUAL_SHAPE;
+	reactor->latency.buckets = reactor->buckets;
 	reactor->started_ns = monotonic_ns();
 	reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
 	reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

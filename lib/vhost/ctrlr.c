@@ -167,6 +167,7 @@ bool vhost_describe_queue(struct vhost_ctrlr *ctrlr, unsigned index, struct vhos
 		.broken = vq->broken,
 		.requests = finished,
 		.interrupts = counter_read(&vq->config.counters->interrupts),
+		.latency = &vq->config.counters->latency,
 	};
 	return true;
 }

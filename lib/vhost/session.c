@@ -8,9 +8,16 @@
 
 #include "ctrlr.h"
 
+#define HISTOGRAM_BYTES (HISTOGRAM_USUAL_LENGTH * sizeof(counter_t))
+
 static void notify(struct session *session, enum device_event event)
 {
 	session->ctrlr->type->notify(session->ctrlr, event);
+}
+
+static bool is_request_queue(const struct session *session, unsigned index)
+{
+	return index >= session->ctrlr->type->first_request_queue;
 }
 
 struct queue *session_queue(struct session *session, unsigned index)
@@ -20,6 +27,11 @@ struct queue *session_queue(struct session *session, unsigned index)
 
 		queue->kick_fd = queue->call_fd = queue->error_fd = -1;
 		queue->reactor = NO_REACTOR;
+		queue->counters.latency = (struct latency){
+			.buckets = mem_reserve(HISTOGRAM_BYTES, NULL),
+			.shape = HISTOGRAM_USUAL_SHAPE,
+			.counts_for_reactor = is_request_queue(session, session->queue_count),
+		};
 		session->queues[session->queue_count++] = queue;
 	}
 	return session->queues[index];
@@ -55,11 +67,6 @@ static bool stop_by(struct session *session, struct queue *queue, uint64_t deadl
 		queue->base = vq_free(queue->vq);
 	queue->vq = NULL;
 	return true;
-}
-
-static bool is_request_queue(const struct session *session, unsigned index)
-{
-	return index >= session->ctrlr->type->first_request_queue;
 }
 
 /*
@@ -293,6 +300,9 @@ void session_close(struct session *session)
 		close_if_open(session->queues[i]->kick_fd);
 		close_if_open(session->queues[i]->call_fd);
 		close_if_open(session->queues[i]->error_fd);
+		if (session->queues[i]->counters.latency.buckets)
+			mem_unreserve(session->queues[i]->counters.latency.buckets,
+				      HISTOGRAM_BYTES);
 		free(session->queues[i]);
 	}
 	if (session->dirty_log)

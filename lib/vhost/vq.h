@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "inflight.h"
+#include "vscsi/latency.h"
 #include "vscsi/mem.h"
-#include "vscsi/reactor.h"
 
 #define VQ_MAX_SIZE	      4096
 #define VQ_MAX_SEGMENTS	      8192 /* of one request */
@@ -22,6 +22,7 @@ struct vq_request {
 	struct iovec *next; /* to be taken */
 	struct iovec *writable;
 	struct iovec *end;
+	uint64_t taken_ns;
 	uint32_t readable_bytes;
 	uint32_t writable_bytes;
 	uint16_t head;
@@ -42,6 +43,7 @@ struct vq_counters {
 	counter_t finished;
 	counter_t work; /* bytes, and a charge for each descriptor */
 	counter_t interrupts;
+	struct latency latency;
 };
 
 struct vq_coalescing {

@@ -139,6 +139,7 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 	}
 	request = spare_request(vq);
 	request->head = head;
+	request->taken_ns = reactor_now_ns();
 	if (unlikely(!vq_read_chain(vq, request))) {
 		if (request->has_long_list)
 			vq_return_long_list(request);

@@ -114,6 +114,7 @@ void vq_complete(struct vq_request *request, uint32_t written_bytes)
 	if (unlikely(request->has_long_list))
 		vq_return_long_list(request);
 	vq->staged[vq->staged_count++] = (struct vring_used_elem){ request->head, written_bytes };
+	latency_record(&vq->config.counters->latency, request->taken_ns);
 	SLIST_INSERT_HEAD(&vq->free_requests, request, link);
 	poller_wake(&vq->publisher);
 }
