@@ -5,7 +5,16 @@
 
 #include "vscsi/scsi.h"
 
+#define OWN_GROUP ((gid_t)-1)
+
+/* Of controllers' sockets. Until one has these, it has what the umask leaves. */
+struct socket_access {
+	mode_t mode;
+	gid_t group;
+};
+
 struct vhost_options {
+	struct socket_access socket_access;
 	const char *socket_dir; /* absolute */
 	unsigned heap_mib;	/* for DPDK; 0 for the default */
 };

@@ -9,6 +9,7 @@
 static TAILQ_HEAD(, vhost_ctrlr) ctrlrs = TAILQ_HEAD_INITIALIZER(ctrlrs);
 static unsigned deletions_under_way;
 static char *socket_dir;
+static struct socket_access socket_access;
 static struct routine *ticker;
 
 struct vhost_ctrlr *vhost_next(struct vhost_ctrlr *previous)
@@ -86,8 +87,8 @@ int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error)
 {
 	if (ctrlr->listener)
 		return 0;
-	ctrlr->listener = listener_open(ctrlr->socket_path, &session_listener_ops, ctrlr,
-					&ctrlr->strand, error);
+	ctrlr->listener = listener_open(ctrlr->socket_path, &socket_access, &session_listener_ops,
+					ctrlr, &ctrlr->strand, error);
 	return ctrlr->listener ? 0 : -EADDRINUSE;
 }
 
@@ -192,6 +193,7 @@ int vhost_init(const struct vhost_options *options, struct error *error)
 	if (!ticker)
 		return fail(error, EAGAIN,
 			    "Cannot start a thread. Raise this user's process limit.");
+	socket_access = options->socket_access;
 	socket_dir = xstrdup(options->socket_dir);
 	return 0;
 }

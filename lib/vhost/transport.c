@@ -319,8 +319,15 @@ static void free_listener(struct listener *listener)
 	free(listener);
 }
 
-struct listener *listener_open(const char *path, const struct listener_ops *ops, void *owner,
-			       struct strand *strand, struct error *error)
+/* The group first, so that the mode never applies to another. */
+static int grant_access(const char *path, const struct socket_access *access)
+{
+	return lchown(path, -1, access->group) ?: lchmod(path, access->mode);
+}
+
+struct listener *listener_open(const char *path, const struct socket_access *access,
+			       const struct listener_ops *ops, void *owner, struct strand *strand,
+			       struct error *error)
 {
 	static const struct rte_vhost_device_ops callbacks = { .new_connection = accept_connection,
 							       .destroy_connection =
@@ -347,7 +354,8 @@ struct listener *listener_open(const char *path, const struct listener_ops *ops,
 
 	/* Setting features, even none, turns the library's own network device off. */
 	if (rte_vhost_driver_register(path, 0) || rte_vhost_driver_set_features(path, 0) ||
-	    rte_vhost_driver_callback_register(path, &callbacks) || rte_vhost_driver_start(path)) {
+	    rte_vhost_driver_callback_register(path, &callbacks) || rte_vhost_driver_start(path) ||
+	    grant_access(path, access)) {
 		error_set(error, "Cannot listen on %s: %m.", path);
 		free_listener(listener);
 		return NULL;

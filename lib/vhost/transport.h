@@ -3,6 +3,7 @@
 
 #include "protocol.h"
 #include "vscsi/reactor.h"
+#include "vscsi/vhost.h"
 
 struct connection;
 
@@ -16,8 +17,9 @@ struct listener_ops {
 int transport_init(unsigned heap_mib, struct error *error);
 
 /* Control. */
-struct listener *listener_open(const char *path, const struct listener_ops *ops, void *owner,
-			       struct strand *strand, struct error *error);
+struct listener *listener_open(const char *path, const struct socket_access *access,
+			       const struct listener_ops *ops, void *owner, struct strand *strand,
+			       struct error *error);
 
 /* Control. Hangs up on everyone, and takes nobody new. */
 void listener_stop(struct listener *listener);

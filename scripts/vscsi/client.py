@@ -11,6 +11,7 @@ from typing import Any
 Json = dict[str, Any]
 
 RETRY_S = 0.2
+SERVICE_FOLDER = "/run/vscsid"  # only root can make it
 
 
 class Failure(Exception):
@@ -18,7 +19,7 @@ class Failure(Exception):
 
 
 def default_socket() -> str:
-    """Looks where the daemon would put it, and trusts only a folder that is private."""
+    """This user's own daemon, if its folder is private, or else the system's service."""
     runtime, temporary = (os.environ.get(name, "") for name in ("XDG_RUNTIME_DIR", "TMPDIR"))
     folders = [f"{runtime}/vscsid"] if os.path.isabs(runtime) else []
     folders.append(f"{temporary if os.path.isabs(temporary) else '/tmp'}/vscsid-{os.geteuid()}")
@@ -27,7 +28,17 @@ def default_socket() -> str:
             status = os.lstat(folder)
             if status.st_uid == os.geteuid() and stat.filemode(status.st_mode) == "drwx------":
                 return f"{folder}/rpc.sock"
+    if os.path.isdir(SERVICE_FOLDER):
+        return f"{SERVICE_FOLDER}/rpc.sock"
     raise FileNotFoundError(f"there is no rpc.sock in a private folder at {' or '.join(folders)}")
+
+
+def cure_for(error: OSError, path: str | None) -> str:
+    if isinstance(error, PermissionError):
+        return "Only the daemon's user and root may. Use sudo."
+    if path and os.path.dirname(path) == SERVICE_FOLDER:
+        return "'systemctl status vscsid' says why the service is not running."
+    return "Start vscsid as this user, or name its RPC socket with -s."
 
 
 class Client:
@@ -49,16 +60,16 @@ class Client:
         while True:
             connection = socket.socket(socket.AF_UNIX)
             connection.settimeout(self.timeout_s)
+            path = self.path
             try:
-                connection.connect(self.path or default_socket())
+                connection.connect(path := path or default_socket())
                 return connection
             except OSError as error:
                 connection.close()
                 if retries <= 0:
                     raise Failure(
-                        f"Cannot connect to {self.path or 'the daemon'}: "
-                        f"{error.strerror or error}. Start vscsid as this user, or name its RPC "
-                        "socket with -s."
+                        f"Cannot connect to {path or 'the daemon'}: {error.strerror or error}. "
+                        + cure_for(error, path)
                     ) from None
             retries -= 1
             time.sleep(RETRY_S)

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "config.h"
@@ -113,6 +114,7 @@ static int serve(struct error *error)
 	if (!rc) {
 		log_notice(VERSION_TEXT " is ready: cores %s, RPC socket %s",
 			   cpus_format(&options.cpus).text, rpc_socket);
+		sd_notify(false, "READY=1");
 		sigwait(&stop_signals, &received);
 		log_notice("stopping on SIG%s", sigabbrev_np(received));
 		control_lock();
@@ -126,7 +128,9 @@ static int serve(struct error *error)
 
 static int run_with_devices(struct error *error)
 {
-	struct vhost_options vhost = { .socket_dir = socket_dir, .heap_mib = options.heap_mib };
+	struct vhost_options vhost = { .socket_dir = socket_dir,
+				       .socket_access = options.socket_access,
+				       .heap_mib = options.heap_mib };
 	int rc;
 
 	name_instance();
@@ -176,7 +180,7 @@ static int run_with_pid_file(struct error *error)
 	fd = path_lock(options.pid_file, error);
 	if (fd < 0)
 		return fd;
-	if (ftruncate(fd, 0) || dprintf(fd, "%d\n", getpid()) < 0)
+	if (fchmod(fd, 0644) || ftruncate(fd, 0) || dprintf(fd, "%d\n", getpid()) < 0)
 		rc = fail(error, EIO, "Cannot write %s: %m.", options.pid_file);
 	else
 		rc = run_with_reactors(error);
@@ -188,6 +192,7 @@ static int run(struct error *error)
 {
 	int rc;
 
+	umask(077); /* DPDK makes the sockets, and they must start private */
 	raise_limit(RLIMIT_NOFILE);
 	raise_limit(RLIMIT_MEMLOCK);
 	take_over_signals();

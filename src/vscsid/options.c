@@ -7,18 +7,21 @@
 #include <string.h>
 
 #include "cpus.h"
+#include "socket_access.h"
 
 #define EXIT_USAGE   2
 #define MAX_HEAP_MIB (1024 * 1024)
 
 static const char usage[] =
 	"Usage: vscsid [OPTION]...\n"
-	"Serve disks to virtual machines over vhost-user. Configure it with rpc.py.\n"
+	"Serve disks to virtual machines over vhost-user. Configure it with vscsi-rpc.\n"
 	"\n"
 	"  -m, --cpumask CORES      run a reactor on each of these cores, given as 0xd or\n"
 	"                           [0,2-3] (default: the first that it may use)\n"
 	"      --always-poll        never let an idle reactor sleep\n"
 	"  -S, --socket-dir DIR     where controllers' sockets go (default: this folder)\n"
+	"      --socket-group NAME  the group of those sockets, for QEMU run by another user\n"
+	"      --socket-mode OCTAL  their mode (default: 600, or 660 with a group)\n"
 	"  -r, --rpc-socket PATH    the RPC socket (default: $XDG_RUNTIME_DIR/vscsid/rpc.sock,\n"
 	"                           or else /tmp/vscsid-UID/rpc.sock)\n"
 	"  -c, --json, --config FILE\n"
@@ -45,6 +48,8 @@ enum {
 	HUGE_DIR,
 	KEEP_CONFIG,
 	NO_HUGE,
+	SOCKET_GROUP,
+	SOCKET_MODE,
 	STATE_DIR,
 };
 
@@ -63,6 +68,8 @@ static const struct option long_options[] = {
 	{ "pid-file", required_argument, NULL, 'f' },
 	{ "rpc-socket", required_argument, NULL, 'r' },
 	{ "socket-dir", required_argument, NULL, 'S' },
+	{ "socket-group", required_argument, NULL, SOCKET_GROUP },
+	{ "socket-mode", required_argument, NULL, SOCKET_MODE },
 	{ "state-dir", required_argument, NULL, STATE_DIR },
 	{ "version", no_argument, NULL, 'v' },
 	{ 0 },
@@ -119,6 +126,12 @@ static int apply(int option, struct options *options, struct error *error)
 		return set_path(&options->state_dir, error);
 	case HUGE_DIR:
 		return set_path(&options->huge_dir, error);
+	case SOCKET_GROUP:
+		options->socket_group = optarg;
+		return 0;
+	case SOCKET_MODE:
+		options->socket_mode = optarg;
+		return 0;
 	case NO_HUGE:
 		options->no_huge = true;
 		return 0;
@@ -150,6 +163,9 @@ void options_parse(int argc, char **argv, struct options *options)
 			  argv[optind]);
 	if (!rc && options->no_huge && options->huge_dir)
 		rc = fail(&error, EINVAL, "--no-huge and --huge-dir contradict each other.");
+	if (!rc)
+		rc = socket_access_parse(options->socket_mode, options->socket_group,
+					 &options->socket_access, &error);
 	if (rc) {
 		fprintf(stderr, "vscsid: %s\n", error.text);
 		exit(EXIT_USAGE);

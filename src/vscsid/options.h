@@ -3,7 +3,7 @@
 
 #include <sched.h>
 
-#include "vscsi/util.h"
+#include "vscsi/vhost.h"
 
 #define STRINGIFY(x)	    #x
 #define VERSION_OF(a, b, c) "vscsid v" STRINGIFY(a) "." STRINGIFY(b) "." STRINGIFY(c)
@@ -13,6 +13,9 @@
 struct options {
 	cpu_set_t cpus;
 	const char *socket_dir;
+	const char *socket_mode;
+	const char *socket_group;
+	struct socket_access socket_access; /* what those two mean */
 	const char *rpc_socket;
 	const char *config;
 	const char *kept_config;
