@@ -35,13 +35,13 @@
 /* Not the builtin: GCC drops a function that does nothing else, as having no effect. */
 static inline void prefetch_to_read(const volatile void *address)
 {
-	__asm__ volatile("prefetcht0 (%0)" : : "r"(address));
+	__asm__ volatile("prefetcht0 %0" : : "m"(*(const char *)address));
 }
 
 /* Older x86-64 CPUs ignore the instruction, but the compiler will not emit it for them. */
 static inline void prefetch_to_write(const void *address)
 {
-	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+	__asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
 }
 
 uint64_t monotonic_ns(void);

@@ -17,39 +17,37 @@ inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op 
 inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
 				struct io_cursor data, size_t wanted, uint32_t most_segments)
 {
-	uintptr_t previous_end = 0;
-	size_t bytes = 0;
+	const struct iovec *segment = data.segment;
+	uintptr_t start = (uintptr_t)segment->iov_base + data.offset;
+	size_t length = segment->iov_len - data.offset, bytes = 0;
 
 	if (limits->dma && !(mem && atomic_load_explicit(&mem->dma_ready, memory_order_acquire)))
 		return 0;
-	for (uint32_t count = 0; bytes < wanted && count < most_segments; count++) {
-		struct iovec piece = io_cursor_next(&data, wanted - bytes);
-		uintptr_t start = (uintptr_t)piece.iov_base;
-		size_t ragged = piece.iov_len & (limits->length_align - 1);
+	while (!(start & (limits->address_align - 1))) {
+		size_t whole = MIN(length, wanted - bytes) & -(size_t)limits->length_align;
 
-		if (start & (limits->address_align - 1))
+		bytes += whole;
+		if (likely(bytes == wanted) || whole != length || --most_segments == 0)
 			break;
-		if (count && limits->whole_pages && (previous_end | start) % PAGE_BYTES)
+		segment++;
+		if (limits->whole_pages &&
+		    ((start + length) | (uintptr_t)segment->iov_base) % PAGE_BYTES)
 			break;
-		bytes += piece.iov_len - ragged;
-		if (ragged)
-			break;
-		previous_end = start + piece.iov_len;
+		start = (uintptr_t)segment->iov_base;
+		length = segment->iov_len;
 	}
 	return bytes;
 }
 
-bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)
+inline bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)
 {
 	const struct bdev_limits *limits = &chan->limits;
 
-	if (unlikely(io->op == BDEV_FLUSH || io->op == BDEV_COPY))
-		return true;
-	if (io->nblocks > bdev_most_blocks(limits, io->op, io->device_lba))
-		return false;
-	if (!bdev_op_has_data(io->op))
-		return true;
-	return !bdev_checks_tuples(chan->bdev) &&
+	if (unlikely(!bdev_op_has_data(io->op)))
+		return io->op == BDEV_FLUSH || io->op == BDEV_COPY ||
+		       io->nblocks <= bdev_most_blocks(limits, io->op, io->device_lba);
+	return io->nblocks <= bdev_most_blocks(limits, io->op, io->device_lba) &&
+	       !bdev_checks_tuples(chan->bdev) &&
 	       bdev_usable_bytes(limits, io->data.mem, (struct io_cursor){ io->data.iov, 0 },
 				 io->data.bytes, limits->max_segments) == io->data.bytes;
 }

@@ -17,6 +17,16 @@ static const uint8_t responses[] = {
 	[SCSI_RESET] = VIRTIO_SCSI_S_RESET,
 };
 
+/* For sense data, or a response in several pieces. */
+static COLD void respond_in_full(struct command *command, uint32_t sense_bytes,
+				 uint32_t residual_bytes, uint32_t verdict)
+{
+	const uint32_t words[] = { sense_bytes, residual_bytes, verdict };
+
+	io_vec_write(&command->response, 0, words, STATUS_BYTES);
+	io_vec_write(&command->response, STATUS_BYTES, command->task.sense, sense_bytes);
+}
+
 static inline void respond(struct command *command, uint8_t response, uint8_t status,
 			   uint32_t sense_bytes, uint32_t residual_bytes)
 {
@@ -25,11 +35,13 @@ static inline void respond(struct command *command, uint8_t response, uint8_t st
 	const uint32_t answer[STATUS_BYTES / sizeof(uint32_t)] = { sense_bytes, residual_bytes,
 								   status << 16 | response << 24 };
 
-	vq_write(&command->response, answer, sizeof(answer));
-	if (unlikely(sense_bytes))
-		io_vec_write(&command->response, STATUS_BYTES, command->task.sense, sense_bytes);
-	vq_complete(&command->request,
-		    written_bytes - MIN(residual_bytes, written_bytes - RESPONSE_BYTES));
+	if (likely(command->response.count == 1 && !sense_bytes))
+		memcpy(command->response.iov->iov_base, answer, sizeof(answer));
+	else
+		respond_in_full(command, answer[0], answer[1], answer[2]);
+	if (unlikely(residual_bytes))
+		written_bytes -= MIN(residual_bytes, written_bytes - RESPONSE_BYTES);
+	vq_complete(&command->request, written_bytes);
 }
 
 static void finish(struct scsi_task *task)
@@ -90,7 +102,8 @@ static inline void start_command(struct command *command, struct scsi_port *port
 	if (!out_bytes)
 		command->response = vq_take(request, RESPONSE_BYTES);
 	task->pi = vq_take(request, pi_bytes);
-	task->data = vq_take(request, out_bytes + in_bytes - pi_bytes);
+	task->data = vq_take_rest(request, out_bytes ? request->writable : request->end,
+				  out_bytes + in_bytes - pi_bytes);
 	if (out_bytes)
 		command->response = vq_take(request, RESPONSE_BYTES);
 

@@ -19,7 +19,8 @@
 struct vq_request {
 	struct vq *vq;
 	struct iovec *segments;
-	struct iovec *next; /* to be taken */
+	struct iovec *limit; /* of the list that `segments` is */
+	struct iovec *next;  /* to be taken */
 	struct iovec *writable;
 	struct iovec *end;
 	uint64_t taken_ns;
@@ -155,38 +156,53 @@ bool vq_read_chain(struct vq *vq, struct vq_request *request);
 
 void vq_return_long_list(struct vq_request *request) COLD;
 
-static inline struct iovec *vq_inline_segments(struct vq_request *request)
+static inline void vq_use_inline_segments(struct vq_request *request)
 {
-	return (struct iovec *)((uint8_t *)request + request->vq->config.handler->request_bytes);
+	request->segments =
+		(struct iovec *)((uint8_t *)request + request->vq->config.handler->request_bytes);
+	request->limit = request->segments + VQ_INLINE_SEGMENTS - VQ_SPARE_SEGMENTS;
+	request->has_long_list = false;
 }
 
-/* As much of a guest range as lies in one region: empty if its start lies in none. */
-static inline struct iovec vq_translate(struct vq *vq, uint64_t address, size_t bytes)
-{
-	if (unlikely(address - vq->region.guest_address >= vq->region.bytes)) {
-		const struct mem_region *region = mem_find_guest(vq->config.mem, address);
+/* Makes the address's region the last one used. False if it lies in none. */
+bool vq_enter_region(struct vq *vq, uint64_t address);
 
-		if (!region)
-			return (struct iovec){ 0 };
-		vq->region = (struct mem_region){ region->guest_address, region->bytes,
-						  region->host, 0 };
+/* Returns how much of its region lies from a guest address on: 0 if it is in none. */
+static inline size_t vq_locate(struct vq *vq, uint64_t address, void **host)
+{
+	uint64_t offset = address - vq->region.guest_address;
+
+	if (unlikely(offset >= vq->region.bytes)) {
+		if (!vq_enter_region(vq, address))
+			return 0;
+		offset = address - vq->region.guest_address;
 	}
-	address -= vq->region.guest_address;
-	return (struct iovec){ vq->region.host + address, MIN(bytes, vq->region.bytes - address) };
+	*host = vq->region.host + offset;
+	return vq->region.bytes - offset;
 }
 
-void vq_split_segment(struct vq_request *request, struct iovec *segment, size_t bytes) COLD;
+/* Returns how many segments the next `bytes` are, after splitting the last if need be. */
+uint32_t vq_end_segment_at(struct vq_request *request, size_t bytes) __attribute__((noinline));
 
 /* The request's next `bytes`, readable ones first, wherever its descriptors happen to end. */
 static inline struct io_vec vq_take(struct vq_request *request, uint32_t bytes)
 {
-	struct iovec *first = request->next, *end = first;
-	size_t left = bytes;
+	struct iovec *first = request->next;
+	uint32_t count;
 
-	while (left && end->iov_len <= left)
-		left -= end++->iov_len;
-	if (unlikely(left))
-		vq_split_segment(request, end++, left);
+	if (!bytes)
+		return (struct io_vec){ first, 0, 0, request->vq->config.mem };
+	count = likely(first->iov_len == bytes) ? 1 : vq_end_segment_at(request, bytes);
+	request->next = first + count;
+	return (struct io_vec){ first, count, bytes, request->vq->config.mem };
+}
+
+/* The same for all that is left before `end`, which is `writable` or the request's own end. */
+static inline struct io_vec vq_take_rest(struct vq_request *request, struct iovec *end,
+					 uint32_t bytes)
+{
+	struct iovec *first = request->next;
+
 	request->next = end;
 	return (struct io_vec){ first, end - first, bytes, request->vq->config.mem };
 }

@@ -70,7 +70,9 @@ static bool has_work(struct source *source)
 static inline unsigned peek_heads(struct vq *vq, uint16_t *heads, unsigned most)
 {
 	const struct vq_config *config = &vq->config;
-	unsigned count;
+	const struct vring_desc *descriptors = config->descriptors;
+	const uint16_t *ring = config->avail->ring;
+	unsigned count, mask = config->size - 1;
 
 	if (unlikely(is_replaying(vq))) {
 		count = MIN(most, (unsigned)vq->replay_count - vq->replay_next);
@@ -87,10 +89,9 @@ static inline unsigned peek_heads(struct vq *vq, uint16_t *heads, unsigned most)
 		return 0;
 	}
 	count = MIN(count, most);
-	for (unsigned i = 0; i < count; i++) {
-		heads[i] =
-			ring_load(config->avail->ring[(vq->next_avail + i) & (config->size - 1)]);
-		prefetch_to_read(&config->descriptors[heads[i] & (config->size - 1)]);
+	for (unsigned i = 0, slot = vq->next_avail; i < count; i++) {
+		heads[i] = ring_load(ring[slot++ & mask]);
+		prefetch_to_read(&descriptors[heads[i] & mask]);
 	}
 	return count;
 }
@@ -99,9 +100,10 @@ static inline void prefetch_indirect_table(struct vq *vq, uint16_t head)
 {
 	const volatile struct vring_desc *first =
 		&vq->config.descriptors[head & (vq->config.size - 1)];
+	void *table;
 
-	if (first->flags & VRING_DESC_F_INDIRECT)
-		prefetch_to_read(vq_translate(vq, first->addr, 0).iov_base);
+	if (first->flags & VRING_DESC_F_INDIRECT && vq_locate(vq, first->addr, &table))
+		prefetch_to_read(table);
 }
 
 /* There is one for each head, and a head is taken only once. */
@@ -112,7 +114,7 @@ static inline struct vq_request *spare_request(struct vq *vq)
 
 		vq->fresh_requests += vq->request_stride;
 		fresh->vq = vq;
-		fresh->segments = vq_inline_segments(fresh);
+		vq_use_inline_segments(fresh);
 		SLIST_INSERT_HEAD(&vq->free_requests, fresh, link);
 	}
 	return SLIST_FIRST(&vq->free_requests);

@@ -11,13 +11,6 @@ struct descriptor {
 	uint16_t next;
 } __attribute__((packed));
 
-struct walk {
-	struct vq *vq;
-	struct vq_request *request;
-	struct iovec *end;
-	struct iovec *limit;
-};
-
 static inline struct descriptor copy_descriptor(const struct descriptor *in_guest)
 {
 	struct descriptor copy = *in_guest;
@@ -46,6 +39,7 @@ static COLD bool borrow_long_list(struct vq *vq, struct vq_request *request, siz
 	list = vq->long_lists + (size_t)index * VQ_LONG_LIST_SEGMENTS;
 	memcpy(list, request->segments, count * sizeof(*list));
 	request->segments = list;
+	request->limit = list + VQ_MAX_SEGMENTS;
 	request->has_long_list = true;
 	return true;
 }
@@ -55,107 +49,148 @@ void vq_return_long_list(struct vq_request *request)
 	struct vq *vq = request->vq;
 
 	vq->free_long_lists |= BIT((request->segments - vq->long_lists) / VQ_LONG_LIST_SEGMENTS);
-	request->segments = vq_inline_segments(request);
-	request->has_long_list = false;
+	vq_use_inline_segments(request);
 }
 
-/* A buffer may run on from one region into the next, which we map somewhere else. */
-static inline bool add_buffer(struct walk *walk, uint64_t address, size_t bytes)
+/* A buffer may be empty, or run on from one region into the next, which we map somewhere else. */
+static COLD struct iovec *add_pieces(struct vq *vq, struct vq_request *request, struct iovec *end,
+				     uint64_t address, size_t bytes)
 {
 	while (bytes) {
-		struct iovec piece = vq_translate(walk->vq, address, bytes);
+		struct iovec piece = { 0 };
+		size_t room = vq_locate(vq, address, &piece.iov_base);
 
-		if (unlikely(piece.iov_len == 0))
-			return broken(walk->vq, "a buffer lies outside guest memory");
-		if (unlikely(walk->end == walk->limit)) {
-			size_t count = walk->end - walk->request->segments;
-
-			if (!borrow_long_list(walk->vq, walk->request, count))
-				return false;
-			walk->end = walk->request->segments + count;
-			walk->limit = walk->request->segments + VQ_MAX_SEGMENTS;
+		piece.iov_len = MIN(bytes, room);
+		if (room == 0) {
+			vq_break(vq, "a buffer lies outside guest memory");
+			return NULL;
 		}
-		*walk->end++ = piece;
+		if (end == request->limit) {
+			size_t count = end - request->segments;
+
+			if (!borrow_long_list(vq, request, count))
+				return NULL;
+			end = request->segments + count;
+		}
+		*end++ = piece;
 		address += piece.iov_len;
 		bytes -= piece.iov_len;
 	}
-	return true;
+	return end;
 }
 
-static inline const struct descriptor *open_table(struct vq *vq, const struct descriptor *pointer)
+/* False if the range is empty, or not all in one region. */
+static inline bool find_whole(struct vq *vq, uint64_t address, size_t bytes, void **host)
 {
-	struct iovec table = vq_translate(vq, pointer->address, pointer->bytes);
+	return bytes - 1 < vq_locate(vq, address, host);
+}
 
-	if (unlikely(pointer->bytes == 0 || pointer->bytes % sizeof(struct descriptor) ||
-		     (pointer->flags & VRING_DESC_F_NEXT) || table.iov_len != pointer->bytes)) {
-		vq_break(vq, "an indirect table is malformed or lies outside guest memory");
-		return NULL;
+/* False if it broke the queue, or must wait. */
+static inline bool add_buffer(struct vq *vq, struct vq_request *request, struct iovec **end,
+			      uint64_t address, size_t bytes)
+{
+	void *host;
+
+	if (likely(find_whole(vq, address, bytes, &host) && *end != request->limit)) {
+		*(*end)++ = (struct iovec){ host, bytes };
+		return true;
 	}
-	return table.iov_base;
+	*end = add_pieces(vq, request, *end, address, bytes);
+	return *end;
+}
+
+static inline bool open_table(struct vq *vq, const struct descriptor *pointer, void **table)
+{
+	return likely(pointer->bytes % sizeof(struct descriptor) == 0 &&
+		      !(pointer->flags & VRING_DESC_F_NEXT) &&
+		      find_whole(vq, pointer->address, pointer->bytes, table)) ||
+	       broken(vq, "an indirect table is malformed or lies outside guest memory");
 }
 
 /* Indirect tables are taken even if they were not negotiated, as some Windows drivers send them. */
-bool vq_read_chain(struct vq *vq, struct vq_request *request)
+inline bool vq_read_chain(struct vq *vq, struct vq_request *request)
 {
-	const struct descriptor *ring = (const struct descriptor *)vq->config.descriptors;
-	const struct descriptor *table = ring;
-	struct walk walk = { vq, request, request->segments,
-			     request->segments + VQ_INLINE_SEGMENTS - VQ_SPARE_SEGMENTS };
+	void *table = vq->config.descriptors;
 	uint32_t table_size = vq->config.size, index = request->head;
-	uint64_t readable_bytes = 0, writable_bytes = 0;
+	struct iovec *end = request->segments;
+	uint64_t bytes = 0;
 	size_t readable_count = 0;
-	unsigned visits = 0;
+	unsigned visits = 0, way = 0; /* VRING_DESC_F_WRITE from the first writable buffer on */
 	bool indirect = false;
 
 	for (;;) {
-		struct descriptor descriptor = copy_descriptor(&table[index]);
+		struct descriptor descriptor = copy_descriptor((struct descriptor *)table + index);
 
 		if (unlikely(visits++ > VQ_MAX_SEGMENTS))
 			return broken(vq, "a descriptor chain loops or is too long");
 		if (descriptor.flags & VRING_DESC_F_INDIRECT) {
 			if (unlikely(indirect))
 				return broken(vq, "an indirect table points to another");
-			table = open_table(vq, &descriptor);
-			if (unlikely(!table))
+			if (!open_table(vq, &descriptor, &table))
 				return false;
 			table_size = descriptor.bytes / sizeof(descriptor);
 			index = 0;
 			indirect = true;
 			continue;
 		}
-		if (unlikely(!add_buffer(&walk, descriptor.address, descriptor.bytes)))
-			return false;
-		if (descriptor.flags & VRING_DESC_F_WRITE) {
-			writable_bytes += descriptor.bytes;
-		} else if (unlikely(writable_bytes)) {
-			return broken(vq, "a readable buffer follows a writable one");
-		} else {
-			readable_bytes += descriptor.bytes;
-			readable_count = walk.end - request->segments;
+		if ((descriptor.flags & VRING_DESC_F_WRITE) != way && descriptor.bytes) {
+			if (unlikely(way))
+				return broken(vq, "a readable buffer follows a writable one");
+			way = VRING_DESC_F_WRITE;
+			request->readable_bytes = bytes;
+			readable_count = end - request->segments;
 		}
+		if (!add_buffer(vq, request, &end, descriptor.address, descriptor.bytes))
+			return false;
+		bytes += descriptor.bytes;
 		if (!(descriptor.flags & VRING_DESC_F_NEXT))
 			break;
 		index = descriptor.next;
 		if (unlikely(index >= table_size))
 			return broken(vq, "a descriptor links to one outside its table");
 	}
-	if (unlikely(readable_bytes + writable_bytes > MAX_REQUEST_BYTES))
+	if (unlikely(bytes > MAX_REQUEST_BYTES))
 		return broken(vq, "a request is larger than 2 GiB");
+	if (unlikely(!way)) {
+		request->readable_bytes = bytes;
+		readable_count = end - request->segments;
+	}
 
 	request->next = request->segments;
 	request->writable = request->segments + readable_count;
-	request->end = walk.end;
+	request->end = end;
 	request->descriptor_count = visits;
-	request->readable_bytes = readable_bytes;
-	request->writable_bytes = writable_bytes;
+	request->writable_bytes = bytes - request->readable_bytes;
 	return true;
 }
 
-void vq_split_segment(struct vq_request *request, struct iovec *segment, size_t bytes)
+/* Not cold: a guest with memory above 4 GiB uses two regions turn about. */
+__attribute__((noinline)) bool vq_enter_region(struct vq *vq, uint64_t address)
+{
+	const struct mem_region *region = mem_find_guest(vq->config.mem, address);
+
+	if (region)
+		vq->region = (struct mem_region){ region->guest_address, region->bytes,
+						  region->host, 0 };
+	return region;
+}
+
+static void split_segment(struct vq_request *request, struct iovec *segment, size_t bytes)
 {
 	memmove(segment + 1, segment, (request->end++ - segment) * sizeof(*segment));
 	request->writable += segment < request->writable;
 	segment[0].iov_len = bytes;
 	segment[1].iov_base = (uint8_t *)segment[1].iov_base + bytes;
 	segment[1].iov_len -= bytes;
+}
+
+uint32_t vq_end_segment_at(struct vq_request *request, size_t bytes)
+{
+	struct iovec *end = request->next;
+
+	while (bytes && end->iov_len <= bytes)
+		bytes -= end++->iov_len;
+	if (bytes)
+		split_segment(request, end++, bytes);
+	return end - request->next;
 }

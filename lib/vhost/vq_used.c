@@ -26,7 +26,7 @@ void vq_mark_dirty(struct vq *vq, const volatile void *host, size_t bytes)
 	}
 }
 
-static COLD void mark_request_dirty(const struct vq_request *request)
+static void mark_request_dirty(const struct vq_request *request)
 {
 	for (const struct iovec *segment = request->writable; segment < request->end; segment++)
 		vq_mark_dirty(request->vq, segment->iov_base, segment->iov_len);
@@ -105,18 +105,27 @@ static bool coalesce(struct vq *vq)
 
 /* ---- The used ring ---- */
 
-void vq_complete(struct vq_request *request, uint32_t written_bytes)
+static COLD void finish_unusual(struct vq_request *request)
+{
+	if (request->vq->config.dirty_log)
+		mark_request_dirty(request);
+	if (request->has_long_list)
+		vq_return_long_list(request);
+	poller_wake(&request->vq->publisher);
+}
+
+inline void vq_complete(struct vq_request *request, uint32_t written_bytes)
 {
 	struct vq *vq = request->vq;
 
-	if (unlikely(vq->config.dirty_log))
-		mark_request_dirty(request);
-	if (unlikely(request->has_long_list))
-		vq_return_long_list(request);
 	vq->staged[vq->staged_count++] = (struct vring_used_elem){ request->head, written_bytes };
 	latency_record(&vq->config.counters->latency, request->taken_ns);
 	SLIST_INSERT_HEAD(&vq->free_requests, request, link);
-	poller_wake(&vq->publisher);
+	/* Last, so that no register is saved for the call. */
+	if (unlikely(vq->config.dirty_log || request->has_long_list))
+		finish_unusual(request);
+	else
+		poller_wake(&vq->publisher);
 }
 
 void vq_reject(struct vq_request *request, const char *why)
