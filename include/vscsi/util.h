@@ -20,6 +20,7 @@
 #define likely(x)			__builtin_expect(!!(x), 1)
 #define unlikely(x)			__builtin_expect(!!(x), 0)
 #define COLD				__attribute__((cold, noinline))
+#define FLAT				__attribute__((flatten)) /* inlines all that is not COLD, across files */
 #define PRINTF_LIKE(text, args)		__attribute__((format(printf, text, args)))
 
 #define KiB	  UINT64_C(1024)

@@ -53,7 +53,7 @@ COLD static enum bdev_status translate(uint16_t status)
 	}
 }
 
-static void finish(struct nvme_request *request, uint16_t status)
+static FLAT void finish(struct nvme_request *request, uint16_t status)
 {
 	bdev_complete(bdev_io_of_scratch(request),
 		      likely(status == 0) ? BDEV_OK : translate(status));
@@ -87,7 +87,7 @@ static void prepare_without_data(struct nvme_request *request, const struct port
 	}
 }
 
-static enum bdev_result submit(void *queue, struct bdev_io *io)
+static FLAT enum bdev_result submit(void *queue, struct bdev_io *io)
 {
 	struct nvme_request *request = bdev_io_scratch(io, struct nvme_request);
 	const struct port *port = queue;

@@ -88,12 +88,12 @@ static inline __attribute__((always_inline)) bool transfer(struct scsi_task *tas
 	       submit(task, (struct scsi_range){ task->io.lba, task->io.nblocks });
 }
 
-bool scsi_read(struct scsi_task *task)
+FLAT bool scsi_read(struct scsi_task *task)
 {
 	return transfer(task, BDEV_READ);
 }
 
-bool scsi_write(struct scsi_task *task)
+FLAT bool scsi_write(struct scsi_task *task)
 {
 	return transfer(task, BDEV_WRITE);
 }

@@ -81,20 +81,24 @@ def test_no_interrupt_is_missed_as_the_guest_falls_asleep(daemon, flags):
 # ---- Balance and turns ----
 
 
+def keep_busy(vm, queues):
+    """Starts WRITE SAMEs that take the reactor far longer than the rest of a round takes us."""
+    fill, block = "93 00 0000000000001000 00010000 00 00", pattern(0, 512)
+    return [vm.submit(fill, data_out=block, queue=q) for q in queues * 16]
+
+
 @pytest.mark.threads
 def test_busy_queues_on_one_reactor_are_parted_as_they_run(daemon):
-    fill = "93 00 0000000000001000 00004000 00 00"
-
     def work_and_look():
         seed = next(seeds)
         writes = [vm.submit_write(8 * q, pattern(seed + q), queue=q) for q in pair]
-        writes += [vm.submit(fill, data_out=pattern(0, 512), queue=q) for q in pair * 8]
+        writes += keep_busy(vm, pair)
         assert all(reply.ok for reply in wait_all(writes))
         assert all(vm.read(8 * q, 8, queue=q) == pattern(seed + q) for q in pair)
         return len({queue_reactors(daemon, "vm")[q] for q in pair}) == 2
 
     seeds = itertools.count(0, 10)
-    with ScsiFrontend(daemon.controller("vm", daemon.malloc("disk")), queues=3) as vm:
+    with ScsiFrontend(daemon.controller("vm", daemon.malloc("disk", 64)), queues=3) as vm:
         placed = queue_reactors(daemon, "vm")
         pair = [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
         wait_until(work_and_look, "a queue to move")
@@ -102,17 +106,15 @@ def test_busy_queues_on_one_reactor_are_parted_as_they_run(daemon):
 
 
 def test_a_queue_that_cannot_drain_for_a_move_goes_on_serving(daemon):
-    fill = "93 00 0000000000001000 00004000 00 00"
     slow = delayed(daemon, daemon.malloc("hung"))
-    socket = daemon.controller("vm", daemon.malloc("disk"), slow)
+    socket = daemon.controller("vm", daemon.malloc("disk", 64), slow)
     with ScsiFrontend(socket, queues=3) as vm, hanging(daemon, slow):
         placed = queue_reactors(daemon, "vm")
         pair = [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
         held = [vm.submit_read(0, 1, target=1, queue=q) for q in pair]
         three_balancing_periods = time.monotonic() + 1.6
         while time.monotonic() < three_balancing_periods:
-            writes = [vm.submit(fill, data_out=pattern(0, 512), queue=q) for q in pair * 8]
-            assert all(reply.ok for reply in wait_all(writes))
+            assert all(reply.ok for reply in wait_all(keep_busy(vm, pair)))
         assert queue_reactors(daemon, "vm") == placed
         assert not any(read.done() for read in held)
 
