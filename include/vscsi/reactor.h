@@ -139,8 +139,16 @@ bool reactor_signal(int eventfd);
  */
 struct source;
 
+#define SOURCE_STAGES 3
+#define SOURCE_BATCH  16 /* pieces of work whose cache misses are worth overlapping */
+
 struct source_ops {
-	bool (*poll)(struct source *source);	 /* true if there was work */
+	unsigned (*poll)(struct source *source); /* how many pieces of work it found */
+	/*
+	 * These do that work. Each asks for the memory that the next needs, and sources with little
+	 * work go through them side by side, so that their waits overlap.
+	 */
+	void (*stages[SOURCE_STAGES])(struct source *source);
 	bool (*has_work)(struct source *source); /* cheap, and changes nothing */
 	/* While armed, new work must be announced by a write to the source's eventfd. */
 	void (*set_armed)(struct source *source, bool armed);
@@ -157,6 +165,7 @@ struct source {
 
 void source_add(struct source *source);
 void source_remove(struct source *source); /* not from a source's own callbacks */
+void source_serve(struct source *source);  /* one turn, out of turn; from a message */
 void source_heat(struct source *source);   /* counts as work; not from a source's own callbacks */
 
 /*

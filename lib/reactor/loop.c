@@ -1,6 +1,7 @@
 /* A reactor's pass over its messages, timers, sources and pollers, and its sleep. */
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "loop.h"
@@ -18,7 +19,9 @@ bool reactor_signal(int eventfd)
 	bool interrupted;
 
 	counter_add(&self->signalling, 1);
-	interrupted = eventfd_write(eventfd, 1) && errno == EINTR;
+	/* The C library's write() is a cancellation point, which costs two atomic operations. */
+	interrupted = syscall(SYS_write, eventfd, &(eventfd_t){ 1 }, sizeof(eventfd_t)) < 0 &&
+		      errno == EINTR;
 	counter_add(&self->signalling, 1);
 	return !interrupted;
 }
@@ -74,6 +77,11 @@ void source_heat(struct source *source)
 	}
 }
 
+static inline bool has_idled(const struct source *source)
+{
+	return reactor_now_ns() - source->last_work_ns > COOL_AFTER_NS && source->eventfd >= 0;
+}
+
 static void cool(struct source *source)
 {
 	TAILQ_REMOVE(&self->hot_sources, source, link);
@@ -87,19 +95,43 @@ static void cool(struct source *source)
 		source_heat(source);
 }
 
+static inline void run_stages(struct source *const *sources, unsigned count)
+{
+	for (unsigned stage = 0; stage < SOURCE_STAGES; stage++)
+		for (unsigned i = 0; i < count; i++)
+			sources[i]->ops->stages[stage](sources[i]);
+}
+
+void source_serve(struct source *source)
+{
+	if (source->ops->poll(source))
+		run_stages(&source, 1);
+}
+
 static bool poll_hot_sources(void)
 {
+	struct source *source = TAILQ_FIRST(&self->hot_sources), *batch[SOURCE_BATCH];
 	bool worked = false;
 
-	for (struct source *source = TAILQ_FIRST(&self->hot_sources), *next; source;
-	     source = next) {
-		next = TAILQ_NEXT(source, link);
-		if (source->ops->poll(source)) {
-			source->last_work_ns = reactor_now_ns();
+	while (source) {
+		unsigned count = 0;
+
+		for (unsigned pieces = 0; source && pieces < SOURCE_BATCH;) {
+			struct source *next = TAILQ_NEXT(source, link);
+			unsigned found = source->ops->poll(source);
+
+			if (found) {
+				source->last_work_ns = reactor_now_ns();
+				batch[count++] = source;
+				pieces += found;
+			} else if (unlikely(has_idled(source))) {
+				cool(source);
+			}
+			source = next;
+		}
+		if (count) {
+			run_stages(batch, count);
 			worked = true;
-		} else if (unlikely(reactor_now_ns() - source->last_work_ns > COOL_AFTER_NS) &&
-			   source->eventfd >= 0) {
-			cool(source);
 		}
 	}
 	return worked;

@@ -90,6 +90,11 @@ struct vq {
 	uint8_t *busy;		  /* for each head */
 	uint16_t *replay;	  /* heads that an earlier daemon left unfinished */
 	SLIST_HEAD(, vq_request) free_requests;
+	struct {
+		unsigned count; /* of heads found, and then of requests taken */
+		uint16_t heads[SOURCE_BATCH];
+		struct vq_request *requests[SOURCE_BATCH];
+	} batch;
 
 	/* Returning them. */
 	uint16_t used_index;

@@ -5,7 +5,6 @@
  */
 #include "vq.h"
 
-#define BATCH 16
 /* A queue's turn ends with this much work, so that large requests buy no larger share. */
 #define TURN_WORK	(128 * KiB)
 #define DESCRIPTOR_WORK 256
@@ -167,58 +166,73 @@ static inline void move_past(struct vq *vq, unsigned count)
 		tell_guest_about_kicks(vq);
 }
 
-static inline unsigned take_batch(struct vq *vq, struct vq_request **requests, unsigned most)
+/* ---- The stages ---- */
+
+static inline unsigned find_heads(struct vq *vq, unsigned most)
 {
-	uint16_t heads[BATCH];
-	unsigned posted, count = 0;
+	vq->batch.count = likely(!vq->broken) ? peek_heads(vq, vq->batch.heads, most) : 0;
+	return vq->batch.count;
+}
+
+static unsigned poll_ring(struct source *source)
+{
+	return find_heads(container_of(source, struct vq, source), SOURCE_BATCH);
+}
+
+static void prefetch_tables(struct source *source)
+{
+	struct vq *vq = container_of(source, struct vq, source);
+
+	for (unsigned i = 0; i < vq->batch.count; i++)
+		prefetch_indirect_table(vq, vq->batch.heads[i]);
+	/* With many VMs, these have left the cache since the last turn. */
+	prefetch_to_read(vq->config.mem);
+	prefetch_to_read(vq->config.records);
+	prefetch_to_write(vq->config.counters);
+}
+
+static void take_requests(struct source *source)
+{
+	struct vq *vq = container_of(source, struct vq, source);
+	unsigned found = vq->batch.count, count = 0;
 	uint64_t work = 0;
 
-	if (unlikely(vq->broken))
-		return 0;
-	posted = peek_heads(vq, heads, most);
-	if (!posted)
-		return 0;
 	if (unlikely(vq->config.mem->lost)) {
 		vq_break(vq, VQ_MEMORY_LOST);
-		return 0;
+		found = 0;
 	}
-	for (unsigned i = 0; i < posted; i++)
-		prefetch_indirect_table(vq, heads[i]);
-	while (count < posted && work < TURN_WORK) {
-		struct vq_request *request = take(vq, heads[count]);
+	while (count < found && work < TURN_WORK) {
+		struct vq_request *request = take(vq, vq->batch.heads[count]);
 
 		if (unlikely(!request))
 			break;
 		work += request->readable_bytes + request->writable_bytes +
 			request->descriptor_count * DESCRIPTOR_WORK;
-		requests[count++] = request;
+		vq->batch.requests[count++] = request;
 	}
+	vq->batch.count = count;
 	move_past(vq, count);
 	counter_add(&vq->config.counters->started, count);
 	counter_add(&vq->config.counters->work, work);
-	return count;
+}
+
+static void start_requests(struct source *source)
+{
+	struct vq *vq = container_of(source, struct vq, source);
+
+	vq->config.handler->start(vq, vq->batch.requests, vq->batch.count);
 }
 
 struct vq_request *vq_pull(struct vq *vq)
 {
-	struct vq_request *request;
-
-	return take_batch(vq, &request, 1) ? request : NULL;
-}
-
-static bool poll_ring(struct source *source)
-{
-	struct vq *vq = container_of(source, struct vq, source);
-	struct vq_request *requests[BATCH];
-	unsigned count = take_batch(vq, requests, BATCH);
-
-	if (count)
-		vq->config.handler->start(vq, requests, count);
-	return count;
+	if (find_heads(vq, 1))
+		take_requests(&vq->source);
+	return vq->batch.count ? vq->batch.requests[0] : NULL;
 }
 
 const struct source_ops vq_source_ops = {
 	.poll = poll_ring,
+	.stages = { prefetch_tables, take_requests, start_requests },
 	.has_work = has_work,
 	.set_armed = set_armed,
 };

@@ -229,8 +229,9 @@ static void catch_up(void *arg)
 	change->posted = counter_read(started) + (vq->replay_count - vq->replay_next) + posted;
 	if (is_polled(vq) && vq_source_ops.has_work(&vq->source)) {
 		source_heat(&vq->source);
-		while (counter_read(started) < change->posted && vq_source_ops.poll(&vq->source))
-			;
+		do
+			source_serve(&vq->source);
+		while (vq->batch.count && counter_read(started) < change->posted);
 	}
 	vq_publish(vq);
 }
