@@ -5,6 +5,9 @@
 
 STAILQ_HEAD(bdev_io_queue, bdev_io);
 
+/* Awkward memory this short is copied, which costs less than one more command. */
+#define BDEV_NEVER_CUT_BYTES (16 * KiB)
+
 struct bdev_driver {
 	const char *name;
 	const char *product;
@@ -49,7 +52,8 @@ struct bdev_driver {
  */
 int bdev_register(struct bdev *bdev, const char *name, struct error *error);
 
-/* The part of those checks that a driver may want made before it allocates by size. */
+/* The parts of those checks that a driver may want made before it allocates by size. */
+int bdev_check_block_size(uint32_t block_size, struct error *error);
 int bdev_check_geometry(const struct bdev *bdev, struct error *error);
 
 /* Control. The part that a driver may want made before it touches any storage. */

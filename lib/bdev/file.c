@@ -116,23 +116,13 @@ static void set_apart_from_twin(struct file_disk *disk)
 	}
 }
 
-static int check_config(const struct bdev_file_config *config, struct error *error)
-{
-	uint32_t size = config->block_size;
-
-	if (size && (size < 512 || size > 4096 || !powerof2(size)))
-		return fail(error, EINVAL,
-			    "The block size must be 512, 1024, 2048 or 4096, not %" PRIu32 ".",
-			    size);
-	return bdev_check_unused(config->name, config->uuid, error);
-}
-
 struct bdev *bdev_file_create(const struct bdev_file_config *config, struct error *error)
 {
 	struct file_disk *disk;
 	int rc;
 
-	if (check_config(config, error))
+	if ((config->block_size && bdev_check_block_size(config->block_size, error)) ||
+	    bdev_check_unused(config->name, config->uuid, error))
 		return NULL;
 	disk = xalloc(sizeof(*disk));
 	disk->bdev.driver = &kinds[config->engine].driver;

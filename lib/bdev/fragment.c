@@ -7,12 +7,11 @@
 
 #include "core.h"
 
-#define FRAGMENT_SEGMENTS     256
-#define FRAGMENTS_PER_POLL    64
-#define SMALL_BUFFER_BYTES    PAGE_BYTES
-#define LARGE_BUFFER_BYTES    (128 * KiB)
-#define TUPLE_BUFFER_BYTES    PAGE_BYTES
-#define WORTH_A_COMMAND_BYTES (16 * KiB) /* below this, copying beats one more fragment */
+#define FRAGMENT_SEGMENTS  256
+#define FRAGMENTS_PER_POLL 64
+#define SMALL_BUFFER_BYTES PAGE_BYTES
+#define LARGE_BUFFER_BYTES (128 * KiB)
+#define TUPLE_BUFFER_BYTES PAGE_BYTES
 
 struct fragment {
 	struct bdev_io io;
@@ -75,9 +74,9 @@ static bool plan(const struct bdev_chan *chan, struct bdev_io *parent, struct bd
 					   MIN(chan->limits.max_segments, FRAGMENT_SEGMENTS));
 	if (usable == wanted)
 		return false;
-	io->nblocks = (usable >= WORTH_A_COMMAND_BYTES ? usable : MIN(wanted, LARGE_BUFFER_BYTES)) /
+	io->nblocks = (usable >= BDEV_NEVER_CUT_BYTES ? usable : MIN(wanted, LARGE_BUFFER_BYTES)) /
 		      block_size;
-	return usable < WORTH_A_COMMAND_BYTES;
+	return usable < BDEV_NEVER_CUT_BYTES;
 }
 
 /* ---- The pools ---- */

@@ -5,9 +5,6 @@
 #include "driver.h"
 
 #define MAX_COMMAND_BLOCKS 65536
-#define NEVER_CUT_BYTES                                                                            \
-	(16 * KiB) /* the core copies a write this short, if its shape is awkward                  \
-		    */
 
 struct disk {
 	struct bdev bdev;
@@ -218,7 +215,7 @@ int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,
 		.block_size = block_size,
 		.physical_block_size = ns->physical_blocks * block_size,
 		.unmap_granularity = ns->deallocate_granularity_blocks,
-		.atomic_blocks = MIN(ns->atomic_blocks, NEVER_CUT_BYTES / block_size),
+		.atomic_blocks = MIN(ns->atomic_blocks, BDEV_NEVER_CUT_BYTES / block_size),
 		.pi_type = ns->format.pi_type,
 		.numa_node = info->numa_node,
 		.read_only = ns->read_only,

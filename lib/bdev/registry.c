@@ -115,14 +115,21 @@ static int check_size(const struct bdev *bdev, uint64_t nblocks, struct error *e
 	return 0;
 }
 
+int bdev_check_block_size(uint32_t block_size, struct error *error)
+{
+	if (block_size < 512 || block_size > 4096 || !powerof2(block_size))
+		return fail(error, EINVAL,
+			    "The block size must be 512, 1024, 2048 or 4096, not %u.", block_size);
+	return 0;
+}
+
 int bdev_check_geometry(const struct bdev *bdev, struct error *error)
 {
 	uint32_t physical = bdev->physical_block_size ?: bdev->block_size;
+	int rc = bdev_check_block_size(bdev->block_size, error);
 
-	if (bdev->block_size < 512 || bdev->block_size > 4096 || !powerof2(bdev->block_size))
-		return fail(error, EINVAL,
-			    "The block size must be 512, 1024, 2048 or 4096, not %u.",
-			    bdev->block_size);
+	if (rc)
+		return rc;
 	if (physical < bdev->block_size || physical > MiB || !powerof2(physical))
 		return fail(error, EINVAL,
 			    "The physical block size must be a power of two from the block size "
