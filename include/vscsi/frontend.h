@@ -62,11 +62,13 @@ struct frontend_disk {
 	uint8_t target;
 	uint8_t block_shift;
 	uint8_t pi_type;
+	uint8_t designator[20]; /* by which a copy names it; set by frontend_identify() */
 };
 
 /* While the first queue is idle. A blk device ignores `target` and `lun`. */
 int frontend_probe(struct frontend *frontend, unsigned target, unsigned lun,
 		   struct frontend_disk *disk, struct error *error);
+int frontend_identify(struct frontend *frontend, struct frontend_disk *disk, struct error *error);
 
 /* ---- Queues. One thread at a time each. ---- */
 
@@ -108,6 +110,11 @@ enum frontend_op {
 	FRONTEND_WRITE_FUA, /* SCSI only */
 	FRONTEND_FLUSH,
 	FRONTEND_UNMAP,
+	/* SCSI only, with one segment and no tuples. */
+	FRONTEND_WRITE_SAME,
+	FRONTEND_WRITE_ZEROES,	    /* WRITE SAME with a block of zeroes */
+	FRONTEND_COMPARE_AND_WRITE, /* zeroes over zeroes */
+	FRONTEND_COPY,		    /* from the neighbouring blocks */
 	FRONTEND_OP_COUNT,
 };
 

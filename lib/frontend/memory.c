@@ -102,13 +102,15 @@ int frontend_memory_create(struct frontend *frontend, struct error *error)
 	ring_bytes = roundup(vring_size(frontend->ring_size, CACHE_LINE), PAGE_BYTES);
 	result = map_memory(frontend,
 			    PAGE_BYTES + small_bytes + frontend->ring_count * ring_bytes +
-				    requests * frontend_data_bytes_per_request(config),
+				    (requests + 1) * frontend_data_bytes_per_request(config),
 			    error);
 	if (result)
 		return result;
 	/* Some back ends take address 0 for no address. */
 	frontend->next_page = frontend->memory + PAGE_BYTES;
 	frontend->next_small = frontend_allocate_pages(frontend, small_bytes);
+	frontend->zeroes =
+		frontend_allocate_pages(frontend, frontend_data_bytes_per_request(config));
 	result = create_rings(frontend, ring_bytes, error);
 	return !result && config->dirty_log ? create_log(frontend, error) : result;
 }

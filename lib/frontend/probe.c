@@ -1,4 +1,4 @@
-/* Learning a disk's size. */
+/* Learning a disk's size and name. */
 #include <endian.h>
 #include <linux/virtio_blk.h>
 #include <string.h>
@@ -8,6 +8,9 @@
 
 #define MOST_ATTEMPTS 16 /* each may meet another unit attention */
 #define PAUSE_US      50
+
+#define IDENTIFICATION_BYTES 255
+#define UNIT_NAA	     0x03 /* a designator's association and type */
 
 struct capacity_data {
 	uint64_t last_lba;
@@ -87,6 +90,29 @@ static int probe_scsi(struct frontend *frontend, struct frontend_disk *disk, str
 	disk->nblocks = be64toh(data->last_lba) + 1;
 	disk->pi_type = data->protection & 1 ? (data->protection >> 1 & 7) + 1 : 0;
 	return set_block_size(disk, be32toh(data->block_size), error);
+}
+
+int frontend_identify(struct frontend *frontend, struct frontend_disk *disk, struct error *error)
+{
+	static const uint8_t inquiry[] = { 0x12, 0x01, 0x83, 0, IDENTIFICATION_BYTES };
+	struct frontend_request *request = &frontend->probe;
+	const uint8_t *page = request->in.data, *end;
+	struct error cause;
+
+	frontend_prepare_query(request, disk, IDENTIFICATION_BYTES);
+	memcpy(request->cdb, inquiry, sizeof(inquiry));
+	if (execute(request, &cause))
+		return fail(error, EIO, "INQUIRY failed on target %u, LUN %u: %s", disk->target,
+			    disk->lun, cause.text);
+	end = page + MIN(4 + (page[2] << 8 | page[3]), IDENTIFICATION_BYTES);
+	for (const uint8_t *at = page + 4; at + 4 <= end; at += 4 + at[3]) {
+		if ((at[1] & 0x3f) == UNIT_NAA && 4U + at[3] <= sizeof(disk->designator)) {
+			memcpy(disk->designator, at, 4 + at[3]);
+			return 0;
+		}
+	}
+	return fail(error, ENOTSUP, "target %u has no NAA identifier for a copy to name it by",
+		    disk->target);
 }
 
 int frontend_probe(struct frontend *frontend, unsigned target, unsigned lun,

@@ -7,13 +7,17 @@
 
 #include "vm.h"
 
-#define READ_16	 0x88
-#define WRITE_16 0x8a
-#define UNMAP	 0x42
+#define READ_16		  0x88
+#define WRITE_16	  0x8a
+#define UNMAP		  0x42
+#define EXTENDED_COPY	  0x83
+#define COMPARE_AND_WRITE 0x89
+#define WRITE_SAME_16	  0x93
 
 #define CDB_FUA		 0x08
 #define CDB_PROTECT	 0x20
 #define UNMAP_LIST_BYTES 24
+#define COPY_LIST_BYTES	 76
 #define FLAT_LUN	 0x4000
 #define STATUS_BUSY	 0x08
 #define STATUS_SET_FULL	 0x28
@@ -180,17 +184,35 @@ static void append_scsi_response(struct chain *chain)
 	       VRING_DESC_F_WRITE);
 }
 
+/* What the commands other than WRITE send. */
+static void append_parameters(struct chain *chain)
+{
+	const struct frontend_request *request = chain->request;
+	const uint8_t *zeroes = request->queue->frontend->zeroes;
+
+	if (request->op == FRONTEND_UNMAP)
+		append(chain, request->parameters,
+		       request->cdb ? UNMAP_LIST_BYTES
+				    : sizeof(struct virtio_blk_discard_write_zeroes),
+		       0);
+	else if (request->op == FRONTEND_WRITE_SAME)
+		append(chain, request->out.data, BIT(request->block_shift), 0);
+	else if (request->op == FRONTEND_WRITE_ZEROES)
+		append(chain, zeroes, BIT(request->block_shift), 0);
+	else if (request->op == FRONTEND_COMPARE_AND_WRITE)
+		append(chain, zeroes, 2 * request->bytes, 0);
+	else if (request->op == FRONTEND_COPY)
+		append(chain, request->in.data, COPY_LIST_BYTES, 0);
+}
+
 static void build_chain(const struct frontend_request *request)
 {
 	struct chain chain = begin_chain(request);
 
 	if (frontend_is_write(request->op))
 		append_buffer(&chain, &request->out, 0);
-	if (request->op == FRONTEND_UNMAP)
-		append(&chain, request->parameters,
-		       request->cdb ? UNMAP_LIST_BYTES
-				    : sizeof(struct virtio_blk_discard_write_zeroes),
-		       0);
+	else if (request->op >= FRONTEND_UNMAP)
+		append_parameters(&chain);
 	if (request->cdb)
 		append_scsi_response(&chain);
 	if (request->op == FRONTEND_READ)
@@ -252,24 +274,62 @@ static void write_transfer_cdb(const struct frontend_request *request,
 	}
 }
 
+static void write_unmap(const struct frontend_request *request, uint64_t lba, uint32_t nblocks)
+{
+	request->cdb[0] = UNMAP;
+	put_be16(request->cdb + 7, UNMAP_LIST_BYTES);
+	put_be16(request->parameters, UNMAP_LIST_BYTES - 2);
+	put_be16(request->parameters + 2, UNMAP_LIST_BYTES - 8);
+	put_be64(request->parameters + 8, lba);
+	put_be32(request->parameters + 16, nblocks);
+}
+
+/* A header with no list identifier, one disk named by its designator, and one segment. */
+static void write_copy(const struct frontend_request *request, const struct frontend_disk *disk,
+		       uint64_t lba, uint32_t nblocks)
+{
+	static const uint8_t blank[COPY_LIST_BYTES] = {
+		[1] = 0x18, [3] = 32, [11] = 28, [16] = 0xe4, [48] = 0x02, [51] = 24,
+	};
+	uint8_t *list = memcpy(request->in.data, blank, sizeof(blank));
+
+	request->cdb[0] = EXTENDED_COPY;
+	put_be32(request->cdb + 10, COPY_LIST_BYTES);
+	memcpy(list + 20, disk->designator, sizeof(disk->designator));
+	put_be32(list + 44, BIT(disk->block_shift));
+	put_be16(list + 58, nblocks);
+	put_be64(list + 60, lba ? lba - nblocks : nblocks);
+	put_be64(list + 68, lba);
+}
+
+static __attribute__((noinline)) void write_rare_cdb(const struct frontend_request *request,
+						     const struct frontend_disk *disk, uint64_t lba,
+						     uint32_t nblocks)
+{
+	if (request->op == FRONTEND_FLUSH) {
+		request->cdb[0] = SYNCHRONIZE_CACHE;
+	} else if (request->op == FRONTEND_UNMAP) {
+		write_unmap(request, lba, nblocks);
+	} else if (request->op == FRONTEND_COPY) {
+		write_copy(request, disk, lba, nblocks);
+	} else {
+		request->cdb[0] = request->op == FRONTEND_COMPARE_AND_WRITE ? COMPARE_AND_WRITE
+									    : WRITE_SAME_16;
+		put_be64(request->cdb + 2, lba);
+		put_be32(request->cdb + 10, nblocks);
+	}
+}
+
 static void write_scsi_header(const struct frontend_request *request,
 			      const struct frontend_disk *disk, uint64_t lba)
 {
 	uint32_t nblocks = request->bytes >> disk->block_shift;
 
 	begin_scsi_header(request, disk);
-	if (likely(request->op <= FRONTEND_WRITE_FUA)) {
+	if (likely(request->op <= FRONTEND_WRITE_FUA))
 		write_transfer_cdb(request, disk, lba, nblocks);
-	} else if (request->op == FRONTEND_FLUSH) {
-		request->cdb[0] = SYNCHRONIZE_CACHE;
-	} else {
-		request->cdb[0] = UNMAP;
-		put_be16(request->cdb + 7, UNMAP_LIST_BYTES);
-		put_be16(request->parameters, UNMAP_LIST_BYTES - 2);
-		put_be16(request->parameters + 2, UNMAP_LIST_BYTES - 8);
-		put_be64(request->parameters + 8, lba);
-		put_be32(request->parameters + 16, nblocks);
-	}
+	else
+		write_rare_cdb(request, disk, lba, nblocks);
 }
 
 static void write_blk_header(const struct frontend_request *request, uint64_t sector)

@@ -27,6 +27,7 @@ struct frontend {
 	size_t memory_bytes;
 	uint8_t *next_small;
 	uint8_t *next_page;
+	uint8_t *zeroes; /* twice a request's size */
 
 	unsigned ring_count;
 	unsigned ring_size;

@@ -51,7 +51,7 @@ struct stream {
 	bool has_payload;  /* data or tuples must be made for each write */
 	uint64_t random;
 	uint32_t op_limits[FRONTEND_OP_COUNT]; /* cumulative shares */
-	struct walk walk;
+	uint64_t position; /* of a sequential load, which takes a unit of each disk in turn */
 	uint64_t interval_ns, due_ns; /* of the rate cap */
 	uint64_t measure_start_ns;
 	struct slot *slots;

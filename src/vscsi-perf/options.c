@@ -13,7 +13,7 @@
 #define MAX_REQUEST_BYTES (32 * MiB)
 #define MAX_LUN		  16383
 #define MAX_REAL	  1e9
-#define HELP_COLUMN	  26
+#define HELP_COLUMN	  28
 
 const char *const completion_names[] = { "spin", "sleep", "poll" };
 
@@ -48,6 +48,7 @@ enum key {
 	KEY_VERIFY,
 	KEY_VERSION,
 	KEY_WARMUP,
+	KEY_WRITE_WITH,
 };
 
 /* A row with no name is a heading. */
@@ -62,7 +63,7 @@ static const struct flag {
 	{ "queues", KEY_QUEUES, "N", "request queues (1)" },
 	{ "size", 's', "BYTES", "of a request; k, m, g and t are powers of 1024 (4k)" },
 	{ "segments", KEY_SEGMENTS, "N", "separate pieces of memory in a request (1)" },
-	{ "sequential", KEY_SEQUENTIAL, NULL, "go through each disk in order, not at random" },
+	{ "sequential", KEY_SEQUENTIAL, NULL, "go through the disks in order, not at random" },
 	{ "span", KEY_SPAN, "BYTES", "use only so much of each disk" },
 	{ "rate", KEY_RATE, "IOPS", "send no more than this" },
 	{ "targets", KEY_TARGETS, "LIST", "SCSI targets, such as 0,4-7 (0)" },
@@ -72,6 +73,7 @@ static const struct flag {
 	{ .help = "Writing, which destroys the disks' data" },
 	{ "writes", 'w', "PERCENT", "of the requests are writes; what is left over reads" },
 	{ "fua", KEY_FUA, "PERCENT", "of the writes force unit access" },
+	{ "write-with", KEY_WRITE_WITH, "COMMAND", "write, same, zeroes, compare or copy (write)" },
 	{ "unmaps", KEY_UNMAPS, "PERCENT", "of the requests are unmaps" },
 	{ "prefill", KEY_PREFILL, NULL, "first write each disk through" },
 	{ .help = "The VM on each socket" },
@@ -237,6 +239,20 @@ static enum frontend_device parse_device(void)
 	refuse("--device takes scsi or blk, not '%s'", optarg);
 }
 
+static enum frontend_op parse_write_op(void)
+{
+	static const char *const names[FRONTEND_OP_COUNT] = {
+		[FRONTEND_WRITE] = "write",	    [FRONTEND_WRITE_SAME] = "same",
+		[FRONTEND_WRITE_ZEROES] = "zeroes", [FRONTEND_COMPARE_AND_WRITE] = "compare",
+		[FRONTEND_COPY] = "copy",
+	};
+
+	for (enum frontend_op op = 0; op < FRONTEND_OP_COUNT; op++)
+		if (names[op] && !strcmp(optarg, names[op]))
+			return op;
+	refuse("--write-with takes write, same, zeroes, compare or copy, not '%s'", optarg);
+}
+
 /* ---- Options ---- */
 
 static bool apply_to_vm(struct frontend_config *config, int key)
@@ -311,6 +327,9 @@ static bool apply_to_job(struct job *job, int key)
 	case KEY_FUA:
 		job->fua_percent = parse_number(key, 0, 100);
 		break;
+	case KEY_WRITE_WITH:
+		job->write_op = parse_write_op();
+		break;
 	case KEY_UNMAPS:
 		job->unmap_percent = parse_number(key, 0, 100);
 		break;
@@ -339,6 +358,7 @@ static void begin_job(struct options *options)
 			    .event_idx = true,
 			    .inflight = true },
 		.target_count = 1,
+		.write_op = FRONTEND_WRITE,
 		.sockets = job == options->jobs ? options->sockets
 						: job[-1].sockets + job[-1].socket_count,
 	};
@@ -389,6 +409,16 @@ static void apply_to_run(struct options *options, int key)
 	}
 }
 
+static void check_other_write_op(const struct job *job)
+{
+	if (!job->write_percent)
+		refuse("--write-with needs --writes");
+	if (job->verify || job->fua_percent || job->config.protection || job->config.segments > 1)
+		refuse("--verify, --fua, --protection and --segments need plain writes");
+	if (job->write_op == FRONTEND_COMPARE_AND_WRITE && job->prefill)
+		refuse("--write-with compare needs a disk of zeroes, so drop --prefill");
+}
+
 static void finish_job(struct job *job, const struct options *options)
 {
 	struct frontend_config *config = &job->config;
@@ -405,6 +435,8 @@ static void finish_job(struct job *job, const struct options *options)
 		refuse("--writes, --flushes and --unmaps add up to over 100 percent");
 	if (job->fua_percent && !job->write_percent)
 		refuse("--fua needs --writes");
+	if (job->write_op != FRONTEND_WRITE)
+		check_other_write_op(job);
 	if (!config->depth && (job->prefill || job->verify))
 		refuse("--prefill and --verify need a depth of at least 1");
 	config->polling = options->completion == COMPLETION_POLL;

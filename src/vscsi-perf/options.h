@@ -25,6 +25,7 @@ struct job {
 	double rate_iops;    /* 0: no cap */
 	unsigned write_percent, flush_percent, unmap_percent;
 	unsigned fua_percent; /* of the writes */
+	enum frontend_op write_op;
 	bool sequential;
 	bool prefill;
 	bool verify;

@@ -69,8 +69,10 @@ static void put_flag(json_object *object, const char *key, bool flag)
 
 static json_object *with_stats(json_object *object, const struct stats *stats)
 {
-	static const char *const op_keys[FRONTEND_OP_COUNT] = { "reads", "writes", "fua_writes",
-								"flushes", "unmaps" };
+	static const char *const op_keys[FRONTEND_OP_COUNT] = {
+		"reads",       "writes",       "fua_writes", "flushes", "unmaps",
+		"write_sames", "write_zeroes", "compares",   "copies",
+	};
 	json_object *latency = json_object_new_object();
 
 	put_real(object, "iops", stats->iops);

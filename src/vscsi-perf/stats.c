@@ -14,8 +14,8 @@ uint64_t stats_requests(const struct stats *stats)
 void stats_close(struct stats *stats, uint64_t elapsed_ns, uint32_t request_bytes)
 {
 	double elapsed_s = (double)MAX(elapsed_ns, 1) / NS_PER_S;
-	uint64_t transfers = stats->requests[FRONTEND_READ] + stats->requests[FRONTEND_WRITE] +
-			     stats->requests[FRONTEND_WRITE_FUA];
+	uint64_t transfers = stats_requests(stats) - stats->requests[FRONTEND_FLUSH] -
+			     stats->requests[FRONTEND_UNMAP];
 
 	stats->iops = stats_requests(stats) / elapsed_s;
 	stats->bytes_per_s = transfers * request_bytes / elapsed_s;

@@ -11,8 +11,10 @@
 /* A capped stream that was held up makes up for no more than this. */
 #define CATCH_UP_NS (100 * NS_PER_MS)
 
-static const char *const op_names[FRONTEND_OP_COUNT] = { "read", "write", "FUA write", "flush",
-							 "unmap" };
+static const char *const op_names[FRONTEND_OP_COUNT] = {
+	"read",	      "write",	    "FUA write",	 "flush",	  "unmap",
+	"WRITE SAME", "WRITE SAME", "COMPARE AND WRITE", "EXTENDED COPY",
+};
 
 /* ---- Choosing ---- */
 
@@ -56,8 +58,13 @@ static void choose_place(struct stream *stream, struct slot *slot, uint64_t rand
 	const struct job *job = stream->vm->job;
 	const struct walk *own = &slot->own;
 
+	if (job->sequential && job->verify) {
+		step(&slot->own, stream->vm, slot);
+		return;
+	}
 	if (job->sequential) {
-		step(job->verify ? &slot->own : &stream->walk, stream->vm, slot);
+		slot->disk = &stream->vm->disks[stream->position % job->target_count];
+		slot->unit = stream->position++ / job->target_count % slot->disk->units;
 		return;
 	}
 	if (job->target_count > 1)
@@ -285,13 +292,13 @@ static void set_op_limits(struct stream *stream, const struct job *job)
 	unsigned shares[FRONTEND_OP_COUNT] = {
 		[FRONTEND_READ] =
 			100 * (100 - job->write_percent - job->flush_percent - job->unmap_percent),
-		[FRONTEND_WRITE] = job->write_percent * (100 - job->fua_percent),
 		[FRONTEND_WRITE_FUA] = job->write_percent * job->fua_percent,
 		[FRONTEND_FLUSH] = 100 * job->flush_percent,
 		[FRONTEND_UNMAP] = 100 * job->unmap_percent,
 	};
 	uint64_t sum = 0;
 
+	shares[job->write_op] = job->write_percent * (100 - job->fua_percent);
 	for (unsigned op = 0; op < FRONTEND_OP_COUNT; op++) {
 		sum += shares[op];
 		stream->op_limits[op] = (sum << OP_SHARE_BITS) / 10000;
@@ -314,7 +321,7 @@ void stream_init(struct stream *stream, struct vm *vm, unsigned index, uint64_t 
 		.measured = xalloc(sizeof(struct stats)),
 		.unmeasured = xalloc(sizeof(struct stats)),
 		.random = scramble(seed + index),
-		.walk = { .stride = 1, .next = vm->disks[0].units / queues * index },
+		.position = vm->disks[0].units / queues * index * job->target_count,
 		.interval_ns = job->rate_iops ? NS_PER_S * queues / job->rate_iops : 0,
 	};
 	stream->stats = stream->unmeasured;

@@ -13,6 +13,8 @@ static int check_device(const struct vm *vm, struct error *error)
 		return fail(error, EINVAL, "a blk device has no targets or LUNs");
 	if (job->fua_percent)
 		return fail(error, EINVAL, "a blk device has no FUA; use --flushes");
+	if (job->write_op != FRONTEND_WRITE)
+		return fail(error, EINVAL, "--write-with needs a SCSI device");
 	return 0;
 }
 
@@ -38,6 +40,20 @@ static int check_disk(const struct vm *vm, const struct disk *disk, struct error
 	return 0;
 }
 
+static int prepare_write_op(struct vm *vm, struct disk *disk, struct error *error)
+{
+	enum frontend_op op = vm->job->write_op;
+
+	if (op == FRONTEND_COMPARE_AND_WRITE && disk->unit_blocks > UINT8_MAX)
+		return fail(error, EINVAL, "a compare has at most 255 blocks; lower --size");
+	if (op != FRONTEND_COPY)
+		return 0;
+	if (disk->unit_blocks > UINT16_MAX || disk->units < 2)
+		return fail(error, EINVAL,
+			    "a copy has at most 65,535 blocks and half the disk; lower --size");
+	return frontend_identify(vm->frontend, &disk->geometry, error);
+}
+
 static int open_disk(struct vm *vm, unsigned index, struct error *error)
 {
 	const struct job *job = vm->job;
@@ -53,7 +69,7 @@ static int open_disk(struct vm *vm, unsigned index, struct error *error)
 		(job->span_bytes ? MIN(bytes, job->span_bytes) : bytes) / job->config.request_bytes;
 	disk->unit_blocks = job->config.request_bytes >> disk->geometry.block_shift;
 	arc4random_buf(&disk->stamp_base, sizeof(disk->stamp_base));
-	result = check_disk(vm, disk, error);
+	result = check_disk(vm, disk, error) ?: prepare_write_op(vm, disk, error);
 	if (result || !job->verify)
 		return result;
 	disk->generations = calloc(disk->units, sizeof(*disk->generations));

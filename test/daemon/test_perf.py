@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from support.daemon import BIN, PATIENCE_S
+from support.daemon import BIN, PATIENCE_S, wait_until
 from support.perf import Perf, PerfFailed, run_perf, verified_load
 from support.storage import content, iostat, overwrite
 from support.vhost import delayed, file_disk, hanging, transfers, wait_served
@@ -101,6 +101,38 @@ def test_protection_tuples(daemon, pi_type, block_size):
         wait_served(daemon, disk, load, 1000)
         assert load.finish()["total"]["verified_reads"]
     assert run_until(daemon, disk, 1000, "--protection", "--writes", 50, socket)["total"]["writes"]
+
+
+def write_with(daemon, command):
+    """Over the first 8 KiB of the image."""
+    flags = "--span", "8k", "--depth", 1, "--sequential", "--writes", 100, "--write-with", command
+    before = iostat(daemon, "disk")
+    with Perf("--time", 0, "--warmup", 0, *flags, daemon.socket("vm")) as perf:
+        wait_until(lambda: perf.check() or changes(before, iostat(daemon, "disk")) > 20, "writes")
+        assert perf.finish()["total"]["writes"] == 0
+
+
+def changes(before, after):
+    return sum(after[key] - before[key] for key in after if key.endswith("_ops"))
+
+
+def test_the_other_commands_that_write(daemon, image):
+    old = content(image, 0, 12288)
+    write_with(daemon, "copy")
+    assert content(image, 0, 12288) == old[4096:8192] * 2 + old[8192:]
+    with pytest.raises(PerfFailed, match="COMPARE AND WRITE at block 0 .* sense e/1d/00"):
+        run_perf(*"-d 1 -w 100 --sequential --write-with compare".split(), daemon.socket("vm"))
+    write_with(daemon, "same")
+    assert content(image, 0, 8192) == content(image, 0, 512) * 16 != bytes(8192)
+    write_with(daemon, "zeroes")
+    write_with(daemon, "compare")
+    assert content(image, 0, 12288) == bytes(8192) + old[8192:]
+
+
+def test_a_sequential_load_keeps_all_its_disks_busy(daemon):
+    socket = daemon.controller("vm", daemon.malloc("a"), daemon.malloc("b", mib=1))
+    run_until(daemon, "b", 1000, "--sequential", "--targets", "0-1", socket)
+    assert transfers(daemon, "a") - transfers(daemon, "b") in (0, 1)
 
 
 def test_jobs_have_their_own_loads(daemon):
@@ -224,6 +256,8 @@ def test_requests_that_a_disk_cannot_take_are_refused(daemon):
         "--targets 0,7": "target 7, LUN 0: there is no such target",
         "--protection": "needs a disk of protection type",
         "--direct --depth 512": "1536 descriptors do not fit",
+        "--size 1m -w 100 --write-with compare": "at most 255 blocks",
+        "--size 1m -w 100 --write-with copy": "half the disk",
         "--device blk": "no vhost-user-blk device",
         "--cpus 1023": "core 1023",
     }.items():
@@ -246,6 +280,9 @@ def test_requests_that_a_disk_cannot_take_are_refused(daemon):
         ("--targets 3-1 s", "--targets takes numbers below 256"),
         ("--writes 60 --unmaps 50 s", "over 100 percent"),
         ("--fua 10 s", "--fua needs --writes"),
+        ("--write-with same s", "--write-with needs --writes"),
+        ("-w 9 --write-with xor s", "write, same, zeroes, compare or copy"),
+        ("-w 9 --write-with copy --verify s", "need plain writes"),
         ("--completion busy s", "spin, sleep or poll"),
         ("--colour s", "unrecognized option"),
     ],
