@@ -1,14 +1,25 @@
-# make bench [PEER=path/to/vhost] [WORKLOADS="null ram-*"] [PAIRS=7] [DURATION=2] [BENCH_FLAGS=--help]
+# See doc/benchmarks.md.
+#   make bench [PEER=path/to/vhost] [WORKLOADS="table sweep-size-*"] [PAIRS=7] [DURATION=2]
+#              [RESULTS=file.json] [BENCH_FLAGS=--help]
 
-.PHONY: bench bench-programs
-bench-programs: all $(OUT)/test/vscsid-in-lockstep
-bench: bench-programs
-	@VSCSI_BIN=$(OUT)/bin PYTHONPATH=test python3 -B -m bench $(BENCH_FLAGS) \
-		$(if $(PEER),--peer '$(PEER)') $(if $(PAIRS),--pairs $(PAIRS)) \
-		$(if $(DURATION),--seconds $(DURATION)) $(foreach name,$(WORKLOADS),'$(name)')
+BENCH_PYTHON := VSCSI_BIN=$(OUT)/bin PYTHONPATH=test python3 -B
 
-$(OUT)/test/vscsid-in-lockstep: $(call objects,test/bench/lockstep.c src/vscsid/*.c) \
+.PHONY: bench
+bench: all
+	@$(BENCH_PYTHON) -m bench $(BENCH_FLAGS) $(if $(PEER),--peer '$(PEER)') \
+		$(if $(PAIRS),--pairs $(PAIRS)) $(if $(DURATION),--seconds $(DURATION)) \
+		$(if $(RESULTS),--json '$(RESULTS)') $(foreach name,$(WORKLOADS),'$(name)')
+
+# The workloads that count make these two variants of the daemon when they need them.
+$(OUT)/test/vscsid-in-lockstep: $(call objects,test/bench/lockstep.c)
+$(OUT)/test/vscsid-traced: $(call objects,test/bench/tracer.c test/guest/model_drive.c)
+
+# With FLAVOUR=tsan: that flavour's objects, with tracer.c in place of the sanitizer's library.
+$(OUT)/obj/test/bench/tracer.o $(OUT)/test/vscsid-traced: private BUILD_FLAGS += -fno-sanitize=thread
+$(OUT)/test/vscsid-traced: LIBS += -Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset
+
+$(OUT)/test/vscsid-in-lockstep $(OUT)/test/vscsid-traced: $(call objects,src/vscsid/*.c) \
 		$(OUT)/obj/method_declarations.o $(TEST_LIBRARY) $(LIBRARY)
 	@mkdir -p $(@D)
 	@echo "  LD $@"
-	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)

@@ -7,12 +7,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from support.daemon import BIN, Daemon
+from support.daemon import ROOT, Daemon
 
 from . import layouts
-from .bed import Workload
+from .bed import built
+from .workload import Workload
 
-PROGRAM = BIN.parent / "test/vscsid-in-lockstep"
+PROGRAM = ROOT / "build/test/vscsid-in-lockstep"
 CALLGRIND = (
     "valgrind --quiet --tool=callgrind --instr-atstart=no --collect-atstart=no --fair-sched=yes "
     "--dump-instr=yes --dump-line=no --compress-strings=no --compress-pos=no"
@@ -24,8 +25,7 @@ PERIODIC = "queue.c check_deadlines"
 
 def run_in_lockstep(settings, prefix=()):
     """Returns the counts."""
-    layout = layouts.Layout()
-    layout.scsi(layout.nvme("0000:01:00.0"))
+    layout = layouts.serving(None, layouts.model)
     environment = {"LOCKSTEP": " ".join(map(str, settings))}
     daemon = Daemon(
         config=layout.config(), reactors=1, program=PROGRAM, prefix=prefix, env=environment
@@ -82,6 +82,7 @@ def count_instructions(settings):
 
 def cost(depth, writes=False, requests=8000):
     def measure(_bed, _target):
+        built(PROGRAM.relative_to(ROOT))
         settings = depth, int(writes), requests
         counts, costs = run_in_lockstep(settings), count_instructions(settings)
         doorbells = counts["sq_doorbells"] + counts["cq_doorbells"]

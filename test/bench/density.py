@@ -8,8 +8,8 @@ from support.perf import Perf, run_perf
 from support.usage import cpu_seconds, resident_kib
 
 from . import layouts
-from .bed import Workload, raced
 from .speed import served
+from .workload import Workload, raced
 
 HELD_IOPS = 20_000
 TARGETS_PER_CONTROLLER = 250
@@ -78,7 +78,7 @@ def many_controllers(bed, target):
     with served(bed, target, layout) as (daemon, sockets):
         started = time.perf_counter()
         with Perf(
-            "--time", bed.seconds, "--warmup", 0, "-d", 1, "--cpus", bed.cores[1], *sockets
+            "--time", bed.seconds, "--warmup", 0, "-d", 1, "--cpus", bed.load_cores[0], *sockets
         ) as perf:
             connected, resident = time.perf_counter(), resident_kib(daemon.pid)
             report = perf.wait()
@@ -199,17 +199,15 @@ BACK_ENDS = {
     "ram": layouts.ram,
     "aio": layouts.file("aio", "disk"),
     "uring": layouts.file("uring", "disk"),
-    "nvme": layouts.nvme,
 }
 
 WORKLOADS = [
     raced("idle-memory", "the idle daemon with one null disk", idle_memory),
     *(
-        (Workload if name == "nvme" else raced)(
-            f"idle-{name}", f"96 idle VMs on splits of one {name} disk", idle_vms(make_disk)
-        )
+        raced(f"idle-{name}", f"96 idle VMs on splits of one {name} disk", idle_vms(make_disk))
         for name, make_disk in BACK_ENDS.items()
     ),
+    raced("idle-nvme", "the same on a drive", idle_vms(layouts.nvme), needs=("nvme",)),
     raced("wake", "requests 10 ms apart, each of which ends a sleep", paced(100)),
     raced("kicks", "20,000 IOPS at depth 1", paced(20_000)),
     Workload(

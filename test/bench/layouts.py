@@ -1,12 +1,17 @@
 """Disks and controllers, in calls that SPDK takes too."""
 
+import math
+
 BLOCKS_PER_MIB = 2048
 
 
 class Layout:
-    def __init__(self):
+    def __init__(self, purpose=None):
+        self.purpose = purpose  # keeps equal layouts from sharing a daemon
         self.calls = {"bdev": [], "vhost_scsi": [], "vhost_blk": []}
         self.controllers = []
+        self.drives = []
+        self.targets = 1  # on each controller
         self.needs_prefill = False
 
     def config(self):
@@ -14,6 +19,10 @@ class Layout:
 
     def sockets(self, daemon):
         return [daemon.socket(name) for name in self.controllers]
+
+    def job(self, daemon):
+        """vscsi-perf's arguments for every disk."""
+        return ["--targets", f"0-{self.targets - 1}", *self.sockets(daemon)]
 
     def call(self, subsystem, method, /, **params):
         self.calls[subsystem].append({"method": method, "params": params})
@@ -35,6 +44,7 @@ class Layout:
         return self.disk(f"bdev_{engine}_create", filename=path, block_size=512)
 
     def nvme(self, address):
+        self.drives.append(address)
         return self.disk("bdev_nvme_attach_controller", trtype="pcie", traddr=address) + "n1"
 
     def raid0(self, members):
@@ -43,6 +53,8 @@ class Layout:
         )
 
     def split(self, base, count):
+        if count == 1:
+            return [base]
         self.call("bdev", "bdev_split_create", base_bdev=base, split_count=count)
         return [f"{base}p{index}" for index in range(count)]
 
@@ -50,13 +62,17 @@ class Layout:
         self.controllers.append(f"vhost.{len(self.controllers)}")
         return self.controllers[-1]
 
-    def scsi(self, *disks):
-        """A controller for each."""
-        for disk in disks:
+    def scsi(self, *disks, disks_each=1, limits=None):
+        """As many controllers as it takes. `limits` are the rate limits of each disk."""
+        self.targets = disks_each
+        for disk in disks if limits else ():
+            self.call("bdev", "bdev_set_qos_limit", name=disk, **limits)
+        for first in range(0, len(disks), disks_each):
             name = self._name_controller()
-            target = {"scsi_target_num": 0, "bdev_name": disk}
             self.call("vhost_scsi", "vhost_create_scsi_controller", ctrlr=name, delay=True)
-            self.call("vhost_scsi", "vhost_scsi_controller_add_target", ctrlr=name, **target)
+            for number, disk in enumerate(disks[first : first + disks_each]):
+                target = {"ctrlr": name, "scsi_target_num": number, "bdev_name": disk}
+                self.call("vhost_scsi", "vhost_scsi_controller_add_target", **target)
             self.call("vhost_scsi", "vhost_start_scsi_controller", ctrlr=name)
         return self
 
@@ -81,6 +97,17 @@ def ram_with(**params):
     return lambda layout, bed: layout.ram(bed.disk_mib, **params)
 
 
+def protected(block_size=512):
+    return ram_with(block_size=block_size, md_size=8, dif_type=1)
+
+
+def zeroes(layout, bed):
+    """A RAM disk that has not been written."""
+    disk = ram(layout, bed)
+    layout.needs_prefill = False
+    return disk
+
+
 def raid0(layout, bed):
     return layout.raid0([layout.ram(bed.disk_mib // 4) for _ in range(4)])
 
@@ -90,13 +117,28 @@ def file(engine, place):
 
 
 def nvme(layout, bed):
-    return layout.nvme(bed.nvme)
+    return layout.nvme(bed.options.nvme[0])
 
 
-def serving(bed, make_disk, vms=1, blk=False):
+def model(layout, bed):
+    """For a daemon that has a model in place of any drive."""
+    return layout.nvme("0000:01:00.0")
+
+
+def serving(bed, make_disk, vms=1, blk=False, limits=None, purpose=None):
     """One disk: whole for one VM, or split among several."""
-    layout = Layout()
+    layout = Layout(purpose)
     disk = make_disk(layout, bed)
     if blk:
         return layout.blk(disk)
-    return layout.scsi(*(layout.split(disk, vms) if vms > 1 else [disk]))
+    return layout.scsi(*layout.split(disk, vms), limits=limits)
+
+
+def on_drives(bed, vms, disks_each=1, most_drives=None, limits=None):
+    """The VMs' disks are dealt out over the drives, or are parts of a RAM disk if there is none."""
+    layout, count = Layout(), vms * disks_each
+    addresses = bed.options.nvme[: most_drives or count]
+    bases = [layout.nvme(address) for address in addresses] or [ram(layout, bed)]
+    parts = [layout.split(base, math.ceil(count / len(bases))) for base in bases]
+    disks = [disk for row in zip(*parts, strict=True) for disk in row]
+    return layout.scsi(*disks[:count], disks_each=disks_each, limits=limits)

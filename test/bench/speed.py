@@ -9,17 +9,14 @@ import tempfile
 from support.daemon import wait_until
 
 from . import layouts
-from .bed import Workload, raced
+from .workload import Workload, raced
 
 
 @contextlib.contextmanager
 def served(bed, target, layout, reactors=1):
     """A fresh daemon and its sockets."""
-    with target.daemon(layout, reactors) as daemon:
-        sockets = layout.sockets(daemon)
-        if layout.needs_prefill:
-            bed.prefill(sockets)
-        yield daemon, sockets
+    with bed.fresh_daemon(target, layout, reactors) as daemon:
+        yield daemon, layout.sockets(daemon)
 
 
 def iops(make_disk, *flags, vms=1, blk=False):
@@ -70,7 +67,6 @@ def storage_daemon(bed, _):
 
 
 POLLING = "--depth", 1, "--completion", "poll"
-PROTECTED = {"md_size": 8, "dif_type": 1}
 
 WORKLOADS = [
     raced("null", "null disk", iops(layouts.null)),
@@ -101,13 +97,13 @@ for engine, fio_engine in ("aio", "libaio"), ("uring", "io_uring"):
         Workload(f"disk-{engine}-fio", title, on_disk, baseline=("fio", fio(fio_engine))),
     ]
 
+PROTECTION = []
 for kind, share in ("read", 0), ("write", 100):
     for size, suffix in (512, ""), (4096, "-4k"):
         plain = iops(layouts.ram_with(block_size=size), "--writes", share)
-        disk = layouts.ram_with(block_size=size, **PROTECTED)
-        protected = iops(disk, "--writes", share, "--protection")
+        protected = iops(layouts.protected(size), "--writes", share, "--protection")
         name, title = f"pi-{kind}{suffix}", f"RAM disk, protected {kind}s of {size}-byte blocks"
-        WORKLOADS.append(Workload(name, title, protected, baseline=("unprotected", plain)))
+        PROTECTION.append(Workload(name, title, protected, baseline=("unprotected", plain)))
         if size == 512:
             title += "; the peer's are unprotected"
-            WORKLOADS.append(Workload(f"{name}-peer", title, protected, peer_measure=plain))
+            PROTECTION.append(Workload(f"{name}-peer", title, protected, peer_measure=plain))
