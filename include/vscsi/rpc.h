@@ -27,6 +27,10 @@ struct rpc_call {
 	json_object *result;
 	/* While a configuration loads: a list of calls to make once all its others are made. */
 	json_object *afterwards;
+	/* Also then: a handler that changes a setting appends calls that restore it, last first. */
+	json_object *undo;
+	json_object
+		*notes; /* an object that lasts as long as the caller's connection, or the load */
 	struct error error;
 };
 
@@ -55,6 +59,9 @@ json_object *rpc_declared_param(const char *method, const char *name);
 /* Control. Both return 0 or an error code. rpc_run() checks first, and may wait. */
 int rpc_check(struct rpc_call *call);
 int rpc_run(struct rpc_call *call);
+
+/* A list of the values of the parameters that name block devices. The caller puts it. */
+json_object *rpc_named_devices(const char *method, json_object *params);
 
 /* ---- Values ---- */
 
@@ -101,7 +108,10 @@ int rpc_listen(const char *path, struct error *error);
 /* Runs without the control lock, between a call that is not a query and its reply. */
 typedef int rpc_commit_fn(struct error *error);
 
-int rpc_serve(rpc_commit_fn *commit, struct error *error); /* `commit` may be NULL */
+/* Stands in for rpc_run(). */
+typedef int rpc_run_fn(struct rpc_call *call);
+
+int rpc_serve(rpc_run_fn *run, rpc_commit_fn *commit, struct error *error);
 
 /* Without the control lock. Lets running calls finish, and drops every client. */
 void rpc_stop(void);

@@ -46,6 +46,10 @@ struct scsi_port *vhost_scsi_port(struct vhost_ctrlr *ctrlr);
 /* NULL for a SCSI controller, or once the device has been deleted. */
 struct bdev *vhost_blk_device(struct vhost_ctrlr *ctrlr, bool *read_only);
 
+/* Before vhost_start(). Until it is set, it reads as NULL, and comes from the device's UUID. */
+int vhost_blk_set_serial(struct vhost_ctrlr *ctrlr, const char *serial, struct error *error);
+const char *vhost_blk_serial(struct vhost_ctrlr *ctrlr);
+
 /* Above `iops_threshold` on a queue, hold interrupts back for up to `delay_us`. Zero: never. */
 int vhost_set_coalescing(struct vhost_ctrlr *ctrlr, uint32_t delay_us, uint32_t iops_threshold,
 			 struct error *error);

@@ -258,7 +258,7 @@ static int assemble(struct raid *raid, const struct finding *findings, unsigned 
 	if (!raid->data_lba)
 		return fail(error, EINVAL,
 			    "'%s' has a RAID label, which an array without labels would serve as "
-			    "data. Leave `labels` out.",
+			    "data. Set `labels` to \"auto\".",
 			    name);
 	uuid_copy(raid->label_id, findings[witness].label.id);
 	uuid_copy(raid->label_uuid, findings[witness].label.uuid);

@@ -82,8 +82,9 @@ static int run_and_commit(struct rpc_stream *stream, struct rpc_call *call)
 	struct error error;
 	int rc;
 
+	call->notes = stream->notes = stream->notes ?: json_object_new_object();
 	control_lock();
-	rc = rpc_run(call);
+	rc = (stream->run ?: rpc_run)(call);
 	control_unlock();
 	/* Even after a failure: a device is deleted although its last flush fails. */
 	if (stream->commit && declaration && !rpc_bool(declaration, "query") &&

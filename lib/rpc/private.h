@@ -13,12 +13,14 @@ const char *rpc_text(json_object *value);
 
 int rpc_check_params(json_object *declaration, struct rpc_call *call);
 
-/* One client's conversation. Zero it, then set `send` and `commit`. */
+/* One client's conversation. Zero it, then set `send`, and if wanted `run` and `commit`. */
 struct rpc_stream {
 	/* False if the client is gone. */
 	bool (*send)(struct rpc_stream *stream, const char *text, size_t bytes);
+	rpc_run_fn *run;
 	rpc_commit_fn *commit;
 
+	json_object *notes;
 	json_tokener *parser; /* of the request that is arriving; NULL between requests */
 	uint64_t started_ns;
 	size_t request_bytes;
@@ -31,7 +33,7 @@ struct rpc_stream {
  */
 bool rpc_stream_feed(struct rpc_stream *stream, const char *text, size_t bytes);
 
-/* Refuses a request that has only half arrived, if there is one, and frees it. */
+/* Refuses a request that has only half arrived, if there is one, and frees all it holds. */
 void rpc_stream_end(struct rpc_stream *stream);
 
 /* Both return what `send` did. */

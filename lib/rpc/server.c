@@ -31,6 +31,7 @@ struct client {
 static struct sockaddr_un address = { .sun_family = AF_UNIX };
 static int claim, listener, stop_fd;
 static pthread_t acceptor;
+static rpc_run_fn *run_call;
 static rpc_commit_fn *commit_changes;
 static _Atomic bool stopping;
 
@@ -142,7 +143,9 @@ static void admit(int fd)
 	struct client *client = xalloc(sizeof(*client));
 	pthread_t thread;
 
-	client->stream = (struct rpc_stream){ .send = send_to_peer, .commit = commit_changes };
+	client->stream = (struct rpc_stream){ .send = send_to_peer,
+					      .run = run_call,
+					      .commit = commit_changes };
 	client->fd = fd;
 	pthread_mutex_lock(&lock);
 	LIST_INSERT_HEAD(&clients, client, link);
@@ -223,10 +226,11 @@ int rpc_listen(const char *path, struct error *error)
 	return 0;
 }
 
-int rpc_serve(rpc_commit_fn *commit, struct error *error)
+int rpc_serve(rpc_run_fn *run, rpc_commit_fn *commit, struct error *error)
 {
 	int rc;
 
+	run_call = run;
 	commit_changes = commit;
 	rc = pthread_create(&acceptor, NULL, accept_clients, NULL);
 	return rc ? fail(error, rc, "Cannot start the RPC thread: %s.", strerror(rc)) : 0;

@@ -101,6 +101,7 @@ bool rpc_stream_feed(struct rpc_stream *stream, const char *text, size_t bytes)
 
 void rpc_stream_end(struct rpc_stream *stream)
 {
+	json_object_put(stream->notes);
 	if (!stream->parser)
 		return;
 	end_request(stream);

@@ -162,6 +162,29 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 	return &blk->ctrlr;
 }
 
+int vhost_blk_set_serial(struct vhost_ctrlr *ctrlr, const char *serial, struct error *error)
+{
+	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
+	size_t length = strlen(serial);
+	bool valid = length && length <= VIRTIO_BLK_ID_BYTES;
+
+	for (size_t i = 0; i < length; i++)
+		valid &= serial[i] >= ' ' && serial[i] <= '~';
+	if (!valid)
+		return fail(error, EINVAL,
+			    "A blk serial number must be 1 to %d printable ASCII characters.",
+			    VIRTIO_BLK_ID_BYTES);
+	memset(blk->serial, 0, sizeof(blk->serial));
+	memcpy(blk->serial, serial, length);
+	blk->serial_chosen = true;
+	return 0;
+}
+
+const char *vhost_blk_serial(struct vhost_ctrlr *ctrlr)
+{
+	return blk_ctrlr_of(ctrlr)->serial_chosen ? blk_ctrlr_of(ctrlr)->serial : NULL;
+}
+
 struct bdev *vhost_blk_device(struct vhost_ctrlr *ctrlr, bool *read_only)
 {
 	if (ctrlr->type != &blk_type)

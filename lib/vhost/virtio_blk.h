@@ -17,7 +17,8 @@ struct blk_ctrlr {
 	bool can_discard;
 	bool config_changed; /* since the front end last read it */
 	bool change_announced;
-	char serial[VIRTIO_BLK_ID_BYTES];
+	bool serial_chosen;
+	char serial[VIRTIO_BLK_ID_BYTES + 1];
 };
 
 static inline struct blk_ctrlr *blk_ctrlr_of(struct vhost_ctrlr *ctrlr)

@@ -125,7 +125,7 @@ static inline void start_request(struct blk_request *blk_request, const struct b
 		respond(blk_request, VIRTIO_BLK_S_IOERR, 0);
 	} else if (unlikely(header.type == VIRTIO_BLK_T_GET_ID && !out_bytes)) {
 		respond(blk_request, VIRTIO_BLK_S_OK,
-			io_vec_write(&io->data, 0, blk->serial, sizeof(blk->serial)));
+			io_vec_write(&io->data, 0, blk->serial, VIRTIO_BLK_ID_BYTES));
 	} else if (unlikely((status = decode(blk_request, &header, blk, bdev, out_bytes)) !=
 			    VIRTIO_BLK_S_OK)) {
 		respond(blk_request, status, 0);

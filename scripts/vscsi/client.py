@@ -41,6 +41,14 @@ def cure_for(error: OSError, path: str | None) -> str:
     return "Start vscsid as this user, or name its RPC socket with -s."
 
 
+def result_of(reply: Json | None) -> Any:
+    if reply is None:
+        raise Failure("The daemon hung up without a reply. See its log.")
+    if "error" in reply:
+        raise Failure(f"{reply['error']['message']} (error {reply['error']['code']})")
+    return reply["result"]
+
+
 class Client:
     def __init__(
         self,
@@ -74,7 +82,7 @@ class Client:
             retries -= 1
             time.sleep(RETRY_S)
 
-    def exchange(self, request: Json) -> bytes:
+    def exchange(self, request: Json | list[Json]) -> bytes:
         """A connection for each call, as piped commands may come hours apart."""
         with self.connect() as connection, connection.makefile("rb") as replies:
             try:
@@ -91,27 +99,36 @@ class Client:
                     "Wait longer with -t."
                 ) from None
 
-    def call(self, method: str, params: Json | None = None) -> Any:
+    def request(self, method: str, params: Json | None) -> Json:
         self.last_id += 1
         request = {"jsonrpc": "2.0", "id": self.last_id, "method": method}
-        if params:
-            request["params"] = params
+        return request | {"params": params} if params else request
+
+    def ask(self, request: Json | list[Json]) -> Any:
+        """The reply, or None if the daemon hung up."""
         if self.verbose:
             print("request:", json.dumps(request), file=sys.stderr)
         line = self.exchange(request).decode(errors="replace")
         if self.verbose:
             print("response:", line.strip(), file=sys.stderr)
-        if not line and method == "spdk_kill_instance":
-            return True
         try:
-            reply = json.loads(line)
+            return json.loads(line)
         except ValueError:
-            raise Failure("The daemon hung up without a reply. See its log.") from None
-        if "error" in reply:
-            raise Failure(f"{reply['error']['message']} (error {reply['error']['code']})")
-        return reply["result"]
+            return None
+
+    def call(self, method: str, params: Json | None = None) -> Any:
+        reply = self.ask(self.request(method, params))
+        return True if reply is None and method == "spdk_kill_instance" else result_of(reply)
+
+    def call_batch(self, calls: list[tuple[str, Json]]) -> list[Any]:
+        """Every call is made, even after one has failed."""
+        replies = self.ask([self.request(*call) for call in calls])
+        return [result_of(reply) for reply in (replies if isinstance(replies, list) else [replies])]
 
 
 class DryRun(Client):
     def call(self, method: str, params: Json | None = None) -> Any:
         print("Request:\n" + json.dumps({"method": method, "params": params or {}}, indent=2))
+
+    def call_batch(self, calls: list[tuple[str, Json]]) -> list[Any]:
+        return [self.call(*call) for call in calls]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import config
+from . import config, vm
 from .client import Client, DryRun, Failure, Json
 from .syntax import Command, HelpFormatter, load_groups
 
@@ -17,6 +17,13 @@ CLIENT_COMMANDS = {
     "save_subsystem_config": config.save_subsystem_config,
     "load_config": config.load_config,
     "load_subsystem_config": config.load_config,
+    "qemu_args": vm.qemu_args,
+}
+
+REFUSED_OPTIONS = {
+    "-p": "vscsid listens on a UNIX socket only. Name it with -s.",
+    "--plugin": "vscsid has no methods beyond those that --help lists.",
+    "--go-client": "This client is in Python.",
 }
 
 
@@ -29,13 +36,28 @@ def print_result(result: Any, style: str | None) -> None:
         print(json.dumps(result, indent=2))
 
 
+def words_of(raw_line: bytes) -> list[str]:
+    line = raw_line.decode("utf-8-sig").strip()
+    return [] if line.startswith("#") else shlex.split(line)
+
+
+def client_for(options: argparse.Namespace) -> Client:
+    for flag, instead in REFUSED_OPTIONS.items():
+        if getattr(options, flag):
+            raise Failure(f"SPDK's option {flag} is not supported. {instead}")
+    kind = DryRun if options.dry_run else Client
+    return kind(options.socket, options.timeout, options.retries, options.verbose != "ERROR")
+
+
 class Shell:
     """Builds only the parsers that it needs, to start quickly."""
 
     def __init__(self, groups: list[Json], client: Client) -> None:
         self.declarations = {one["name"]: one for group in groups for one in group["methods"]}
         self.commands: dict[str, Command] = {}
+        self.tuning = {name for group in groups for name in group.get("tuning", [])}
         self.client = client
+        self.batch: list[tuple[str, Json]] | None = None
 
     def command(self, name: str) -> Command:
         if name not in self.declarations:
@@ -49,9 +71,17 @@ class Shell:
         return self.commands[name]
 
     def run(self, name: str, *words: str) -> None:
+        if name in self.tuning:
+            self.client.call(name)
+            print(f"Passed over {name}, which only tunes SPDK.", file=sys.stderr)
+            return
         command = self.command(name)
         params = command.parse(list(words))
-        if name in CLIENT_COMMANDS:
+        if self.batch is not None:
+            if name in CLIENT_COMMANDS:
+                raise Failure(f"{name} cannot be part of a batch. Leave out -b.")
+            self.batch.append((name, params))
+        elif name in CLIENT_COMMANDS:
             CLIENT_COMMANDS[name](self.client, params)
         elif (result := self.client.call(name, params)) is not None:
             print_result(result, command.declaration.get("print"))
@@ -59,15 +89,37 @@ class Shell:
     def run_script(self) -> None:
         for number, raw in enumerate(sys.stdin.buffer, 1):
             try:
-                line = raw.decode("utf-8-sig").strip()
-                if line and not line.startswith("#"):
-                    self.run(*shlex.split(line))
+                if words := words_of(raw):
+                    self.run(*words)
                     sys.stdout.flush()
             except (Failure, ValueError) as failure:
                 raise Failure(f"line {number}: {failure}") from None
             except SystemExit as ending:
                 if ending.code:
                     raise Failure(f"line {number}: The command was not understood.") from None
+
+    def run_batch(self) -> None:
+        self.batch = []
+        self.run_script()
+        for result in self.client.call_batch(self.batch) if self.batch else []:
+            if result is not None:
+                print_result(result, "json")
+
+    def serve(self, parser: argparse.ArgumentParser, defaults: argparse.Namespace) -> None:
+        """For a shell's coproc: each line is a whole command line, and gets a status line."""
+        for raw in sys.stdin.buffer:
+            failed = False
+            try:
+                options = parser.parse_args(words_of(raw), argparse.Namespace(**vars(defaults)))
+                self.client = client_for(options)
+                if options.words:
+                    self.run(*options.words)
+            except (Failure, ValueError) as failure:
+                print(failure)
+                failed = True
+            except SystemExit as ending:
+                failed = bool(ending.code)
+            print(f"**STATUS={failed:d}", flush=True)
 
 
 def list_commands(groups: list[Json]) -> Iterator[str]:
@@ -95,7 +147,18 @@ def main_parser(groups: list[Json]) -> argparse.ArgumentParser:
     add("-s", dest="socket", help="the daemon's RPC socket, if it was started with -r")
     add("-t", dest="timeout", type=seconds, default=60, help="seconds to wait for a reply (60)")
     add("-r", dest="retries", type=int, default=0, help="times to retry connecting, 0.2 s apart")
-    add("-v", dest="verbose", action="store_true", help="show requests and replies")
+    add("--verbose", choices=["DEBUG", "INFO", "ERROR"], default="ERROR", help="INFO is -v")
+    add("-v", dest="verbose", action="store_const", const="INFO", help="show requests and replies")
+    add(
+        "-b",
+        "--batch-mode",
+        action=argparse.BooleanOptionalAction,
+        help="send the commands on standard input as one request",
+    )
+    add("--server", action="store_true", help="end each input line's output with **STATUS=0 or 1")
+    for flag in REFUSED_OPTIONS:
+        action = "store_true" if flag == "--go-client" else "store"
+        add(flag, dest=flag, action=action, help=argparse.SUPPRESS)
     add("--dry-run", "--dry_run", action="store_true", help="show the request, and send nothing")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
@@ -105,14 +168,17 @@ def main() -> int:
     groups = load_groups()
     parser = main_parser(groups)
     options = parser.parse_args()
-    kind = DryRun if options.dry_run else Client
-    shell = Shell(groups, kind(options.socket, options.timeout, options.retries, options.verbose))
     try:
+        shell = Shell(groups, client_for(options))
         if options.words:
             shell.run(*options.words)
+        elif options.server:
+            shell.serve(parser, options)
         elif sys.stdin.isatty():
             parser.print_help()
             return 1
+        elif options.batch_mode:
+            shell.run_batch()
         else:
             shell.run_script()
         sys.stdout.flush()

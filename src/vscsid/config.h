@@ -3,7 +3,7 @@
 
 #include "vscsi/rpc.h"
 
-/* Of a kept file, under CONFIG_FORMAT_KEY. A file without it has format 1. */
+/* Of a saved file, under CONFIG_FORMAT_KEY. A file without it has format 1. */
 #define CONFIG_FORMAT	  1
 #define CONFIG_FORMAT_KEY "vscsid_format"
 
@@ -14,10 +14,13 @@ json_object *config_snapshot(void);
 /* ---- Loading ---- */
 
 /*
- * Control, waits. On failure it deletes what it has made. Appends to `passed_over` the name of
+ * Control, waits. On failure it undoes what it has done. Appends to `passed_over` the name of
  * each method that only tunes SPDK.
  */
 int config_load(const char *text, size_t bytes, json_object *passed_over, struct error *error);
+
+/* Control, waits. As rpc_run(), for a client that may be replaying what SPDK saved. */
+int config_run_call(struct rpc_call *call);
 
 /* Without the control lock. */
 int config_load_file(const char *path, struct error *error);

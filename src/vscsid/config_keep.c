@@ -43,7 +43,6 @@ static int write_if_changed(json_object *config, struct error *error)
 	char *text;
 	int rc = 0;
 
-	rpc_add_number(config, CONFIG_FORMAT_KEY, CONFIG_FORMAT);
 	text = xasprintf("%s\n", json_object_to_json_string_ext(config, style));
 	json_object_put(config);
 	if (!written || strcmp(text, written) != 0)

@@ -1,128 +1,34 @@
 /* Loading a configuration: check all of it, make its calls, and only then open its sockets. */
-#include <fnmatch.h>
 #include <malloc.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "config.h"
+#include "config_plan.h"
 #include "devices.h"
+#include "spdk.h"
+#include "vscsi/vhost.h"
 
-#define MAX_FILE_BYTES (64 * MiB)
+#define MAX_FILE_BYTES	   (64 * MiB)
+#define MAX_REPLAY_WAITING 1024
 
-/* These size SPDK's pools and choose among its insides. No disk depends on one. */
-static const char *const tuning_methods[] = {
-	"*_set_options",	   "sock_set_default_impl", "bdev_nvme_set_hotplug",
-	"framework_set_scheduler", "framework_start_init",
-};
-
-/* A step is an entry of the file, {"method", "params"}, with its "place" in words added. */
+/* Each list holds calls: {"method", "params"}. */
 struct load {
-	json_object *steps;
-	json_object *passed_over;
-	json_object *waiting;	 /* steps that name a device that is not there yet */
-	json_object *afterwards; /* calls */
-	json_object *undo;	 /* calls, oldest first */
+	json_object *notes;
+	json_object *waiting;	 /* they name a device that is not there yet */
+	json_object *afterwards; /* NULL in a replay, as is the next */
+	json_object *undo;	 /* oldest first */
 	struct error *error;
 };
 
-static struct rpc_call call_of(json_object *step)
+/* ---- Running ---- */
+
+static struct rpc_call call_of(const struct load *load, json_object *step)
 {
 	return (struct rpc_call){ .method = rpc_string(step, "method"),
-				  .params = rpc_member(step, "params") };
+				  .params = rpc_member(step, "params"),
+				  .notes = load->notes };
 }
-
-static int fail_at(struct load *load, json_object *step, const struct rpc_call *call)
-{
-	return fail(load->error, EINVAL, "%s (%s): %s", rpc_string(step, "place") ?: "at the end",
-		    call->method, call->error.text);
-}
-
-/* ---- Checking ---- */
-
-static bool pass_over(struct load *load, const char *method)
-{
-	bool tuning = false;
-
-	for (size_t i = 0; i < ARRAY_SIZE(tuning_methods); i++)
-		tuning |= fnmatch(tuning_methods[i], method, 0) == 0;
-	if (!tuning || rpc_declaration(method))
-		return false;
-	rpc_add_bool(load->passed_over, method, true);
-	return true;
-}
-
-static int plan_entry(struct load *load, json_object *entry, const char *place)
-{
-	const char *method = rpc_string(entry, "method");
-	struct rpc_call call;
-
-	if (!method)
-		return fail(load->error, EINVAL, "%s: It must be an object with a \"method\".",
-			    place);
-	json_object_object_foreach(entry, key, value) {
-		(void)value;
-		if (strcmp(key, "method") != 0 && strcmp(key, "params") != 0 &&
-		    !rpc_member(entry, "params"))
-			return fail(load->error, EINVAL,
-				    "%s (%s): It has \"%s\" but no \"params\".", place, method,
-				    key);
-	}
-	if (pass_over(load, method))
-		return 0;
-	if (!strcmp(method, "framework_load_config"))
-		return fail(load->error, EINVAL, "%s: A configuration cannot load another.", place);
-	if (!rpc_member(entry, "params"))
-		rpc_add_object(entry, "params");
-	rpc_add_string(entry, "place", place);
-	rpc_add(load->steps, NULL, json_object_get(entry));
-	call = call_of(entry);
-	return rpc_check(&call) ? fail_at(load, entry, &call) : 0;
-}
-
-static int plan_subsystem(struct load *load, json_object *subsystem)
-{
-	const char *name = rpc_string(subsystem, "subsystem") ?: "";
-	json_object *entries;
-	unsigned number = 0;
-	char place[128];
-
-	if (!json_object_object_get_ex(subsystem, "config", &entries) ||
-	    (entries && !json_object_is_type(entries, json_type_array)))
-		return fail(load->error, EINVAL,
-			    "subsystem '%.64s': It must have a \"config\", a list of calls.", name);
-	RPC_FOREACH(entry, entries) {
-		snprintf(place, sizeof(place), "subsystem '%.64s', entry %u", name, ++number);
-		if (!json_object_is_type(entry, json_type_array) && plan_entry(load, entry, place))
-			return -EINVAL;
-		RPC_FOREACH(batched, entry) {
-			if (plan_entry(load, batched, place))
-				return -EINVAL;
-		}
-	}
-	rpc_add(load->steps, NULL, NULL); /* marks the subsystem's end */
-	return 0;
-}
-
-static int plan_document(struct load *load, json_object *document)
-{
-	json_object *subsystems = rpc_member(document, "subsystems");
-
-	if (rpc_number(document, CONFIG_FORMAT_KEY) > CONFIG_FORMAT)
-		return fail(load->error, EINVAL, "A later vscsid saved it. Load it with that one.");
-	if (!subsystems && rpc_member(document, "subsystem"))
-		return plan_subsystem(load, document);
-	if (!json_object_is_type(subsystems, json_type_array))
-		return fail(load->error, EINVAL,
-			    "It has no \"subsystems\" list. save_config shows the form.");
-	RPC_FOREACH(subsystem, subsystems) {
-		if (plan_subsystem(load, subsystem))
-			return -EINVAL;
-	}
-	return 0;
-}
-
-/* ---- Running ---- */
 
 /* The undoing method gets those of its parameters that the call had, and the name it returned. */
 static void note_undo(struct load *load, const struct rpc_call *call)
@@ -130,7 +36,7 @@ static void note_undo(struct load *load, const struct rpc_call *call)
 	const char *method = rpc_string(rpc_declaration(call->method), "undo");
 	json_object *params;
 
-	if (!method)
+	if (!method || !load->undo)
 		return;
 	params = rpc_add_call(load->undo, method);
 	json_object_object_foreach(call->params, key, value) {
@@ -143,11 +49,12 @@ static void note_undo(struct load *load, const struct rpc_call *call)
 
 static int run_step(struct load *load, json_object *step, json_object *afterwards)
 {
-	struct rpc_call call = call_of(step);
+	struct rpc_call call = call_of(load, step);
 
 	call.afterwards = afterwards;
+	call.undo = load->undo;
 	if (rpc_run(&call))
-		return fail_at(load, step, &call);
+		return config_step_fail(step, call.error.text, load->error);
 	note_undo(load, &call);
 	json_object_put(call.result);
 	return 0;
@@ -167,30 +74,37 @@ static int retry_waiting(struct load *load)
 	size_t before;
 	int rc = 0;
 
-	do {
-		json_object *steps = load->waiting;
-
-		before = rpc_length(steps);
-		load->waiting = json_object_new_array();
-		RPC_FOREACH(step, steps) {
-			rc = rc ?: run_or_postpone(load, step);
-		}
-		json_object_put(steps);
-	} while (!rc && rpc_length(load->waiting) < before);
+	while (!rc && (before = rpc_length(load->waiting))) {
+		for (size_t i = 0; !rc && i < before; i++)
+			rc = run_or_postpone(load, json_object_array_get_idx(load->waiting, i));
+		json_object_array_del_idx(load->waiting, 0, before);
+		if (rpc_length(load->waiting) == before)
+			break;
+	}
 	return rc;
 }
 
-static int run_all(struct load *load)
+/* The first that still waits fails, and says which device is missing. */
+static int stop_waiting(struct load *load)
 {
 	int rc = 0;
 
-	RPC_FOREACH(step, load->steps) {
-		rc = rc ?: step ? run_or_postpone(load, step) : retry_waiting(load);
-	}
-	/* The first of these fails, and says which device is missing. */
 	RPC_FOREACH(step, load->waiting) {
 		rc = rc ?: run_step(load, step, load->afterwards);
 	}
+	if (rc && spdk_defaults_apply(load->notes))
+		error_set(load->error, "%s " CONFIG_FOUND_BY_SPDK, load->error->text);
+	return rc;
+}
+
+static int run_all(struct load *load, json_object *steps)
+{
+	int rc = 0;
+
+	RPC_FOREACH(step, steps) {
+		rc = rc ?: step ? run_or_postpone(load, step) : retry_waiting(load);
+	}
+	rc = rc ?: stop_waiting(load);
 	RPC_FOREACH(step, load->afterwards) {
 		rc = rc ?: run_step(load, step, NULL);
 	}
@@ -200,7 +114,7 @@ static int run_all(struct load *load)
 static void undo_all(struct load *load)
 {
 	for (size_t i = rpc_length(load->undo); i--;) {
-		struct rpc_call call = call_of(json_object_array_get_idx(load->undo, i));
+		struct rpc_call call = call_of(load, json_object_array_get_idx(load->undo, i));
 
 		if (rpc_run(&call))
 			log_warning("after a failed load, %s: %s", call.method, call.error.text);
@@ -208,43 +122,122 @@ static void undo_all(struct load *load)
 	}
 }
 
-static int process(const char *text, size_t bytes, bool run, json_object *passed_over,
-		   struct error *error)
+/* An empty daemon is spared this, as deleting what the load made reverses every call. */
+static int check_reversible(const struct config_plan *plan, struct error *error)
 {
-	json_object *document = rpc_parse_document(text, bytes, error);
+	if (!bdev_next(NULL) && !vhost_next(NULL))
+		return 0;
+	RPC_FOREACH(step, plan->steps) {
+		json_object *method = step ? rpc_declaration(rpc_string(step, "method")) : NULL;
+
+		if (method && !rpc_bool(method, "query") && !rpc_member(method, "undo"))
+			return config_step_fail(step,
+						"It could not be undone if a later entry failed. "
+						"Take it out, and make that call by itself.",
+						error);
+	}
+	return 0;
+}
+
+static int run_plan(const struct config_plan *plan, struct error *error)
+{
 	struct load load = {
-		.steps = json_object_new_array(),
-		.passed_over = json_object_new_object(),
+		.notes = json_object_new_object(),
 		.waiting = json_object_new_array(),
 		.afterwards = json_object_new_array(),
 		.undo = json_object_new_array(),
 		.error = error,
 	};
-	int rc = document ? plan_document(&load, document) : -EINVAL;
+	int rc;
 
-	if (!rc && run)
-		rc = run_all(&load);
+	if (plan->saved_by_spdk || plan->saved_by_vscsid)
+		spdk_use_defaults(load.notes, plan->saved_by_spdk);
+	rc = check_reversible(plan, error) ?: run_all(&load, plan->steps);
 	if (rc)
 		undo_all(&load);
-	json_object_object_foreach(load.passed_over, method, value) {
+	json_object_put(load.notes);
+	json_object_put(load.waiting);
+	json_object_put(load.afterwards);
+	json_object_put(load.undo);
+	return rc;
+}
+
+typedef int plan_fn(const struct config_plan *plan, struct error *error);
+
+static int process(const char *text, size_t bytes, plan_fn *use, json_object *passed_over,
+		   struct error *error)
+{
+	struct config_plan plan;
+	int rc = config_plan_make(&plan, text, bytes, error) ?: use(&plan, error);
+
+	json_object_object_foreach(plan.passed_over, method, value) {
 		(void)value;
 		rpc_add_string(passed_over, NULL, method);
 	}
 	if (!rc && rpc_length(passed_over))
-		log_notice("passed over calls that only tune SPDK: %s",
+		log_notice("%spassed over calls that only tune SPDK: %s",
+			   plan.saved_by_spdk ? "disks keep SPDK's serial numbers and WWNs; " : "",
 			   json_object_get_string(passed_over));
-	json_object_put(load.steps);
-	json_object_put(load.passed_over);
-	json_object_put(load.waiting);
-	json_object_put(load.afterwards);
-	json_object_put(load.undo);
-	json_object_put(document);
+	config_plan_free(&plan);
 	return rc;
 }
 
 int config_load(const char *text, size_t bytes, json_object *passed_over, struct error *error)
 {
-	return process(text, bytes, true, passed_over, error);
+	return process(text, bytes, run_plan, passed_over, error);
+}
+
+/* ---- Replays: SPDK's client loads a file by making its calls in turn, on one connection ---- */
+
+static void note_tuning(struct rpc_call *call)
+{
+	if (!rpc_bool(call->notes, "tuned"))
+		log_notice("passed over %s, and this client's further calls that only tune SPDK",
+			   call->method);
+	rpc_add_bool(call->notes, "tuned", true);
+	if (!strcmp(call->method, SPDK_FIRST_DEVICE_CALL) && !rpc_member(call->notes, "waiting")) {
+		spdk_use_defaults(call->notes, true);
+		rpc_add_array(call->notes, "waiting");
+	}
+}
+
+static bool comes_before_its_base(struct rpc_call *call)
+{
+	return !strncmp(call->method, "bdev_", strlen("bdev_")) && rpc_check(call) == 0 &&
+	       rpc_string(rpc_declaration(call->method), "undo") &&
+	       !devices_are_ready_for(call->method, call->params);
+}
+
+static void postpone(struct load *load, struct rpc_call *call)
+{
+	json_object *step = rpc_add_object(load->waiting, NULL);
+
+	rpc_add_string(step, "place", "an earlier call");
+	rpc_add_string(step, "method", call->method);
+	rpc_add_copies(rpc_add_object(step, "params"), call->params);
+	call->result = json_object_new_array(); /* of the devices that it has made */
+}
+
+int config_run_call(struct rpc_call *call)
+{
+	struct load load = { .notes = call->notes, .error = &call->error };
+	int rc;
+
+	if (rpc_bool(rpc_declaration(call->method), "tuning"))
+		note_tuning(call);
+	load.waiting = rpc_member(call->notes, "waiting");
+	if (!load.waiting)
+		return rpc_run(call);
+	if (rpc_length(load.waiting) < MAX_REPLAY_WAITING && comes_before_its_base(call)) {
+		postpone(&load, call);
+		return 0;
+	}
+	rc = rpc_run(call) ?: retry_waiting(&load);
+	if (!strcmp(call->method, SPDK_LAST_DEVICE_CALL)) {
+		rc = rc ?: stop_waiting(&load);
+		json_object_object_del(call->notes, "waiting");
+	}
+	return rc;
 }
 
 /* ---- Files ---- */
@@ -269,14 +262,14 @@ static int read_file(const char *path, struct printbuf *text, struct error *erro
 	return rc;
 }
 
-static int process_file(const char *path, bool run, struct error *error)
+static int process_file(const char *path, plan_fn *use, struct error *error)
 {
 	json_object *passed_over = json_object_new_array();
 	struct printbuf *text = printbuf_new();
 	int rc = read_file(path, text, error);
 
 	control_lock();
-	rc = rc ?: process(text->buf, text->bpos, run, passed_over, error);
+	rc = rc ?: process(text->buf, text->bpos, use, passed_over, error);
 	control_unlock();
 	printbuf_free(text);
 	json_object_put(passed_over);
@@ -286,10 +279,15 @@ static int process_file(const char *path, bool run, struct error *error)
 
 int config_load_file(const char *path, struct error *error)
 {
-	return process_file(path, true, error);
+	return process_file(path, run_plan, error);
 }
 
 int config_check_file(const char *path, struct error *error)
 {
-	return process_file(path, false, error);
+	int rc = process_file(path, config_plan_check_devices, error);
+
+	if (!rc)
+		printf("%s: no mistake found. Its files, drives and sockets were not tried.\n",
+		       path);
+	return rc;
 }

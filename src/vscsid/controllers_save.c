@@ -2,7 +2,6 @@
 
 #include "cpus.h"
 #include "devices.h"
-#include "vscsi/vhost.h"
 
 static json_object *add_call(json_object *calls, const char *method, const struct vhost_info *info)
 {
@@ -10,6 +9,14 @@ static json_object *add_call(json_object *calls, const char *method, const struc
 
 	rpc_add_string(params, "ctrlr", info->name);
 	return params;
+}
+
+void controllers_save_coalescing(json_object *calls, const struct vhost_info *info)
+{
+	json_object *params = add_call(calls, "vhost_controller_set_coalescing", info);
+
+	rpc_add_number(params, "delay_base_us", info->coalescing_delay_us);
+	rpc_add_number(params, "iops_threshold", info->coalescing_iops);
 }
 
 static json_object *save_creation(json_object *calls, const char *method,
@@ -20,12 +27,8 @@ static json_object *save_creation(json_object *calls, const char *method,
 	/* One that may use every reactor still may under another -m. */
 	if ((unsigned)CPU_COUNT(&info->cpus) != reactor_count())
 		rpc_add_string(params, "cpumask", cpus_format(&info->cpus).text);
-	if (info->coalescing_delay_us || info->coalescing_iops) {
-		json_object *coalescing = add_call(calls, "vhost_controller_set_coalescing", info);
-
-		rpc_add_number(coalescing, "delay_base_us", info->coalescing_delay_us);
-		rpc_add_number(coalescing, "iops_threshold", info->coalescing_iops);
-	}
+	if (info->coalescing_delay_us || info->coalescing_iops)
+		controllers_save_coalescing(calls, info);
 	return params;
 }
 
@@ -84,5 +87,7 @@ void controllers_save_blk(json_object *calls)
 		params = save_creation(calls, "vhost_create_blk_controller", &info);
 		rpc_add_string(params, "dev_name", bdev->name);
 		rpc_add_bool(params, "readonly", read_only);
+		if (vhost_blk_serial(ctrlr))
+			rpc_add_string(params, "serial", vhost_blk_serial(ctrlr));
 	}
 }

@@ -123,28 +123,18 @@ void device_describe(struct bdev *bdev, json_object *specific)
 }
 
 /* `accept` may be NULL. */
-static bool finds(json_object *name, bool (*accept)(struct bdev *))
-{
-	struct bdev *bdev = bdev_find(json_object_get_string(name), NULL);
-
-	return bdev && (!accept || accept(bdev));
-}
-
 static bool finds_all_named(const char *method, json_object *params, bool (*accept)(struct bdev *))
 {
-	json_object_object_foreach(params, key, value) {
-		const char *type = rpc_string(rpc_declared_param(method, key), "type") ?: "";
+	json_object *names = rpc_named_devices(method, params);
+	bool found = true;
 
-		if (!strcmp(type, "device") && !finds(value, accept))
-			return false;
-		if (strcmp(type, "devices") != 0)
-			continue;
-		RPC_FOREACH(name, value) {
-			if (!finds(name, accept))
-				return false;
-		}
+	RPC_FOREACH(name, names) {
+		struct bdev *bdev = bdev_find(json_object_get_string(name), NULL);
+
+		found = found && bdev && (!accept || accept(bdev));
 	}
-	return true;
+	json_object_put(names);
+	return found;
 }
 
 bool devices_are_ready_for(const char *method, json_object *params)

@@ -110,7 +110,7 @@ static int serve(struct error *error)
 	if (!rc)
 		rc = config_keep_start(error);
 	if (!rc)
-		rc = rpc_serve(config_keep, error);
+		rc = rpc_serve(config_run_call, config_keep, error);
 	if (!rc) {
 		log_notice(VERSION_TEXT " is ready: cores %s, RPC socket %s",
 			   cpus_format(&options.cpus).text, rpc_socket);

@@ -7,10 +7,14 @@
 #include <string.h>
 
 #include "cpus.h"
+#include "options_spdk.h"
+#include "pci_filter.h"
 #include "socket_access.h"
+#include "spdk.h"
 
-#define EXIT_USAGE   2
-#define MAX_HEAP_MIB (1024 * 1024)
+#define SHORT_OPTIONS "A:B:c:f:hL:m:r:s:S:uv" SPDK_SHORT_OPTIONS
+#define EXIT_USAGE    2
+#define MAX_HEAP_MIB  (1024 * 1024)
 
 static const char usage[] =
 	"Usage: vscsid [OPTION]...\n"
@@ -28,13 +32,21 @@ static const char usage[] =
 	"                           load this configuration at start\n"
 	"      --keep-config FILE   save the configuration here after every change, and start\n"
 	"                           from it, instead of from -c, once it exists\n"
-	"      --check-config FILE  check a configuration's syntax and parameters, and exit\n"
+	"      --check-config FILE  check a configuration, opening no disk, and exit\n"
 	"      --state-dir DIR      where reservations are kept (default: $STATE_DIRECTORY,\n"
 	"                           $XDG_STATE_HOME/vscsid or ~/.local/state/vscsid)\n"
 	"  -f, --pid-file FILE      write the process ID here\n"
 	"  -s, --mem-size MIB       the size of DPDK's heap, which holds no disk data\n"
 	"      --huge-dir DIR       take RAM disks' memory from this hugetlbfs mount\n"
 	"      --no-huge            use no reserved hugepages (the default)\n"
+	"  -A, --pci-allowed ADDRESS\n"
+	"                           attach no drive but this one; it may be repeated\n"
+	"  -B, --pci-blocked ADDRESS\n"
+	"                           never attach this drive; it may be repeated\n"
+	"  -u, --no-pci             attach no drive\n"
+	"      --spdk-defaults      give disks the serial numbers, WWNs and RAID layout that\n"
+	"                           SPDK would, for scripts that set it up\n"
+	"      --silence-noticelog  log only warnings and errors\n"
 	"  -L, --logflag FLAG       log the debug lines of bdev, nvme, reactor, rpc, scsi,\n"
 	"                           vhost or all\n"
 	"  -h, --help               show this, and exit\n"
@@ -50,6 +62,8 @@ enum {
 	NO_HUGE,
 	SOCKET_GROUP,
 	SOCKET_MODE,
+	SILENCE_NOTICES,
+	SPDK_DEFAULTS,
 	STATE_DIR,
 };
 
@@ -65,14 +79,18 @@ static const struct option long_options[] = {
 	{ "logflag", required_argument, NULL, 'L' },
 	{ "mem-size", required_argument, NULL, 's' },
 	{ "no-huge", no_argument, NULL, NO_HUGE },
+	{ "no-pci", no_argument, NULL, 'u' },
+	{ "pci-allowed", required_argument, NULL, 'A' },
+	{ "pci-blocked", required_argument, NULL, 'B' },
 	{ "pid-file", required_argument, NULL, 'f' },
 	{ "rpc-socket", required_argument, NULL, 'r' },
+	{ "silence-noticelog", no_argument, NULL, SILENCE_NOTICES },
 	{ "socket-dir", required_argument, NULL, 'S' },
 	{ "socket-group", required_argument, NULL, SOCKET_GROUP },
 	{ "socket-mode", required_argument, NULL, SOCKET_MODE },
+	{ "spdk-defaults", no_argument, NULL, SPDK_DEFAULTS },
 	{ "state-dir", required_argument, NULL, STATE_DIR },
 	{ "version", no_argument, NULL, 'v' },
-	{ 0 },
 };
 
 static int parse_heap_size(const char *text, unsigned *mib, struct error *error)
@@ -138,26 +156,39 @@ static int apply(int option, struct options *options, struct error *error)
 	case ALWAYS_POLL:
 		options->always_poll = true;
 		return 0;
+	case 'A':
+	case 'B':
+		return pci_filter_add(optarg, option == 'A', error);
+	case 'u':
+		pci_filter_block_all();
+		return 0;
+	case SPDK_DEFAULTS:
+		spdk_use_defaults(NULL, true);
+		return 0;
+	case SILENCE_NOTICES:
+		log_set_level(LOG_LEVEL_WARNING);
+		return 0;
 	case 'h':
 		fputs(usage, stdout);
 		exit(EXIT_SUCCESS);
 	case 'v':
 		puts(VERSION_TEXT);
 		exit(EXIT_SUCCESS);
-	default: /* getopt has named it */
-		return fail(error, EINVAL, "--help lists the options.");
+	default:
+		return options_apply_spdks(option, error);
 	}
 }
 
 void options_parse(int argc, char **argv, struct options *options)
 {
+	struct option *all = options_with_spdks(long_options, ARRAY_SIZE(long_options));
 	struct error error;
 	int option, rc = 0;
 
 	*options = (struct options){ 0 };
-	while (!rc &&
-	       (option = getopt_long(argc, argv, "c:f:hL:m:r:s:S:v", long_options, NULL)) >= 0)
+	while (!rc && (option = getopt_long(argc, argv, SHORT_OPTIONS, all, NULL)) >= 0)
 		rc = apply(option, options, &error);
+	free(all);
 	if (!rc && optind < argc)
 		rc = fail(&error, EINVAL, "'%s' is not an option. Give a configuration with -c.",
 			  argv[optind]);
@@ -170,5 +201,6 @@ void options_parse(int argc, char **argv, struct options *options)
 		fprintf(stderr, "vscsid: %s\n", error.text);
 		exit(EXIT_USAGE);
 	}
+	options_report_spdks();
 	optind = 1; /* DPDK uses getopt too */
 }

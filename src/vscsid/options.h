@@ -28,5 +28,6 @@ struct options {
 	bool always_poll;
 };
 
-/* Exits after --help, --version or a mistake. Sets the log flags. */
+/* Exits after --help, --version or a mistake. Sets up the log, the PCI filter and SPDK's defaults.
+ */
 void options_parse(int argc, char **argv, struct options *options);

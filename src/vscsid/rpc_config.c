@@ -36,6 +36,7 @@ json_object *config_snapshot(void)
 		rpc_add_string(entry, "subsystem", subsystems[i].name);
 		rpc_add(entry, "config", calls_of(&subsystems[i]));
 	}
+	rpc_add_number(config, CONFIG_FORMAT_KEY, CONFIG_FORMAT);
 	return config;
 }
 

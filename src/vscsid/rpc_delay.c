@@ -39,9 +39,17 @@ static int update_latency(struct rpc_call *call)
 
 	if (!bdev)
 		return -ENODEV;
-	for (enum bdev_latency which = 0; which < BDEV_LATENCY_COUNT; which++)
-		if (!strcmp(rpc_string(call->params, "latency_type"), latencies[which].type))
-			bdev_delay_set(bdev, which, rpc_number(call->params, "latency_us"));
+	for (enum bdev_latency which = 0; which < BDEV_LATENCY_COUNT; which++) {
+		if (strcmp(rpc_string(call->params, "latency_type"), latencies[which].type) != 0)
+			continue;
+		if (call->undo) {
+			json_object *old = rpc_add_call(call->undo, call->method);
+
+			rpc_add_copies(old, call->params);
+			rpc_add_number(old, "latency_us", bdev_delay_get(bdev, which));
+		}
+		bdev_delay_set(bdev, which, rpc_number(call->params, "latency_us"));
+	}
 	return 0;
 }
 

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "devices.h"
+#include "pci_filter.h"
 #include "vscsi/nvme.h"
 
 #define ZERO_CELSIUS_KELVIN 273
@@ -36,7 +37,8 @@ static int attach(struct rpc_call *call)
 		return fail(&call->error, EINVAL,
 			    "vscsid drives only local drives, so trtype must be PCIe. Connect a "
 			    "remote one with nvme-cli, and serve it with bdev_uring_create.");
-	if (nvme_parse_address(rpc_string(call->params, "traddr"), address, &call->error))
+	if (nvme_parse_address(rpc_string(call->params, "traddr"), address, &call->error) ||
+	    pci_filter_check(address, &call->error))
 		return -EINVAL;
 	drive = bdev_nvme_attach(&config, &call->error);
 	if (!drive)
@@ -92,11 +94,23 @@ static uint64_t timeout_ns(json_object *params, const char *key, uint64_t defaul
 	return rpc_number(params, key) * NS_PER_US ?: default_ns;
 }
 
+static void add_options_call(json_object *calls)
+{
+	json_object *params = rpc_add_call(calls, "bdev_nvme_set_options");
+
+	rpc_add_string(params, "action_on_timeout", action_names[nvme_policy.on_timeout]);
+	rpc_add_number(params, "timeout_us", nvme_policy.io_timeout_ns / NS_PER_US);
+	rpc_add_number(params, "timeout_admin_us", nvme_policy.admin_timeout_ns / NS_PER_US);
+	rpc_add_number(params, "bdev_retry_count", (int32_t)nvme_policy.retries);
+}
+
 static int set_options(struct rpc_call *call)
 {
 	const char *action = rpc_string(call->params, "action_on_timeout") ?: "";
 	json_object *params = call->params;
 
+	if (call->undo)
+		add_options_call(call->undo);
 	if (rpc_member(params, "timeout_us"))
 		nvme_policy.io_timeout_ns =
 			timeout_ns(params, "timeout_us", NVME_DEFAULT_IO_TIMEOUT_NS);
@@ -116,18 +130,12 @@ static int set_options(struct rpc_call *call)
 
 static void save_options(json_object *calls)
 {
-	json_object *params;
-
 	if (nvme_policy.io_timeout_ns == NVME_DEFAULT_IO_TIMEOUT_NS &&
 	    nvme_policy.admin_timeout_ns == NVME_DEFAULT_ADMIN_TIMEOUT_NS &&
 	    nvme_policy.on_timeout == NVME_TIMEOUT_RESET &&
 	    nvme_policy.retries == NVME_DEFAULT_RETRIES)
 		return;
-	params = rpc_add_call(calls, "bdev_nvme_set_options");
-	rpc_add_string(params, "action_on_timeout", action_names[nvme_policy.on_timeout]);
-	rpc_add_number(params, "timeout_us", nvme_policy.io_timeout_ns / NS_PER_US);
-	rpc_add_number(params, "timeout_admin_us", nvme_policy.admin_timeout_ns / NS_PER_US);
-	rpc_add_number(params, "bdev_retry_count", (int32_t)nvme_policy.retries);
+	add_options_call(calls);
 }
 
 /* ---- Listing and saving ---- */

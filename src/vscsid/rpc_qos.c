@@ -109,6 +109,19 @@ void qos_save(struct bdev *bdev, json_object *calls)
 		rpc_add_string(save_budget(bdev, group->budget, calls), "group", group->name);
 }
 
+/* The group that it joins is put back while it is still a member, and then its old group. */
+static void note_undo(struct bdev *bdev, const char *joined_name, json_object *undo)
+{
+	const struct qos_group *left = device_record(bdev)->qos_group;
+	struct qos_group **joined = joined_name ? tfind(joined_name, &groups, compare_names) : NULL;
+
+	rpc_add_string(save_budget(bdev, bdev_own_budget(bdev), undo), "group", left ? NULL : "");
+	if (left)
+		rpc_add_string(save_budget(bdev, left->budget, undo), "group", left->name);
+	if (joined)
+		rpc_add_string(save_budget(bdev, (*joined)->budget, undo), "group", joined_name);
+}
+
 static int set_qos_limit(struct rpc_call *call)
 {
 	struct bdev *bdev = device_named(call, "name", NULL);
@@ -122,6 +135,8 @@ static int set_qos_limit(struct rpc_call *call)
 			    "No limit is given. Give one such as rw_ios_per_sec, or a group.");
 	if (group && *group && name_check("group", group, &call->error))
 		return -EINVAL;
+	if (call->undo)
+		note_undo(bdev, group, call->undo);
 	if (group)
 		move_to_group(bdev, *group ? find_or_create_group(group) : NULL);
 	budget = group && *group ? bdev_group_budget(bdev) : bdev_own_budget(bdev);

@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "devices.h"
+#include "spdk.h"
 #include "vscsi/stacked.h"
 
 #define DEFAULT_STRIP_KIB 64
@@ -26,7 +27,7 @@ static int read_level(struct rpc_call *call, enum bdev_raid_level *level)
 
 static enum bdev_raid_labels read_labels(json_object *params)
 {
-	const char *labels = rpc_string(params, "labels") ?: "auto";
+	const char *labels = rpc_string(params, "labels");
 
 	if (!strcmp(labels, "overwrite"))
 		return BDEV_RAID_LABELS_OVERWRITE;
@@ -35,19 +36,35 @@ static enum bdev_raid_labels read_labels(json_object *params)
 	return strcmp(labels, "none") ? BDEV_RAID_LABELS_AUTO : BDEV_RAID_LABELS_NONE;
 }
 
+/*
+ * SPDK's arrays have data where a label would go, and that may look blank. Every configuration
+ * that vscsid saves names `labels`, so one that does not may well be SPDK's.
+ */
+static void default_labels(struct rpc_call *call)
+{
+	bool like_spdk = call->afterwards || spdk_defaults_apply(call->notes);
+
+	if (!rpc_member(call->params, "labels"))
+		rpc_add_string(call->params, "labels",
+			       like_spdk && !rpc_bool(call->params, "superblock") ? "none"
+										  : "auto");
+	json_object_object_del(call->params, "superblock");
+}
+
 static int create(struct rpc_call *call)
 {
 	json_object *names = rpc_member(call->params, "base_bdevs");
 	struct bdev *members[BDEV_RAID_MAX_MEMBERS];
 	struct bdev_raid_config config = {
 		.name = rpc_string(call->params, "name"),
-		.labels = read_labels(call->params),
 		.strip_kib = rpc_number(call->params, "strip_size_kb") ?: DEFAULT_STRIP_KIB,
 		.member_count = rpc_length(names),
 		.members = members,
 	};
 	struct bdev *bdev;
 
+	default_labels(call);
+	config.labels = read_labels(call->params);
 	if (read_level(call, &config.level))
 		return -EINVAL;
 	for (size_t i = 0; i < MIN(config.member_count, ARRAY_SIZE(members)); i++) {
@@ -66,7 +83,7 @@ static int create(struct rpc_call *call)
 		       config.level == BDEV_RAID_CONCAT ? "concat" : "raid0");
 	/* A saved configuration must assemble this array, and never start another over it. */
 	if (config.labels == BDEV_RAID_LABELS_OVERWRITE)
-		json_object_object_del(call->params, "labels");
+		rpc_add_string(call->params, "labels", "auto");
 	/* Nor may what a guest writes where a label would be keep it from loading. */
 	if (config.labels == BDEV_RAID_LABELS_NONE)
 		rpc_add_string(call->params, "labels", "unchecked");

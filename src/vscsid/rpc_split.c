@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "devices.h"
+#include "spdk.h"
 
 /* Equal shares of a base that has grown would lie elsewhere, and show guests each other's data. */
 static void pin_size(const struct bdev *part, json_object *params)
@@ -29,8 +30,12 @@ static int split_create(struct rpc_call *call)
 	if (bytes_each && blocks_each)
 		return fail(&call->error, EINVAL,
 			    "Give split_size_mb or split_size_blocks, not both.");
-	rc = bdev_split_create(base, count, blocks_each ?: bytes_each / base->block_size,
-			       &call->error);
+	blocks_each = blocks_each ?: bytes_each / base->block_size;
+	/* SPDK makes as many as fit, and saves the count that it was asked for. */
+	if (spdk_defaults_apply(call->notes) && blocks_each && blocks_each <= base->nblocks)
+		count = MIN(count, base->nblocks / blocks_each);
+	rpc_add_number(call->params, "split_count", count);
+	rc = bdev_split_create(base, count, blocks_each, &call->error);
 	if (rc)
 		return rc;
 	call->result = json_object_new_array();

@@ -1,6 +1,8 @@
 /* Making and changing vhost-user controllers. */
+#include "controllers_save.h"
 #include "cpus.h"
 #include "devices.h"
+#include "spdk.h"
 #include "vscsi/vhost.h"
 
 static struct vhost_ctrlr *controller_named(struct rpc_call *call)
@@ -38,6 +40,7 @@ static int start(struct vhost_ctrlr *ctrlr, struct rpc_call *call)
 static int create(struct rpc_call *call, struct bdev *bdev)
 {
 	const char *name = rpc_string(call->params, "ctrlr");
+	const char *serial = rpc_string(call->params, "serial");
 	const char *mask = rpc_string(call->params, "cpumask");
 	struct vhost_ctrlr *ctrlr;
 	cpu_set_t given, *cpus = mask ? &given : NULL;
@@ -49,7 +52,8 @@ static int create(struct rpc_call *call, struct bdev *bdev)
 		     : vhost_scsi_create(name, cpus, &call->error);
 	if (!ctrlr)
 		return -EINVAL;
-	if (!rpc_bool(call->params, "delay") && start(ctrlr, call)) {
+	if ((serial && vhost_blk_set_serial(ctrlr, serial, &call->error)) ||
+	    (!rpc_bool(call->params, "delay") && start(ctrlr, call))) {
 		vhost_delete(ctrlr, NULL);
 		return -EINVAL;
 	}
@@ -65,7 +69,10 @@ static int create_blk_controller(struct rpc_call *call)
 {
 	struct bdev *bdev = device_named(call, "dev_name", NULL);
 
-	return bdev ? create(call, bdev) : -ENODEV;
+	if (!bdev)
+		return -ENODEV;
+	spdk_default_blk_serial(call, bdev->name);
+	return create(call, bdev);
 }
 
 static int start_controller(struct rpc_call *call)
@@ -100,12 +107,13 @@ static int add_target(struct rpc_call *call)
 		.lun = rpc_number(call->params, "lun"),
 		.bdev = port ? device_named(call, "bdev_name", NULL) : NULL,
 		.read_only = rpc_bool(call->params, "readonly"),
-		.serial = rpc_string(call->params, "serial"),
-		.wwn = rpc_string(call->params, "wwn"),
 	};
 
 	if (!config.bdev)
 		return -ENODEV;
+	spdk_default_lun_identity(call, config.bdev->name);
+	config.serial = rpc_string(call->params, "serial");
+	config.wwn = rpc_string(call->params, "wwn");
 	config.target = target < 0 ? first_free_target(port) : target;
 	if (config.target == SCSI_MAX_TARGETS)
 		return fail(
@@ -134,9 +142,13 @@ static int remove_target(struct rpc_call *call)
 static int set_coalescing(struct rpc_call *call)
 {
 	struct vhost_ctrlr *ctrlr = controller_named(call);
+	struct vhost_info info;
 
 	if (!ctrlr)
 		return -ENODEV;
+	vhost_describe(ctrlr, &info);
+	if (call->undo)
+		controllers_save_coalescing(call->undo, &info);
 	return vhost_set_coalescing(ctrlr, rpc_number(call->params, "delay_base_us"),
 				    rpc_number(call->params, "iops_threshold"), &call->error);
 }

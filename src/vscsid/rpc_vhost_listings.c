@@ -83,6 +83,8 @@ static void describe_blk(struct vhost_ctrlr *ctrlr, json_object *block)
 	rpc_add_bool(block, "readonly", read_only);
 	rpc_add_string(block, "bdev", bdev ? bdev->name : NULL);
 	rpc_add_string(block, "transport", "vhost_user_blk");
+	if (vhost_blk_serial(ctrlr))
+		rpc_add_string(block, "serial", vhost_blk_serial(ctrlr));
 }
 
 static void describe_controller(struct vhost_ctrlr *ctrlr, unsigned first_id, json_object *entry)

@@ -7,6 +7,7 @@ import socket
 import pytest
 from support.daemon import Daemon, cpu_mask, wait_until
 from support.frontend import ScsiFrontend
+from support.storage import delayed
 
 ADD = "vhost_scsi_controller_add_target"
 DISK = {"num_blocks": 2048, "block_size": 512}
@@ -61,7 +62,9 @@ def furnish(daemon):
     daemon.controller("later", "aio", delay=True)
     options = {"lun": 5, "readonly": True, "serial": "S-1", "wwn": "5000c50012345678"}
     daemon.rpc(ADD, ctrlr="one", scsi_target_num=200, bdev_name="null", **options)
-    daemon.rpc("vhost_create_blk_controller", ctrlr="blk", dev_name="uring", readonly=True)
+    daemon.rpc(
+        "vhost_create_blk_controller", ctrlr="blk", dev_name="uring", readonly=True, serial="B"
+    )
 
 
 def test_a_saved_configuration_makes_the_same_daemon(start_daemon):
@@ -218,6 +221,7 @@ def in_use():
         ((ADD, {"ctrlr": "new", "scsi_target_num": 1, "bdev_name": "lvs/vol"}), "lvs/vol"),
         (("vhost_create_scsi_controller", {"ctrlr": "log"}), "is not a socket"),
         (("framework_load_config", {"text": "{}"}), "cannot load another"),
+        (("bdev_malloc_delete", {"name": "old"}), "could not be undone"),
     ],
 )
 def test_a_failed_load_leaves_nothing_half_made(in_use, last, words):
@@ -232,6 +236,32 @@ def test_a_failed_load_leaves_nothing_half_made(in_use, last, words):
     )
     assert words in in_use.error("framework_load_config", text=text).message
     assert (listings(in_use), sorted(os.listdir(in_use.dir))) == before
+
+
+def test_a_failed_load_restores_the_settings_of_older_objects(daemon):
+    furnish(daemon)
+    delayed(daemon, daemon.malloc("base"), average_us=5)
+    daemon.rpc("bdev_set_qos_limit", name="null", group="alone", rw_ios_per_sec=7000)
+    before = listings(daemon), daemon.save_config()
+    text = config_of(
+        ("bdev_set_qos_limit", {"name": "aio", "rw_ios_per_sec": 1, "r_mbytes_per_sec": 2}),
+        ("bdev_set_qos_limit", {"name": "null", "group": "g", "w_mbytes_per_sec": 3}),
+        ("bdev_set_qos_limit", {"name": "uring", "group": "new", "w_mbytes_per_sec": 4}),
+        ("bdev_set_qos_limit", {"name": "ramp0", "group": ""}),
+        ("bdev_nvme_set_options", {"action_on_timeout": "abort", "bdev_retry_count": 9}),
+        (
+            "bdev_delay_update_latency",
+            {"delay_bdev_name": "slow", "latency_type": "avg_read", "latency_us": 6},
+        ),
+        (
+            "vhost_controller_set_coalescing",
+            {"ctrlr": "one", "delay_base_us": 0, "iops_threshold": 0},
+        ),
+        ("vhost_start_scsi_controller", {"ctrlr": "later"}),
+        ("bdev_null_create", DISK | {"name": "null"}),
+    )
+    assert "entry 9 (bdev_null_create)" in daemon.error("framework_load_config", text=text).message
+    assert (listings(daemon), daemon.save_config()) == before
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_the_examples_of_saving_and_loading(daemon):
 
 def test_the_daemon_has_the_declared_methods(daemon):
     declared = {name for name, method in METHODS.items() if not method.get("client")}
+    declared |= set(GROUPS["config"]["tuning"])
     assert set(daemon.rpc("rpc_get_methods", current=False, include_aliases=False)) == declared
 
 

@@ -1,0 +1,116 @@
+"""Scripts for SPDK's own client, by what they need. Between them they use every shared command.
+
+After `=>` comes a pattern for what the command prints, on one line. Without one it prints nothing.
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support.daemon import RPC_PY
+
+SPDK_RPC = [Path(sys.executable).with_name("spdk-rpc")]
+OUR_RPC = [sys.executable, RPC_PY]
+
+PLAIN = r"""
+framework_wait_init
+rpc_get_methods -c -i                                   => .*"bdev_get_bdevs".*
+spdk_get_version                                        => .*"version": "vscsid v.*
+log_set_level INFO
+log_get_level                                           => "INFO"
+log_set_print_level NOTICE
+log_get_print_level                                     => "NOTICE"
+log_set_flag vhost
+log_get_flags                                           => .*"vhost": true.*
+log_clear_flag vhost
+log_get_flags                                           => .*"vhost": false.*
+bdev_malloc_create 16 512 -b M -p 4096 -u 6350dc8a-1945-49c4-b7c7-6e0525929e43 => M
+bdev_malloc_create 8 512                                => Malloc0
+bdev_null_create N 4 4096                               => N
+bdev_null_resize N 8                                    => true
+bdev_get_bdevs -b N -t 1000                             => .*"num_blocks": 2048,.*
+bdev_aio_create aio.img A 512                           => A
+bdev_aio_rescan A                                       => true
+bdev_uring_create uring.img U                           => U
+bdev_uring_rescan U                                     => true
+bdev_split_create M 4 -s 4                              => Mp0 Mp1 Mp2 Mp3
+bdev_raid_create -n R -z 64 -r 0 -b "Mp2 Mp3"
+bdev_raid_get_bdevs online                              => .*"raid_level": "raid0".*
+bdev_error_create Malloc0                               => true
+bdev_error_inject_error EE_Malloc0 read failure -n 2
+bdev_delay_create -b Mp1 -d D -r 1 -t 2 -w 3 -n 4       => D
+bdev_delay_update_latency D avg_write 77                => true
+bdev_get_bdevs -b D                                     => .*"avg_write_latency": 77,.*
+bdev_set_qos_limit A --rw-ios-per-sec 20000
+bdev_get_bdevs -b A                                     => .*"rw_ios_per_sec": 20000,.*
+bdev_wait_for_examine
+bdev_reset_iostat -b A -m all
+bdev_get_iostat --names A                               => .*"name": "A",.*"bytes_read": 0,.*
+vhost_create_scsi_controller vm --delay
+vhost_scsi_controller_add_target vm 3 R                 => 3
+vhost_scsi_controller_add_target vm -1 A                => 0
+vhost_start_scsi_controller vm
+vhost_controller_set_coalescing vm 80 100000
+vhost_create_blk_controller blk U -r
+vhost_get_controllers -n vm                             => .*"delay_base_us": 80,.*"R".*
+scsi_get_devices                                        => .*"Target 0".*"Target 3".*
+framework_get_reactors                                  => .*"lcore": .*
+framework_get_subsystems                                => .*"vhost_scsi".*
+framework_get_config vhost_blk                          => .*"dev_name": "U".*
+save_subsystem_config -n vhost_blk                      => .*"subsystem": "vhost_blk".*"U".*
+save_config                                             => .*"bdev_raid_create".*"ctrlr": "vm".*
+vhost_scsi_controller_remove_target vm 3
+vhost_delete_controller vm
+vhost_delete_controller blk
+vhost_get_controllers                                   => \[\]
+bdev_delay_delete D
+bdev_error_delete EE_Malloc0
+bdev_raid_delete R
+bdev_split_delete M
+bdev_uring_delete U
+bdev_aio_delete A
+bdev_null_delete N
+bdev_malloc_delete M
+bdev_malloc_delete Malloc0
+bdev_get_bdevs                                          => \[\]
+load_subsystem_config -j part.json
+load_config -j whole.json
+bdev_get_bdevs                                          => .*"name": "part".*"name": "whole".*
+spdk_kill_instance SIGTERM
+"""
+
+NVME = r"""
+bdev_nvme_set_options -a abort -t 5000000
+bdev_nvme_attach_controller -b Nvme0 -t PCIe -a 0000:01:00.0 => Nvme0n1
+save_config                                             => .*"timeout_us": 5000000,.*"Nvme0".*
+bdev_nvme_reset_controller Nvme0
+bdev_nvme_get_controllers -n Nvme0                      => .*"0000:01:00.0".*"resets": 1.*
+bdev_nvme_get_controller_health_info -c Nvme0           => .*"temperature_celsius".*
+bdev_nvme_detach_controller Nvme0
+bdev_nvme_get_controllers                               => \[\]
+"""
+
+SCRIPTS = [PLAIN, NVME]
+
+
+def steps(script):
+    """(command line, pattern) pairs."""
+    parts = [line.partition("=>") for line in script.strip().splitlines()]
+    return [(line.strip(), pattern.strip()) for line, _, pattern in parts]
+
+
+def drive(daemon, script, client=SPDK_RPC):
+    """Runs the script in the daemon's folder, in one process, and checks each line's output."""
+    lines = "".join(f"-s {daemon.rpc_socket} {line}\n" for line, _ in steps(script))
+    done = subprocess.run(
+        [*client, "--server"], input=lines, cwd=daemon.dir, capture_output=True, text=True
+    )
+    answers = re.findall(r"(.*?)\*\*STATUS=(\d)\n", done.stdout, re.DOTALL)
+    assert len(answers) == len(steps(script)), done.stdout[-2000:] + done.stderr
+    wrong = [
+        (line, output)
+        for (line, pattern), (output, status) in zip(steps(script), answers, strict=True)
+        if status != "0" or not re.fullmatch(pattern, " ".join(output.split()))
+    ]
+    assert not wrong, wrong
