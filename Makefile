@@ -22,7 +22,8 @@ BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNI
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
 LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lm
 
-objects = $(patsubst %.c,$(OUT)/obj/%.o,$(wildcard $(1)))
+LEFT_OUT := $(if $(WITH_RBD),lib/bdev/no_rbd.c,lib/bdev/rbd%)
+objects = $(patsubst %.c,$(OUT)/obj/%.o,$(filter-out $(LEFT_OUT),$(wildcard $(1))))
 PROGRAMS := $(patsubst src/%/main.c,$(OUT)/bin/%,$(wildcard src/*/main.c))
 UNIT_TESTS := $(patsubst test/unit/%.c,$(OUT)/test/%,$(wildcard test/unit/*_test.c))
 LIBRARY := $(OUT)/obj/libvscsi.a

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 build=$(./configure --list-packages)
 demo="$build busybox-static cpio debian-archive-keyring fio kmod qemu-system-x86"
 test="$demo clang clang-format clang-tidy libclang-rt-14-dev shellcheck python3-venv valgrind
-	e2fsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi"
+	librbd-dev e2fsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi"
 
 case ${1-} in
 build) wanted=$build ;;

@@ -149,7 +149,7 @@ done
 trap 'exit 130' INT
 mkdir -p build
 install_tools
-step configure 2 ./configure --enable-werror || give_up
+step configure 2 ./configure --enable-werror --with-rbd || give_up
 for stage in "${stages[@]}"; do
 	"stage_$stage"
 done

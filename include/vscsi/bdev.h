@@ -16,6 +16,12 @@ enum bdev_op {
 	BDEV_FLUSH,	   /* covers every write that has completed, on any reactor; has no range */
 	BDEV_COPY,	   /* an offload: on BDEV_UNSUPPORTED, read and write instead */
 	BDEV_QUERY_EXTENT, /* is the start of the range allocated, and how far does that hold? */
+	BDEV_WRITE_SAME,   /* only with `can_write_same`; `data` is one block, in one segment */
+	/*
+	 * Only with BDEV_COMPARE_BY_DEVICE. One block, written durably. `data` is
+	 * the old and the new, in one segment.
+	 */
+	BDEV_COMPARE_AND_WRITE,
 	BDEV_OP_COUNT,
 };
 
@@ -38,6 +44,7 @@ enum bdev_status {
 	BDEV_BAD_GUARD,
 	BDEV_BAD_APP_TAG,
 	BDEV_BAD_REF_TAG,
+	BDEV_MISCOMPARE,
 };
 
 #define BDEV_PI_BYTES 8 /* a block's T10 tuple: guard, application tag, reference tag */
@@ -84,6 +91,7 @@ struct bdev_io {
 			uint32_t nblocks; /* from 1 to the request's */
 			bool allocated;
 		} extent;
+		uint32_t mismatch_byte; /* the result of a BDEV_MISCOMPARE */
 	};
 
 	uint64_t scratch[10]; /* for whoever holds the request now; see bdev_io_scratch() */
@@ -117,6 +125,13 @@ struct bdev_limits {
 	bool dma;		/* buffers must be in a table that is `dma_ready` */
 };
 
+/* Who can make a comparison and a write one atomic step. */
+enum bdev_compare {
+	BDEV_COMPARE_BY_CALLER, /* by keeping its other requests away */
+	BDEV_COMPARE_BY_DEVICE, /* other hosts write it too, and it has BDEV_COMPARE_AND_WRITE */
+	BDEV_COMPARE_NEVER,	/* other hosts write it too, and it has not */
+};
+
 /* The one user of a device: a logical unit, a blk controller, or a device stacked on it. */
 struct bdev_holder {
 	const char *kind; /* for messages, such as "the RAID device" */
@@ -144,6 +159,8 @@ struct bdev {
 	bool can_unmap;
 	bool unmap_zeroes; /* every block of an unmapped range reads as zeroes */
 	bool wants_dma;	   /* it, or a device under it, saves a copy if memory is `dma_ready` */
+	bool can_write_same;
+	enum bdev_compare compare;
 	struct bdev_limits limits;
 	_Atomic uint64_t nblocks; /* may grow */
 
@@ -206,7 +223,7 @@ void bdev_reset_stats(struct bdev *bdev, unsigned parts);
 
 /* A new device keeps one of the usual shape for every op. */
 struct bdev_histograms {
-	uint8_t ops; /* a bit for each that has one */
+	uint16_t ops; /* a bit for each that has one */
 	struct histogram_shape shape;
 };
 

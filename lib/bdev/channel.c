@@ -3,7 +3,9 @@
 
 #include "core.h"
 
-#define WRITING_OPS (BIT(BDEV_WRITE) | BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES) | BIT(BDEV_COPY))
+#define WRITING_OPS                                                                                \
+	(BIT(BDEV_WRITE) | BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES) | BIT(BDEV_COPY) |             \
+	 BIT(BDEV_WRITE_SAME) | BIT(BDEV_COMPARE_AND_WRITE))
 
 /* ---- Completion ---- */
 
@@ -16,7 +18,8 @@ static inline void count_request(struct bdev_chan *chan, const struct bdev_io *i
 static inline void account(const struct bdev_io *io)
 {
 	if (unlikely(io->status != BDEV_OK)) {
-		counter_add(&io->origin->errors, io->status != BDEV_UNSUPPORTED);
+		counter_add(&io->origin->errors,
+			    io->status != BDEV_UNSUPPORTED && io->status != BDEV_MISCOMPARE);
 		return;
 	}
 	count_request(io->origin, io);

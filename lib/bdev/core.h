@@ -50,7 +50,7 @@ struct bdev_chan {
 	alignas(CACHE_LINE) enum bdev_result (*submit)(void *queue, struct bdev_io *io);
 	void *queue;
 	uint64_t nblocks;
-	uint8_t refused_ops; /* a bit for each */
+	uint16_t refused_ops; /* a bit for each */
 	bool throttled;
 	bool shaped;		      /* some requests may not fit */
 	struct bdev_io_queue backlog; /* what the driver was too busy for */

@@ -137,6 +137,8 @@ static void share_promises(struct bdev *bdev, const struct bdev *member, uint32_
 		bdev->aligned_lba = 0;
 	if (member->numa_node != bdev->numa_node)
 		bdev->numa_node = -1;
+	if (member->compare != bdev->compare)
+		bdev->compare = BDEV_COMPARE_NEVER;
 	bdev->read_only |= member->read_only;
 	bdev->write_cache |= member->write_cache;
 	bdev->rotational |= member->rotational;

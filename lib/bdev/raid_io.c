@@ -143,7 +143,8 @@ enum bdev_result raid_submit(void *opaque, struct bdev_io *io)
 	uint64_t member_lba;
 	unsigned index;
 
-	if (unlikely(io->op > BDEV_WRITE) && io->op != BDEV_QUERY_EXTENT) {
+	if (unlikely(io->op > BDEV_WRITE) && io->op != BDEV_QUERY_EXTENT &&
+	    io->op != BDEV_COMPARE_AND_WRITE) {
 		if (io->op == BDEV_COPY)
 			return bdev_done(io, BDEV_UNSUPPORTED);
 		return join_lane(io->op == BDEV_FLUSH ? &queue->flushes : &queue->ranges, io);

@@ -103,6 +103,7 @@ void bdev_inherit(struct bdev *bdev, const struct bdev *base)
 	bdev->can_unmap = base->can_unmap;
 	bdev->unmap_zeroes = base->unmap_zeroes;
 	bdev->wants_dma = base->wants_dma;
+	bdev->compare = base->compare;
 }
 
 static int check_size(const struct bdev *bdev, uint64_t nblocks, struct error *error)

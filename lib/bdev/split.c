@@ -126,6 +126,7 @@ static int add_part(struct split *split, uint32_t index, uint64_t nblocks, struc
 	bdev_inherit(bdev, base);
 	bdev->driver = &part_driver;
 	bdev->nblocks = nblocks;
+	bdev->can_write_same = base->can_write_same;
 	bdev->aligned_lba = (base->aligned_lba - part->offset_blocks) % physical_blocks;
 	if (base->atomic_blocks && part->offset_blocks % base->atomic_blocks)
 		bdev->atomic_blocks = 1;

@@ -47,11 +47,23 @@ static uint64_t draw(struct rate *rate, uint64_t *credit, uint64_t amount)
 	return clock_ns;
 }
 
+static uint64_t bytes_written(const struct bdev_io *io)
+{
+	switch (io->op) {
+	case BDEV_WRITE:
+	case BDEV_WRITE_SAME:
+	case BDEV_COMPARE_AND_WRITE:
+		return (uint64_t)io->nblocks * io->chan->bdev->block_size;
+	default:
+		return 0;
+	}
+}
+
 /* Returns when the request may go. */
 static uint64_t pay(struct throttle *throttle, const struct bdev_io *io)
 {
 	uint64_t read_bytes = io->op == BDEV_READ ? io->data.bytes : 0;
-	uint64_t write_bytes = io->op == BDEV_WRITE ? io->data.bytes : 0;
+	uint64_t write_bytes = bytes_written(io);
 	const uint64_t amounts[BDEV_RATE_COUNT] = {
 		[BDEV_RATE_IOS] = 1,
 		[BDEV_RATE_BYTES] = read_bytes + write_bytes,

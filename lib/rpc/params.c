@@ -87,6 +87,9 @@ static int refuse(struct rpc_call *call, const char *name, const char *wanted)
 	const char *given = rpc_text(rpc_member(call->params, name));
 	size_t bytes = strlen(given);
 
+	if (rpc_bool(rpc_declared_param(call->method, name), "secret"))
+		return fail(&call->error, EINVAL, "The parameter '%s' of %s must be %s.", name,
+			    call->method, wanted);
 	return fail(&call->error, EINVAL, "The parameter '%s' of %s must be %s, not %.*s%s.", name,
 		    call->method, wanted, (int)rpc_whole_characters(given, MIN(bytes, SHOWN_BYTES)),
 		    given, bytes > SHOWN_BYTES ? "..." : "");

@@ -3,6 +3,8 @@
 
 uint32_t scsi_max_compare_blocks(const struct bdev *bdev)
 {
+	if (bdev->compare != BDEV_COMPARE_BY_CALLER)
+		return bdev->compare == BDEV_COMPARE_BY_DEVICE;
 	return MIN(UINT8_MAX, JOB_BUFFER_BYTES / bdev->block_size);
 }
 
@@ -58,6 +60,20 @@ static void lock_to_compare(struct scsi_job *job)
 	lock_then(job, read_to_compare);
 }
 
+/* Our lock would not keep other hosts out. */
+static void compare_on_device(struct scsi_job *job)
+{
+	struct scsi_task *task = job->task;
+	uint32_t bytes = 2U << task->path->block_shift;
+
+	io_vec_read(&task->data, 0, job->buffer, bytes);
+	task->io = (struct bdev_io){ .op = BDEV_COMPARE_AND_WRITE,
+				     .lba = job->rest.lba,
+				     .nblocks = 1,
+				     .data = io_vec_over(&job->segment, job->buffer, bytes) };
+	scsi_job_submit(job, task->path, scsi_job_finish);
+}
+
 bool scsi_compare_and_write(struct scsi_task *task)
 {
 	struct scsi_range range = cdb_range(task->cdb);
@@ -67,8 +83,12 @@ bool scsi_compare_and_write(struct scsi_task *task)
 	if (range.nblocks > scsi_max_compare_blocks(scsi_bdev(task)) ||
 	    bytes != scsi_buffer_bytes(task, SCSI_TO_DEVICE))
 		return scsi_bad_cdb_field(task, 13);
-	return !scsi_check_range(task, range, UINT8_MAX) || range.nblocks == 0 ||
-	       !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) || start_locked(task, lock_to_compare);
+	if (!scsi_check_range(task, range, UINT8_MAX) || range.nblocks == 0 ||
+	    !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes))
+		return true;
+	return scsi_bdev(task)->compare == BDEV_COMPARE_BY_DEVICE
+		       ? scsi_job_start(task, range, compare_on_device)
+		       : start_locked(task, lock_to_compare);
 }
 
 /* ---- ORWRITE ---- */

@@ -38,6 +38,11 @@ static bool can_unmap(const struct bdev *bdev)
 	return bdev->can_unmap;
 }
 
+static bool can_compare(const struct bdev *bdev)
+{
+	return scsi_max_compare_blocks(bdev) != 0;
+}
+
 static bool can_write_atomically(const struct bdev *bdev)
 {
 	return scsi_max_atomic_blocks(bdev) != 0;
@@ -92,7 +97,8 @@ static struct scsi_command commands[] = {
 	ACTION(scsi_receive_copy_parameters, HEED_AS_QUERY, 0x84, 3, 0xff, 0, 0, 0, 0, 0, 0, 0,
 	       ANY32),
 	COMMAND(scsi_read, HEED_AS_READ, 0x88, 0xfe, BLOCKS_16),
-	COMMAND(scsi_compare_and_write, HEED_AS_WRITE, 0x89, 0x1a, ANY64, 0, 0, 0, 0xff, GROUP),
+	OPTION(can_compare, scsi_compare_and_write, HEED_AS_WRITE, 0x89, 0x1a, ANY64, 0, 0, 0, 0xff,
+	       GROUP),
 	COMMAND(scsi_write, HEED_AS_WRITE, 0x8a, 0xfa, BLOCKS_16),
 	COMMAND(scsi_orwrite, HEED_AS_WRITE, 0x8b, 0x1a, BLOCKS_16),
 	COMMAND(scsi_write_and_verify, HEED_AS_WRITE, 0x8e, 0xf2, BLOCKS_16),

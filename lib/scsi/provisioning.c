@@ -105,6 +105,21 @@ static void repeat_more(struct scsi_job *job)
 		scsi_job_finish_write(job);
 }
 
+static void repeat_on_device(struct scsi_job *job)
+{
+	struct scsi_task *task = job->task;
+	struct scsi_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
+
+	task->io = (struct bdev_io){
+		.op = BDEV_WRITE_SAME,
+		.lba = piece.lba,
+		.nblocks = piece.nblocks,
+		.data = io_vec_over(&job->segment, job->buffer, 1U << task->path->block_shift),
+	};
+	scsi_job_submit(job, task->path,
+			job->rest.nblocks ? repeat_on_device : scsi_job_finish_write);
+}
+
 static void start_write_same(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
@@ -115,6 +130,10 @@ static void start_write_same(struct scsi_job *job)
 		io_vec_read(&task->data, 0, job->buffer, block_bytes);
 	if (task->cdb[1] & NO_BUFFER || is_zero(job->buffer, block_bytes)) {
 		zero_more(job);
+		return;
+	}
+	if (scsi_bdev(task)->can_write_same) {
+		repeat_on_device(job);
 		return;
 	}
 	for (uint32_t offset = block_bytes; offset < fill_bytes; offset += block_bytes)

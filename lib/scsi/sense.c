@@ -108,6 +108,8 @@ COLD bool scsi_fail_io(struct scsi_task *task)
 		return scsi_end(task, LOGICAL_UNIT_FAILURE);
 	case BDEV_UNSUPPORTED:
 		return scsi_end(task, INVALID_OPCODE);
+	case BDEV_MISCOMPARE:
+		return scsi_fail_at(task, MISCOMPARE_DURING_VERIFY, io->mismatch_byte);
 	default:
 		break;
 	}

@@ -52,11 +52,23 @@ def converter(param: Json) -> Callable[[str], Any]:
     return json.loads if param["type"] == "object" else str
 
 
+class AddPair(argparse.Action):
+    """Gathers a repeated flag into an object."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        name, equals, value = text.partition("=")
+        if not equals:
+            parser.error(f"{flag} takes NAME=VALUE")
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | {name: value})
+
+
 def add_argument(parser: argparse.ArgumentParser, param: Json) -> None:
     names = spellings(param)
     required = param.get("required", False)
     options: Json = {"help": describe(param).replace("%", "%%"), "default": None}
-    if param["type"] != "boolean":
+    if param.get("cli_pairs"):
+        options |= {"action": AddPair, "metavar": "NAME=VALUE"}
+    elif param["type"] != "boolean":
         options["type"] = converter(param)
     elif required or param.get("negatable"):
         options["action"] = argparse.BooleanOptionalAction

@@ -64,15 +64,6 @@ static void name_instance(void)
 	free(instance);
 }
 
-static void set_state_dir(void)
-{
-	char *path =
-		options.state_dir ? path_absolute(options.state_dir) : path_default_state_dir();
-
-	scsi_set_state_dir(path);
-	free(path);
-}
-
 static int find_paths(struct error *error)
 {
 	const char *sockets = options.socket_dir ?: ".";
@@ -134,7 +125,8 @@ static int run_with_devices(struct error *error)
 	int rc;
 
 	name_instance();
-	set_state_dir();
+	path_set_state_dir(options.state_dir);
+	scsi_set_state_dir(path_state_dir());
 	control_lock();
 	devices_start();
 	rc = vhost_init(&vhost, error);

@@ -75,7 +75,7 @@ char *path_default_rpc_socket(struct error *error)
 	return path;
 }
 
-char *path_default_state_dir(void)
+static char *default_state_dir(void)
 {
 	const char *folder = folder_from("STATE_DIRECTORY");
 	const struct passwd *user;
@@ -89,6 +89,18 @@ char *path_default_state_dir(void)
 	if (!folder && (user = getpwuid(geteuid())))
 		folder = user->pw_dir;
 	return join(folder ?: "/", ".local/state/vscsid");
+}
+
+static char *state_dir;
+
+void path_set_state_dir(const char *chosen)
+{
+	state_dir = chosen ? path_absolute(chosen) : default_state_dir();
+}
+
+const char *path_state_dir(void)
+{
+	return state_dir;
 }
 
 int path_lock(const char *path, struct error *error)

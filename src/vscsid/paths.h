@@ -13,7 +13,9 @@ char *path_in_real_folder(const char *path, struct error *error);
 /* Makes its private folder too. scripts/rpc.py looks in the same places. NULL on failure. */
 char *path_default_rpc_socket(struct error *error);
 
-char *path_default_state_dir(void);
+/* `chosen` may be NULL for the default. The answer is not the caller's to free. */
+void path_set_state_dir(const char *chosen);
+const char *path_state_dir(void);
 
 /* Creates a plain file and locks it against other daemons. Returns its descriptor or -errno. */
 int path_lock(const char *path, struct error *error);

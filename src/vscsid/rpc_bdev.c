@@ -14,7 +14,8 @@ static void add_io_types(const struct bdev *bdev, json_object *types)
 	rpc_add_bool(types, "nvme_io", false);
 	rpc_add_bool(types, "write_zeroes", !bdev->read_only);
 	rpc_add_bool(types, "compare", true);
-	rpc_add_bool(types, "compare_and_write", !bdev->read_only);
+	rpc_add_bool(types, "compare_and_write",
+		     !bdev->read_only && bdev->compare != BDEV_COMPARE_NEVER);
 	rpc_add_bool(types, "copy", !bdev->read_only);
 }
 

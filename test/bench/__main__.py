@@ -10,7 +10,7 @@ import time
 from support.daemon import RpcError
 from support.perf import PerfFailed
 
-from . import bdevperf, control, cost, density, results, speed, studies, sweep
+from . import bdevperf, ceph, control, cost, density, results, speed, studies, sweep
 from . import options as command_line
 from .bed import Bed
 
@@ -28,6 +28,7 @@ def catalogue(options):
         "control": control.WORKLOADS,
         "studies": studies.workloads(options),
         "bdevperf": bdevperf.WORKLOADS,
+        "ceph": ceph.WORKLOADS,
     }
     return [(group, workload) for group, workloads in groups.items() for workload in workloads]
 

@@ -60,6 +60,20 @@ def test_the_chosen_flavour_is_recorded(configure, tmp_path, options, flavour):
     assert f"DEFAULT_FLAVOUR := {flavour}\n" in (tmp_path / "build/config.mk").read_text()
 
 
+@pytest.mark.parametrize(("options", "recorded"), [([], "yes"), (["--without-rbd"], "")])
+def test_ceph_is_built_unless_it_is_declined(configure, tmp_path, options, recorded):
+    assert configure(*options).returncode == 0
+    assert f"WITH_RBD := {recorded}\n" in (tmp_path / "build/config.mk").read_text()
+
+
+def test_ceph_is_required_only_when_it_is_asked_for(configure, tmp_path):
+    (tmp_path / "rbd").mkdir()
+    (tmp_path / "rbd/librbd.h").write_text("#error as if it were missing\n")
+
+    assert "without Ceph" in configure(CPATH=str(tmp_path)).stdout
+    assert configure("--with-rbd", CPATH=str(tmp_path)).stderr.endswith("install librbd-dev\n")
+
+
 def test_an_unknown_option_is_refused(configure):
     done = configure("--with-everything")
 

@@ -1,0 +1,120 @@
+/*
+ * A dead daemon's writes may still be in a socket or an OSD's queue, and Ceph does not order them
+ * with its successor's. So each writer holds a shared advisory lock on the image's header, where
+ * Ceph records its address. One that finds a lock under its own name blocklists that address.
+ *
+ * The lock's name and cookie are stored: never change them.
+ */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "rbd.h"
+
+#define LOCK_NAME "vscsid.writers"
+
+struct record {
+	char object[80];
+	char cookie[2 + UUID_STR_LEN];
+};
+
+/* Lists of strings, end to end, in one allocation that starts at `clients`. */
+struct lockers {
+	char *clients, *cookies, *addresses;
+};
+
+/* With the host's name, as hosts made from one image may share an instance and must not fence. */
+static struct record our_record(const struct ceph_disk *disk)
+{
+	struct record record = { .cookie = "1 " };
+	char host[HOST_NAME_MAX + 1] = "";
+	uuid_t writer;
+
+	gethostname(host, sizeof(host));
+	bdev_derive_uuid(writer, NULL, "writer %s on %s", bdev_instance(), host);
+	uuid_unparse_lower(writer, record.cookie + 2);
+	snprintf(record.object, sizeof(record.object), "rbd_header.%s", disk->image_id);
+	return record;
+}
+
+/* Returns their number or -errno. */
+static ssize_t list_lockers(struct ceph_disk *disk, const char *object, struct lockers *lockers)
+{
+	ssize_t count = -ERANGE;
+
+	for (size_t room = KiB; count == -ERANGE; room *= 2) {
+		size_t bytes[4] = { room, room, room, room };
+		int exclusive;
+
+		free(lockers->clients);
+		lockers->clients = xalloc(ARRAY_SIZE(bytes) * room);
+		lockers->cookies = lockers->clients + room;
+		lockers->addresses = lockers->cookies + room;
+		count = libceph.rados_list_lockers(disk->pool, object, LOCK_NAME, &exclusive,
+						   lockers->addresses + room, &bytes[0],
+						   lockers->clients, &bytes[1], lockers->cookies,
+						   &bytes[2], lockers->addresses, &bytes[3]);
+	}
+	return count;
+}
+
+/* Our requests then carry the new map's epoch, and an OSD serves none until it has that map. */
+static int fence(struct ceph_disk *disk, const struct record *record, const struct lockers *dead)
+{
+	int rc = libceph.rados_blocklist_add(disk->cluster, dead->addresses, 0);
+
+	if (rc == 0)
+		rc = libceph.rados_wait_for_latest_osdmap(disk->cluster);
+	if (rc)
+		return rc;
+	log_notice("%s: blocklisted %s, an earlier run of this daemon that left it open",
+		   disk->spec, dead->addresses);
+	return libceph.rados_break_lock(disk->pool, record->object, LOCK_NAME, dead->clients,
+					record->cookie);
+}
+
+static void skip_string(char **list)
+{
+	*list += strlen(*list) + 1;
+}
+
+static int fence_predecessors(struct ceph_disk *disk, const struct record *record)
+{
+	struct lockers all = { 0 };
+	ssize_t count = list_lockers(disk, record->object, &all);
+	int rc = MIN(count, 0);
+
+	for (struct lockers one = all; count > 0 && rc == 0; count--) {
+		if (!strcmp(one.cookies, record->cookie))
+			rc = fence(disk, record, &one);
+		skip_string(&one.clients);
+		skip_string(&one.cookies);
+		skip_string(&one.addresses);
+	}
+	free(all.clients);
+	return rc;
+}
+
+int ceph_enrol_writer(struct ceph_disk *disk, struct error *error)
+{
+	struct record record = our_record(disk);
+	int rc = fence_predecessors(disk, &record);
+
+	if (rc)
+		return ceph_failure(disk, "blocklist a dead daemon that may still write to", rc,
+				    error);
+	rc = libceph.rados_lock_shared(disk->pool, record.object, LOCK_NAME, record.cookie, "", "",
+				       NULL, 0);
+	disk->enrolled = rc == 0;
+	return rc ? ceph_failure(disk, "enrol as a writer of", rc, error) : 0;
+}
+
+/* If it fails, a successor blocklists an address that is no longer in use. */
+void ceph_withdraw_writer(struct ceph_disk *disk)
+{
+	struct record record = our_record(disk);
+
+	libceph.rados_unlock(disk->pool, record.object, LOCK_NAME, record.cookie);
+}

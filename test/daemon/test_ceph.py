@@ -1,0 +1,363 @@
+"""Disks on a real Ceph cluster: data, two hosts, dead daemons, outages and keys."""
+
+import concurrent.futures
+import contextlib
+import json
+import random
+import socket
+import stat
+import struct
+import uuid
+from pathlib import Path
+
+import pytest
+from support import scsi
+from support.ceph import POOL, USER, Cluster, new_key, unused_port
+from support.ceph_client import LAYERING
+from support.daemon import RpcError, wait_until
+from support.frontend import MIB, BlkFrontend, BlkType, ScsiFrontend, Shape, wait_all
+from support.perf import verified_load
+from support.qemu_load import in_flight, iostat, wait_for_io
+
+OBJECT_BLOCKS = 8192
+A, B, C = (bytes([letter]) * 512 for letter in b"abc")
+MAY_UNMAP = 0x08
+NAMESPACE = uuid.UUID("6b1f53c2-0d7e-4a91-9c35-e84277a0b61d")
+
+
+@pytest.fixture(scope="module")
+def ceph():
+    with Cluster() as cluster:
+        yield cluster
+
+
+def create(daemon, params, name="disk", **more):
+    return daemon.rpc("bdev_rbd_create", **params | {"name": name} | more)
+
+
+def create_impatiently(daemon, name, params):
+    """With a time-out so short that it may strike a healthy cluster on a busy machine."""
+
+    def attempt():
+        try:
+            return create(daemon, params, name, timeout_sec=1)
+        except RpcError as error:
+            assert "timed out" in error.message or "answered in" in error.message
+
+    wait_until(attempt, f"{name} to open")
+
+
+def on_cluster(name, image):
+    return {"cluster_name": name, "pool_name": POOL, "rbd_name": image, "block_size": 512}
+
+
+def refusal(daemon, params, **more):
+    return daemon.error("bdev_rbd_create", **params | more).message
+
+
+@contextlib.contextmanager
+def attached(daemon, *bdevs, **options):
+    with ScsiFrontend(daemon.controller(f"vm-{bdevs[0]}", *bdevs), **options) as vm:
+        for target in range(len(bdevs)):
+            vm.clear_unit_attentions(target=target)
+        yield vm
+
+
+def most_compare_blocks(vm):
+    return vm.command("12 01 b0 0040 00", data_in=64).check().data[5]
+
+
+def test_data_agrees_with_an_array_on_an_image_and_on_its_clone(ceph, daemon):
+    """Ranges are ragged and lie about an object's edge, where librbd would skip or cut them."""
+    dice = random.Random(7)
+    first, blocks = OBJECT_BLOCKS - 256, 512
+    model = bytearray(dice.randbytes(blocks * 512))
+    parent = ceph.image()
+    ceph.admin.write(parent, first * 512, bytes(model))
+    for image in ceph.admin.clone(parent), parent:
+        expected = model.copy()
+        with attached(daemon, create(daemon, ceph.disk(image), image), queues=2) as vm:
+            for step in range(48):
+                start = dice.randrange(blocks)
+                count = dice.randint(1, min(blocks - start, dice.choice([3, 300])))
+                lba, block, data = first + start, dice.randbytes(512), bytes(count * 512)
+                match step % 6:
+                    case 0:
+                        request = scsi.unmap(vm, lba, count)
+                    case 1:
+                        request, data = scsi.write_same(vm, lba, count, block), block * count
+                    case 2:
+                        flags = dice.choice([0, MAY_UNMAP])
+                        request = scsi.write_same(vm, lba, count, bytes(512), flags)
+                    case 3:
+                        old = bytes(expected[start * 512 :][:512])
+                        request, data = scsi.compare_and_write(vm, lba, old, block), block
+                    case _:
+                        data = dice.randbytes(count * 512)
+                        shape = Shape(segments=[7, 300], offset=1)
+                        request = vm.submit_write(lba, data, shape=shape, flags=step % 2 * 8)
+                request.wait().check()
+                expected[start * 512 : start * 512 + len(data)] = data
+                assert vm.read(first, blocks, queue=step % 2, shape=Shape([9])) == expected, step
+            vm.flush()
+            assert ceph.admin.read(image, first * 512, blocks * 512) == expected
+        stats = iostat(daemon, image)
+        assert (stats["num_read_ops"], stats["num_write_ops"]) == (48, 16)  # Ceph did the rest
+        assert stats["num_flush_ops"] == 1
+
+
+def test_unmapping_frees_objects_and_hides_a_parent(ceph, daemon):
+    image = ceph.image()
+    for index in range(3):
+        ceph.admin.write(image, index * 4 * MIB, A)
+    clone = ceph.admin.clone(image)
+    with attached(daemon, create(daemon, ceph.disk(clone), "clone")) as vm:
+        scsi.unmap(vm, 0, OBJECT_BLOCKS).wait().check()
+        assert vm.read(0, 1) + vm.read(OBJECT_BLOCKS, 1) == bytes(512) + A
+
+    daemon.rpc("vhost_create_blk_controller", ctrlr="b", dev_name=create(daemon, ceph.disk(image)))
+    with BlkFrontend(daemon.socket("b")) as vm:
+        vm.clear(BlkType.DISCARD, [(0, OBJECT_BLOCKS)]).check()
+        vm.clear(BlkType.WRITE_ZEROES, [(OBJECT_BLOCKS, OBJECT_BLOCKS)]).check()
+        assert vm.read(0, 1) + vm.read(OBJECT_BLOCKS, 1) == bytes(1024)
+    assert ceph.admin.used_objects(image, 16 * MIB) == {1, 2}
+
+
+def test_two_hosts_see_one_disk(ceph, start_daemon):
+    """The cluster is told to cache, and is not obeyed."""
+    image = ceph.image()
+    here, there = start_daemon(), start_daemon()
+    create(here, ceph.disk(image, rbd_cache="true"))
+    ceph.admin.rename(image, "renamed")
+    create(there, ceph.disk("renamed", rbd_cache="true"), "other")
+    pool_id = ceph.admin.command("osd dump")["pools"][0]["pool"]
+    recipe = f"rbd {ceph.fsid} {pool_id} {ceph.admin.image_id('renamed')}"
+    assert here.bdevs()["disk"]["uuid"] == str(uuid.uuid5(NAMESPACE, recipe))
+
+    with attached(here, "disk") as one, attached(there, "other") as two:
+        assert scsi.designator(one) == scsi.designator(two)
+        for data, writer, reader in (A, one, two), (B, two, one), (C, one, two):
+            writer.write(0, data)
+            assert reader.read(0, 1) == data
+
+        assert here.rpc("bdev_rbd_resize", name="disk", new_size=32) is True
+        assert here.bdevs()["disk"]["num_blocks"] == 65536
+        wait_until(lambda: there.bdevs()["other"]["num_blocks"] == 65536, "the other to follow")
+        assert two.clear_unit_attentions() == [(6, 0x2A, 9)]
+        two.write(65535, A)
+    assert "can only grow" in here.error("bdev_rbd_resize", name="disk", new_size=31).message
+    assert ceph.admin.read("renamed", 32 * MIB - 512, 512) == A
+
+
+def test_compare_and_write_has_one_winner_among_hosts(ceph, start_daemon):
+    params, last = ceph.disk(ceph.image(features=LAYERING)), OBJECT_BLOCKS - 1
+    here, there = start_daemon(), start_daemon()
+    with attached(here, create(here, params)) as one, attached(there, create(there, params)) as two:
+        old = bytes(512)
+        for turn in range(1, 21):
+            bids = [bytes(300) + bytes([turn, host]) * 106 for host in (1, 2)]
+            with ceph.osd_frozen():
+                racing = [
+                    scsi.compare_and_write(vm, last, old, bid)
+                    for vm, bid in zip([one, two], bids, strict=True)
+                ]
+            replies = wait_all(racing)
+            (winner,) = (index for index, reply in enumerate(replies) if reply.ok)
+            assert replies[1 - winner].sense_code == scsi.MISCOMPARE
+            assert replies[1 - winner].sense[3:7] == struct.pack(">I", 300)
+            old = bids[winner]
+        assert one.read(last, 1) == old
+        assert most_compare_blocks(one) == 1
+        assert scsi.compare_and_write(one, 0, A + A, B + B).wait().sense_code == (5, 0x24, 0)
+    assert iostat(here, "disk")["io_error"] == {}
+
+
+def test_compare_and_write_is_offered_only_where_ceph_can_do_it(ceph, daemon):
+    members = [create(daemon, ceph.disk(ceph.image()), name) for name in ("m0", "m1", "m2")]
+    for name, bases in ("pure", members[:2]), ("mixed", [daemon.malloc("ram"), members[2]]):
+        daemon.rpc(
+            "bdev_raid_create", name=name, raid_level="raid0", strip_size_kb=4, base_bdevs=bases
+        )
+    with attached(
+        daemon, daemon.rpc("bdev_split_create", base_bdev="pure", split_count=2)[1]
+    ) as vm:
+        scsi.write_same(vm, 0, 32, A).wait().check()
+        scsi.compare_and_write(vm, 9, A, B).wait().check()
+        assert scsi.compare_and_write(vm, 9, A, C).wait().sense_code == scsi.MISCOMPARE
+        assert vm.read(0, 32) == A * 9 + B + A * 22
+
+    create(daemon, ceph.disk(ceph.image()), "large", block_size=4096)
+    for name, size in ("mixed", 512), ("large", 4096):
+        with attached(daemon, name, block_size=size) as vm:
+            block = A * (size // 512)
+            scsi.write_same(vm, 1, 2, block).wait().check()
+            assert vm.read(0, 4) == bytes(size) + block * 2 + bytes(size)
+            assert most_compare_blocks(vm) == 0
+            assert scsi.compare_and_write(vm, 1, block, block).wait().sense_code == (5, 0x20, 0)
+
+
+def test_a_predecessor_cannot_write_after_its_successor(ceph, new_daemon, tmp_path_factory):
+    """One whose socket was taken away stands for the writes that a dead one left on the way."""
+    image, run = ceph.image(features=LAYERING), tmp_path_factory.mktemp("run") / "now"
+
+    def start():
+        run.mkdir()
+        daemon = new_daemon()
+        daemon.rpc_socket = daemon.base_flags[daemon.base_flags.index("-r") + 1] = run / "rpc"
+        return daemon.start()
+
+    old = start()
+    with attached(old, create(old, ceph.disk(image))) as ghost:
+        ghost.write(0, A)
+        machine = Path("/etc/machine-id")
+        instance = (machine.exists() and machine.read_text().strip()) or socket.gethostname()
+        writer = uuid.uuid5(NAMESPACE, f"writer {instance}:{run}/rpc on {socket.gethostname()}")
+        assert ceph.admin.lock_cookies(image, "vscsid.writers") == [f"1 {writer}"]
+
+        run.rename(run.with_name("before"))
+        new = start()
+        message = refusal(new, ceph.disk(image, "no-fencing"))
+        assert "blocklist a dead daemon" in message and "profile rbd" in message
+        with attached(new, create(new, ceph.disk(image))) as vm:
+            vm.write(0, B)
+            assert ghost.submit_write(0, C).wait().sense_code == (4, 0x3E, 1)
+            assert vm.read(0, 1) == B
+    new.stop()
+    old.stop()
+    assert "blocklisted this disk's connection" in old.log()
+    assert ceph.admin.lock_cookies(image, "vscsid.writers") == []
+
+
+def test_a_kill_under_load_loses_nothing_and_a_clean_stop_fences_nobody(ceph, start_daemon):
+    daemon = start_daemon("--keep-config", "kept.json")
+    vhost = daemon.controller("vm", create(daemon, ceph.disk(ceph.image())))
+    before = ceph.blocklist()
+    with verified_load("--reconnect", vhost) as load:
+        for kill in True, False:
+            wait_for_io(daemon, "disk")
+            daemon.restart(kill)
+        wait_for_io(daemon, "disk")
+        load.finish()
+    assert len(ceph.blocklist() - before) == 1
+    assert daemon.log().count("an earlier run of this daemon") == 1
+
+
+def test_requests_wait_for_a_stopped_osd_while_other_disks_go_on(ceph, start_daemon):
+    """One reactor, and a throttle so tight that librbd blocks whoever calls it."""
+    daemon = start_daemon(reactors=1)
+    create(daemon, ceph.disk(ceph.image(), objecter_inflight_ops="4"))
+    rbd, ram = daemon.controller("rbd", "disk"), daemon.controller("ram", daemon.malloc("ram"))
+    with verified_load("--depth", 32, rbd) as load:
+        wait_for_io(daemon, "disk")
+        with ceph.osd_stopped():
+            wait_until(lambda: in_flight(daemon, "rbd") == 32, "every request to wait")
+            with verified_load(ram) as other:
+                wait_for_io(daemon, "ram", 1000)
+                other.finish()
+            assert in_flight(daemon, "rbd") == 32
+        wait_for_io(daemon, "disk")
+        load.finish()
+
+
+def test_a_hung_cluster_holds_up_only_those_who_wait_for_it(ceph, daemon):
+    """Each way to name a cluster is used, as librados takes up settings differently in each."""
+    spare = ceph.disk(ceph.image())
+    daemon.rpc("bdev_rbd_register_cluster", name="c", **ceph.files())
+    create_impatiently(daemon, "busy", ceph.disk(ceph.image(), rados_osd_op_timeout="1"))
+    create_impatiently(daemon, "idle", ceph.disk(ceph.image()))
+    create_impatiently(daemon, "growing", on_cluster("c", ceph.image()))
+
+    with attached(daemon, "busy") as vm, concurrent.futures.ThreadPoolExecutor() as calls:
+        vm.write(0, A)
+        with ceph.osd_frozen():
+            write = vm.submit_write(0, B)
+            resize = calls.submit(daemon.rpc, "bdev_rbd_resize", name="growing", new_size=32)
+            delete = calls.submit(daemon.rpc, "bdev_rbd_delete", name="idle")
+            late = calls.submit(refusal, daemon, spare, timeout_sec=2)
+            with attached(daemon, daemon.malloc("ram")) as other:
+                other.write(0, C)
+            assert "timed out" in late.result() or "answered in" in late.result()
+            assert delete.result() is True
+            assert not resize.done() and not write.done()  # though their time-out has passed
+        write.wait().check()
+        assert resize.result() is True
+    assert daemon.bdevs()["growing"]["num_blocks"] == 65536
+
+
+def test_mistakes_are_named(ceph, daemon):
+    image, cached = ceph.image(), ceph.image()
+    good = ceph.disk(image)
+    ceph.admin.set_option(cached, "rbd_cache", "true")
+    with unused_port() as port:
+        nowhere = ceph.disk(image, mon_host=f"[v2:127.0.0.1:{port}]")
+        assert "No Ceph monitor answered in 1 s" in refusal(daemon, nowhere, timeout_sec=1)
+    for params, words in [
+        (good | {"pool_name": "nope"}, "Ceph has no pool 'nope'"),
+        (good | {"rbd_name": "nope"}, "Ceph has no image vms/nope"),
+        (good | {"cluster_name": "nope"}, "No Ceph cluster is registered as 'nope'"),
+        (ceph.disk(image, no_such="1"), "Ceph has no option 'no_such'"),
+        (ceph.disk(image, objecter_inflight_ops="many"), "value of its option"),
+        (ceph.disk(image, objecter_inflight_ops=4), "must be a string"),
+        (ceph.disk(image, "reader"), "profile rbd"),
+        (ceph.disk(cached), "has rbd_cache set to true"),
+        (ceph.disk(ceph.image(mib=0)), "at least one block"),
+    ]:
+        assert words in refusal(daemon, params)
+    assert daemon.bdevs() == {}
+
+    assert daemon.rpc("bdev_rbd_create", **good) == "Ceph0"
+    assert "in use by the block device 'Ceph0'" in refusal(daemon, good, uuid=str(uuid.uuid4()))
+    create(daemon, ceph.disk(image, "reader"), read_only=True, uuid=str(uuid.uuid4()))
+    with attached(daemon, "Ceph0", "disk") as vm:
+        vm.write(0, A)
+        assert vm.read(0, 1, target=1) == A
+        assert vm.submit_write(0, B, target=1).wait().sense_code == (7, 0x27, 0)
+    assert "read-only" in daemon.error("bdev_rbd_resize", name="disk", new_size=32).message
+
+
+def test_keys_are_never_shown_and_saved_configurations_load(ceph, start_daemon):
+    daemon = start_daemon("--keep-config", "kept.json", "-L", "all")
+    key, wrong, garbled = ceph.keys[f"client.{USER}"], new_key(), "AQ!garbled"
+    params = ceph.disk(ceph.image(), keyring="/dev/null")
+    bad = [params["config"] | one for one in ({"key": wrong}, {"key": garbled}, {key: ""})]
+    shown = [refusal(daemon, params, config=config) for config in [*bad, f"key={key}"]]
+    assert f"Ceph does not admit client.{USER}" in shown[0]
+    assert not list(daemon.state_dir.glob("ceph-keys/*"))
+
+    options = [f"mon_host={ceph.monitor}", "keyring=/dev/null", f"key={key}"]
+    flags = ["--user", USER, *(f"--config={option}" for option in options)]
+    assert daemon.cli("bdev_rbd_create", *flags, POOL, ceph.image(), 512).stdout == "Ceph0\n"
+    flags = [flag.replace("--config", "--config-param") for flag in flags]
+    daemon.cli("bdev_rbd_register_cluster", "east", *flags)
+    daemon.cli("bdev_rbd_create", "-c", "east", POOL, ceph.image(), 4096)
+    before = daemon.bdevs()
+    shown += [before, daemon.save_config(), daemon.rpc("bdev_rbd_get_clusters_info")]
+
+    (stored,) = daemon.state_dir.glob("ceph-keys/*")
+    assert (stored.read_text(), stat.filemode(stored.stat().st_mode)) == (key, "-rw-------")
+    assert before["Ceph0"]["driver_specific"]["rbd"]["config"]["keyfile"] == str(stored)
+    daemon.restart()
+    assert daemon.bdevs() == before
+    daemon.stop()
+    text = json.dumps(shown) + daemon.log() + (daemon.dir / "kept.json").read_text()
+    assert not [secret for secret in (key, wrong, garbled) if secret[:-2] in text]
+
+
+def test_registered_clusters(ceph, daemon):
+    files, disk = ceph.files(), on_cluster("east", ceph.image())
+    missing = files | {"config_file": "missing.conf"}
+    assert "Cannot read" in daemon.error("bdev_rbd_register_cluster", name="e", **missing).message
+    assert daemon.rpc("bdev_rbd_register_cluster", name="east", core_mask="1", **files) == "east"
+    assert "already" in daemon.error("bdev_rbd_register_cluster", name="east", **files).message
+    assert daemon.rpc("bdev_rbd_get_clusters_info", name="east") == {"cluster_name": "east"} | files
+    assert "its own user" in refusal(daemon, disk, user_id="admin")
+
+    create(daemon, disk)
+    assert "Delete it first" in daemon.error("bdev_rbd_unregister_cluster", name="east").message
+    daemon.rpc("bdev_rbd_delete", name="disk")
+    daemon.rpc("bdev_rbd_unregister_cluster", name="east")
+    assert daemon.rpc("bdev_rbd_get_clusters_info") == []
+
+
+def test_librbd_is_loaded_only_when_it_is_needed(daemon):
+    assert "librados" not in Path(f"/proc/{daemon.pid}/maps").read_text()
