@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import scsi
+from support import scsi, spdk_client
 from support.ceph import POOL, USER, Cluster, new_key, unused_port
 from support.ceph_client import LAYERING
 from support.daemon import RpcError, wait_until
@@ -357,6 +357,11 @@ def test_registered_clusters(ceph, daemon):
     daemon.rpc("bdev_rbd_delete", name="disk")
     daemon.rpc("bdev_rbd_unregister_cluster", name="east")
     assert daemon.rpc("bdev_rbd_get_clusters_info") == []
+
+
+def test_spdks_client_drives_every_call(ceph, daemon):
+    places = {"conf": ceph.config_file, "keyring": ceph.keyring, "monitor": ceph.monitor}
+    spdk_client.drive(daemon, spdk_client.CEPH.format(image=ceph.image(), **places))
 
 
 def test_librbd_is_loaded_only_when_it_is_needed(daemon):

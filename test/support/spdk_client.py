@@ -91,7 +91,19 @@ bdev_nvme_detach_controller Nvme0
 bdev_nvme_get_controllers                               => \[\]
 """
 
-SCRIPTS = [PLAIN, NVME]
+CEPH = r"""
+bdev_rbd_register_cluster east --user vscsid --config-file {conf} --key-file {keyring} => east
+bdev_rbd_get_clusters_info -b east                      => .*"cluster_name": "east".*
+bdev_rbd_create vms {image} 512 -c east                 => Ceph0
+bdev_rbd_resize Ceph0 32                                => true
+bdev_rbd_delete Ceph0
+bdev_rbd_unregister_cluster east
+bdev_rbd_create vms {image} 4096 -b R -r --config mon_host={monitor} --config keyring={keyring} => R
+bdev_get_bdevs -b R                                     => .*"num_blocks": 8192,.*"write": false.*
+bdev_rbd_delete R
+"""
+
+SCRIPTS = [PLAIN, NVME, CEPH]
 
 
 def steps(script):
