@@ -17,8 +17,13 @@ void mem_unreserve(void *memory, size_t bytes);
 /* Zeroed memory on hugepages where possible, committed as it is touched. For RAM disks. */
 void *mem_bulk_alloc(size_t bytes, struct error *error);
 void mem_bulk_free(void *memory, size_t bytes);
-void mem_bulk_discard(void *memory,
-		      size_t bytes); /* zeroes any range and frees its pages; blocks */
+
+/* Zeroes any range of it, and commits no memory to do so. */
+void mem_bulk_zero(void *memory, size_t bytes);
+
+/* The same, and frees the whole hugepages within. It blocks. */
+#define MEM_HUGEPAGE_BYTES (2 * MiB)
+void mem_bulk_discard(void *memory, size_t bytes);
 
 /* ---- DMA ---- */
 

@@ -28,14 +28,24 @@ struct ram_queue {
 	struct ram_disk *disk;
 	uint8_t *data;
 	unsigned block_shift;
-	struct bdev_io_queue small[2]; /* reads, writes */
+	struct bdev_io_queue small_reads, small_changes;
 	struct bdev_io_queue large;
 	struct poller poller;
 	struct io_cursor large_cursor; /* how far the first large copy has come */
 	uint32_t large_done_bytes;
 };
 
-/* ---- Reads and writes ---- */
+/* ---- Reads, writes, and clearing less than a hugepage ---- */
+
+static inline size_t length_of(const struct ram_queue *queue, const struct bdev_io *io)
+{
+	return (size_t)io->nblocks << queue->block_shift;
+}
+
+static inline bool clears(const struct bdev_io *io)
+{
+	return io->op == BDEV_UNMAP || io->op == BDEV_WRITE_ZEROES;
+}
 
 static inline uint8_t *address_of(const struct ram_queue *queue, const struct bdev_io *io)
 {
@@ -91,6 +101,10 @@ static inline bool scout_step(struct scout *scout)
 static inline void copy(const struct bdev_io *io, struct io_cursor *cursor, uint8_t *disk,
 			size_t bytes, struct scout *scout)
 {
+	if (unlikely(clears(io))) {
+		mem_bulk_zero(disk, bytes);
+		return;
+	}
 	while (bytes) {
 		struct iovec piece =
 			io_cursor_next(cursor, scout_step(scout) ? MIN(bytes, STEP_BYTES) : bytes);
@@ -120,7 +134,11 @@ static void copy_tuples(const struct ram_disk *disk, const struct bdev_io *io)
 
 static inline void finish_copy(const struct ram_queue *queue, struct bdev_io *io)
 {
-	if (queue->disk->tuples)
+	uint64_t *tuples = queue->disk->tuples;
+
+	if (tuples && unlikely(clears(io)))
+		mem_bulk_zero(tuples + io->device_lba, (size_t)io->nblocks * BDEV_PI_BYTES);
+	else if (tuples)
 		copy_tuples(queue->disk, io);
 	bdev_complete(io, BDEV_OK);
 }
@@ -128,12 +146,12 @@ static inline void finish_copy(const struct ram_queue *queue, struct bdev_io *io
 static void copy_small(struct ram_queue *queue)
 {
 	struct bdev_io_queue batch = STAILQ_HEAD_INITIALIZER(batch);
-	struct scout scout = { .queue = queue, .next = STAILQ_FIRST(&queue->small[BDEV_READ]) };
+	struct scout scout = { .queue = queue, .next = STAILQ_FIRST(&queue->small_reads) };
 	struct bdev_io *io, *next;
 
 	/* Writes first: they need no waiting, and the reads' memory is on its way meanwhile. */
-	STAILQ_CONCAT(&batch, &queue->small[BDEV_WRITE]);
-	STAILQ_CONCAT(&batch, &queue->small[BDEV_READ]);
+	STAILQ_CONCAT(&batch, &queue->small_changes);
+	STAILQ_CONCAT(&batch, &queue->small_reads);
 	/* Only this close together do the page walks overlap. */
 	STAILQ_FOREACH(io, &batch, link) {
 		prefetch_to_read(address_of(queue, io));
@@ -144,7 +162,7 @@ static void copy_small(struct ram_queue *queue)
 		;
 	STAILQ_FOREACH(io, &batch, link)
 		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
-		     io->data.bytes, &scout);
+		     length_of(queue, io), &scout);
 	_mm_sfence();
 	for (io = STAILQ_FIRST(&batch); io; io = next) {
 		next = STAILQ_NEXT(io, link);
@@ -155,15 +173,15 @@ static void copy_small(struct ram_queue *queue)
 static void copy_large_slice(struct ram_queue *queue)
 {
 	struct bdev_io *io = STAILQ_FIRST(&queue->large);
-	uint32_t bytes = MIN(io->data.bytes - queue->large_done_bytes, SLICE_BYTES);
+	size_t bytes = MIN(length_of(queue, io) - queue->large_done_bytes, SLICE_BYTES);
+	uint8_t *disk = address_of(queue, io) + queue->large_done_bytes;
 
 	if (queue->large_done_bytes == 0)
 		queue->large_cursor = (struct io_cursor){ io->data.iov, 0 };
-	copy(io, &queue->large_cursor, address_of(queue, io) + queue->large_done_bytes, bytes,
-	     &(struct scout){ 0 });
+	copy(io, &queue->large_cursor, disk, bytes, &(struct scout){ 0 });
 	_mm_sfence();
 	queue->large_done_bytes += bytes;
-	if (queue->large_done_bytes == io->data.bytes) {
+	if (queue->large_done_bytes == length_of(queue, io)) {
 		queue->large_done_bytes = 0;
 		STAILQ_REMOVE_HEAD(&queue->large, link);
 		finish_copy(queue, io);
@@ -250,13 +268,14 @@ static COLD enum bdev_result submit_other(struct ram_disk *disk, struct bdev_io 
 static enum bdev_result ram_submit(void *arg, struct bdev_io *io)
 {
 	struct ram_queue *queue = arg;
+	size_t bytes = length_of(queue, io);
+	struct bdev_io_queue *list = bytes > SMALL_BYTES   ? &queue->large
+				     : io->op == BDEV_READ ? &queue->small_reads
+							   : &queue->small_changes;
 
-	if (unlikely(io->op > BDEV_WRITE))
+	if (unlikely(io->op > BDEV_WRITE) && (!clears(io) || bytes >= MEM_HUGEPAGE_BYTES))
 		return submit_other(queue->disk, io);
-	if (likely(io->data.bytes <= SMALL_BYTES))
-		STAILQ_INSERT_TAIL(&queue->small[io->op], io, link);
-	else
-		STAILQ_INSERT_TAIL(&queue->large, io, link);
+	STAILQ_INSERT_TAIL(list, io, link);
 	poller_wake(&queue->poller);
 	return BDEV_QUEUED;
 }
@@ -269,8 +288,8 @@ static void *ram_open_queue(struct bdev *bdev, unsigned reactor, struct error *e
 	queue->data = queue->disk->data;
 	queue->block_shift = __builtin_ctz(bdev->block_size);
 	queue->poller.poll = make_copies;
-	STAILQ_INIT(&queue->small[BDEV_READ]);
-	STAILQ_INIT(&queue->small[BDEV_WRITE]);
+	STAILQ_INIT(&queue->small_reads);
+	STAILQ_INIT(&queue->small_changes);
 	STAILQ_INIT(&queue->large);
 	return queue;
 }
@@ -322,7 +341,7 @@ struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct 
 	struct bdev *bdev = &disk->bdev;
 
 	if (memory_disk_describe(bdev, &ram_driver, config, error) == 0 && allocate(disk, error)) {
-		bdev->unmap_granularity = PAGE_BYTES / bdev->block_size;
+		bdev->unmap_granularity = MEM_HUGEPAGE_BYTES / bdev->block_size;
 		/* Nothing outlives a crash, so no write is ever found half done after one. */
 		bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;
 		if (bdev_register(bdev, config->name, error) == 0)

@@ -1,6 +1,7 @@
 /* Memory of our own: reserved pools and bulk storage. */
 #include <fcntl.h>
 #include <inttypes.h>
+#include <isa-l/mem_routines.h>
 #include <linux/magic.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,10 +11,8 @@
 #include "sanitizer.h"
 #include "vscsi/mem.h"
 
-#define TRANSPARENT_HUGEPAGE_BYTES (2 * MiB)
-
 static int huge_dir = -1;
-static size_t hugepage_bytes = TRANSPARENT_HUGEPAGE_BYTES;
+static size_t hugepage_bytes = MEM_HUGEPAGE_BYTES;
 
 int mem_use_huge_dir(const char *path, struct error *error)
 {
@@ -109,15 +108,27 @@ void mem_bulk_free(void *memory, size_t bytes)
 	munmap(memory, roundup(bytes, hugepage_bytes));
 }
 
+void mem_bulk_zero(void *memory, size_t bytes)
+{
+	for (uint8_t *at = memory, *end = at + bytes; at < end;) {
+		size_t piece = MIN((size_t)(end - at), PAGE_BYTES - (uintptr_t)at % PAGE_BYTES);
+
+		if (isal_zero_detect(at, piece))
+			memset(at, 0, piece);
+		at += piece;
+	}
+}
+
+/* Freeing part of a hugepage would split it, and slow the rest of it for good. */
 void mem_bulk_discard(void *memory, size_t bytes)
 {
-	size_t lead = MIN(bytes, -(uintptr_t)memory % PAGE_BYTES);
-	size_t whole = (bytes - lead) / PAGE_BYTES * PAGE_BYTES;
+	size_t lead = MIN(bytes, -(uintptr_t)memory % MEM_HUGEPAGE_BYTES);
+	size_t whole = (bytes - lead) / MEM_HUGEPAGE_BYTES * MEM_HUGEPAGE_BYTES;
 	uint8_t *start = memory;
 
 	/* hugetlbfs pages are kept: one given back might not be there for the next write. */
 	if (huge_dir >= 0 || madvise(start + lead, whole, MADV_DONTNEED))
 		whole = 0;
-	memset(start, 0, lead);
-	memset(start + lead + whole, 0, bytes - lead - whole);
+	mem_bulk_zero(start, lead);
+	mem_bulk_zero(start + lead + whole, bytes - lead - whole);
 }
