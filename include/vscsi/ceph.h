@@ -16,6 +16,7 @@ struct ceph_access {
 	const char *keyring;  /* may be NULL */
 	struct ceph_option *options;
 	size_t option_count;
+	cpu_set_t cpus;	    /* for the connection's threads; if empty, those of the caller */
 	unsigned timeout_s; /* for each answer while a disk opens or closes; never for its I/O */
 };
 

@@ -108,13 +108,10 @@ static int create_handle(const struct ceph_access *access, rados_t *cluster)
 	return rc;
 }
 
-int ceph_connect(const struct ceph_access *access, rados_t *cluster, struct error *error)
+static int connect_here(const struct ceph_access *access, rados_t *cluster, struct error *error)
 {
-	int rc = ceph_load(error);
+	int rc = create_handle(access, cluster);
 
-	if (rc)
-		return rc;
-	rc = create_handle(access, cluster);
 	if (rc)
 		return explain_refusal(access, rc, error);
 	rc = configure(*cluster, access, error);
@@ -124,6 +121,22 @@ int ceph_connect(const struct ceph_access *access, rados_t *cluster, struct erro
 		libceph.rados_shutdown(*cluster);
 		*cluster = NULL;
 	}
+	return rc;
+}
+
+/* The threads that librados starts inherit this one's cores. */
+int ceph_connect(const struct ceph_access *access, rados_t *cluster, struct error *error)
+{
+	cpu_set_t own;
+	int rc = ceph_load(error);
+
+	if (rc)
+		return rc;
+	sched_getaffinity(0, sizeof(own), &own);
+	if (CPU_COUNT(&access->cpus) && sched_setaffinity(0, sizeof(access->cpus), &access->cpus))
+		return fail(error, EINVAL, "This process may use none of the cores in core_mask.");
+	rc = connect_here(access, cluster, error);
+	sched_setaffinity(0, sizeof(own), &own);
 	return rc;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cpus.h"
 #include "devices.h"
 #include "paths.h"
 #include "vscsi/ceph.h"
@@ -44,7 +45,7 @@ static int check_options(json_object *options, struct error *error)
 	return 0;
 }
 
-/* It points into `params`. Free its `options`. */
+/* It points into `params`, which have been checked. Free its `options`. */
 static struct ceph_access access_in(json_object *params)
 {
 	json_object *options = options_in(params);
@@ -55,6 +56,8 @@ static struct ceph_access access_in(json_object *params)
 		.timeout_s = rpc_number(params, "timeout_sec") ?: DEFAULT_TIMEOUT_S,
 	};
 
+	if (rpc_member(params, "core_mask"))
+		cpus_parse(rpc_string(params, "core_mask"), &access.cpus, NULL);
 	if (!options)
 		return access;
 	access.options = xalloc((json_object_object_length(options) + 1) * sizeof(*access.options));
@@ -125,8 +128,11 @@ static void make_absolute(json_object *params, const char *key)
 static int register_cluster(struct rpc_call *call)
 {
 	const char *name = rpc_string(call->params, "name");
+	const char *mask = rpc_string(call->params, "core_mask");
 	int rc = name_check("Ceph cluster", name, &call->error);
 
+	if (mask)
+		rc = rc ?: cpus_parse(mask, &(cpu_set_t){ 0 }, &call->error);
 	make_absolute(call->params, "config_file");
 	make_absolute(call->params, "key_file");
 	rc = rc ?: check_options(options_in(call->params), &call->error);

@@ -3,7 +3,9 @@
 import concurrent.futures
 import contextlib
 import json
+import os
 import random
+import signal
 import socket
 import stat
 import struct
@@ -17,7 +19,7 @@ from support.ceph_client import LAYERING
 from support.daemon import RpcError, wait_until
 from support.frontend import MIB, BlkFrontend, BlkType, ScsiFrontend, Shape, wait_all
 from support.perf import verified_load
-from support.qemu_load import in_flight, iostat, wait_for_io
+from support.qemu_load import in_flight, iostat, rounds, wait_for_io
 
 OBJECT_BLOCKS = 8192
 A, B, C = (bytes([letter]) * 512 for letter in b"abc")
@@ -228,6 +230,28 @@ def test_a_predecessor_cannot_write_after_its_successor(ceph, new_daemon, tmp_pa
     assert ceph.admin.lock_cookies(image, "vscsid.writers") == []
 
 
+@pytest.mark.soak
+def test_a_host_that_takes_over_shuts_out_one_that_hangs(ceph, start_daemon):
+    params = ceph.disk(ceph.image())
+    hung, heir = start_daemon(), start_daemon()
+    with attached(hung, create(hung, params)) as old, attached(heir, create(heir, params)) as new:
+        old.write(0, A)
+        hung.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitpid(hung.pid, os.WUNTRACED)
+            late = old.submit_write(0, C)
+            new.write(0, B)
+        finally:
+            hung.process.send_signal(signal.SIGCONT)
+        assert not late.wait().ok
+        assert not old.submit_write(0, C).wait().ok
+        assert new.read(0, 1) == B
+
+
+# It waits half a minute for Ceph, so it has no short form.
+test_a_host_that_takes_over_shuts_out_one_that_hangs.__test__ = rounds(False, True)
+
+
 def test_a_kill_under_load_loses_nothing_and_a_clean_stop_fences_nobody(ceph, start_daemon):
     daemon = start_daemon("--keep-config", "kept.json")
     vhost = daemon.controller("vm", create(daemon, ceph.disk(ceph.image())))
@@ -343,16 +367,26 @@ def test_keys_are_never_shown_and_saved_configurations_load(ceph, start_daemon):
     assert not [secret for secret in (key, wrong, garbled) if secret[:-2] in text]
 
 
+def name_of(thread):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return (thread / "comm").read_text()
+    return ""
+
+
 def test_registered_clusters(ceph, daemon):
-    files, disk = ceph.files(), on_cluster("east", ceph.image())
+    core = min(os.sched_getaffinity(0))
+    files, disk = ceph.files() | {"core_mask": f"[{core}]"}, on_cluster("east", ceph.image())
     missing = files | {"config_file": "missing.conf"}
     assert "Cannot read" in daemon.error("bdev_rbd_register_cluster", name="e", **missing).message
-    assert daemon.rpc("bdev_rbd_register_cluster", name="east", core_mask="1", **files) == "east"
+    assert daemon.rpc("bdev_rbd_register_cluster", name="east", **files) == "east"
     assert "already" in daemon.error("bdev_rbd_register_cluster", name="east", **files).message
     assert daemon.rpc("bdev_rbd_get_clusters_info", name="east") == {"cluster_name": "east"} | files
     assert "its own user" in refusal(daemon, disk, user_id="admin")
 
     create(daemon, disk)
+    threads = Path(f"/proc/{daemon.pid}/task").iterdir()
+    senders = [int(one.name) for one in threads if name_of(one).startswith("msgr-worker")]
+    assert {frozenset(os.sched_getaffinity(one)) for one in senders} == {frozenset([core])}
     assert "Delete it first" in daemon.error("bdev_rbd_unregister_cluster", name="east").message
     daemon.rpc("bdev_rbd_delete", name="disk")
     daemon.rpc("bdev_rbd_unregister_cluster", name="east")
