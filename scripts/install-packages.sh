@@ -1,18 +1,20 @@
 #!/bin/sh
-# Installs whichever Debian packages are missing for a purpose: build, demo or test.
+# Installs whichever Debian packages are missing for a purpose: build, deb, demo or test.
 set -eu
 cd "$(dirname "$0")/.."
 
 build=$(./configure --list-packages)
 demo="$build busybox-static cpio debian-archive-keyring fio kmod qemu-system-x86"
-test="$demo clang clang-format clang-tidy libclang-rt-14-dev shellcheck python3-venv valgrind
-	librbd-dev e2fsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi"
+deb="$build librbd-dev debhelper dh-python"
+test="$demo $deb clang clang-format clang-tidy libclang-rt-14-dev shellcheck python3-venv valgrind
+	git man-db e2fsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi"
 
 case ${1-} in
 build) wanted=$build ;;
+deb) wanted=$deb ;;
 demo) wanted=$demo ;;
 test) wanted=$test ;;
-*) echo "Usage: $0 build|demo|test" >&2 && exit 2 ;;
+*) echo "Usage: $0 build|deb|demo|test" >&2 && exit 2 ;;
 esac
 
 as_root() {

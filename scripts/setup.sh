@@ -3,21 +3,29 @@
 set -euo pipefail
 shopt -s nullglob
 
+readonly NAME=${0##*/}
 readonly PCI=/sys/bus/pci
 readonly CLASS_NVME=0x010802
 
 usage() {
 	cat <<END
-Usage: $0 status [ADDRESS]...             show drives, and what uses them
-       $0 bind [--user USER] ADDRESS...   hand drives to VFIO, for vscsid run by USER or root
-       $0 unbind ADDRESS...               hand drives back to the kernel
+Usage: $NAME status [ADDRESS]...
+       $NAME bind [--user USER] ADDRESS...
+       $NAME unbind ADDRESS...
+Move NVMe drives between the kernel and vscsid.
+
+  status       show drives, and what uses them
+  bind         hand drives to VFIO, until the next boot
+  unbind       hand drives back to the kernel
+  --user USER  the user who runs vscsid (default: root)
+  -h, --help   show this, and exit
 
 An ADDRESS is a PCI address such as 0000:01:00.0. If any drive is in use, none is touched.
 END
 }
 
 die() {
-	echo "setup.sh: $*" >&2
+	echo "$NAME: $*" >&2
 	exit 1
 }
 

@@ -3,8 +3,8 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-readonly DEFAULT_STAGES=(lint unit daemon fuzz guest)
-readonly OTHER_STAGES=(soak hugepages)
+readonly DEFAULT_STAGES=(lint unit daemon install fuzz guest)
+readonly OTHER_STAGES=(soak hugepages service)
 readonly TOOLS=build/venv/bin
 readonly STEP_LOG=build/step.log
 CORES=$(nproc)
@@ -115,6 +115,16 @@ stage_daemon() {
 	run_pytest "daemon tests" 10 release test/daemon
 	run_pytest "daemon tests" 10 asan test/daemon
 	run_pytest "daemon tests" 10 tsan test/daemon -m threads
+}
+
+stage_install() {
+	# One process, as the tests share one clone.
+	run_pytest "install tests" 15 release test/install --numprocesses 0 \
+		--ignore test/install/test_systemd.py
+}
+
+stage_service() {
+	step "service tests" 60 "$TOOLS/pytest" -q --exitfirst test/install/test_systemd.py
 }
 
 stage_fuzz() {

@@ -17,7 +17,7 @@ int nvme_parse_address(const char *text, char address[NVME_ADDRESS_BYTES], struc
 	regfree(&pattern);
 	if (!valid)
 		return fail(error, EINVAL,
-			    "'%.40s' is not a PCI address such as 0000:01:00.0. 'scripts/setup.sh "
+			    "'%.40s' is not a PCI address such as 0000:01:00.0. 'vscsi-setup "
 			    "status' lists the drives.",
 			    text);
 	snprintf(address, NVME_ADDRESS_BYTES, "%s%s",

@@ -164,7 +164,7 @@ static int check_device(const char *address, const char *group, struct error *er
 	const char *driver = read_link(address, "driver", target);
 
 	if (class_code != CLASS_NVME)
-		return fail(error, ENODEV, "%s %s. 'scripts/setup.sh status' lists the drives.",
+		return fail(error, ENODEV, "%s %s. 'vscsi-setup status' lists the drives.",
 			    class_code < 0 ? "There is no PCI device at"
 					   : "There is no NVMe drive at",
 			    address);
@@ -176,11 +176,11 @@ static int check_device(const char *address, const char *group, struct error *er
 			"intel_iommu=on.",
 			address);
 	if (strcmp(driver, "vfio-pci") != 0)
-		return fail(
-			error, EBUSY,
-			"%s is bound to %s%.64s, not to vfio-pci. Run 'scripts/setup.sh bind %s' "
-			"as root.",
-			address, driver[0] ? "the kernel's driver " : "no driver", driver, address);
+		return fail(error, EBUSY,
+			    "%s is bound to %s%.64s, not to vfio-pci. Run 'vscsi-setup bind %s' "
+			    "as root.",
+			    address, driver[0] ? "the kernel's driver " : "no driver", driver,
+			    address);
 	return 0;
 }
 

@@ -95,16 +95,15 @@ static int open_node(const char *path, struct error *error)
 		return fd;
 	if (errno == EACCES || errno == EPERM)
 		return fail(error, EACCES,
-			    "This user may not open %s. Run 'scripts/setup.sh bind --user USER "
+			    "This user may not open %s. Run 'vscsi-setup bind --user USER "
 			    "ADDRESS' as root.",
 			    path);
 	if (errno == EBUSY)
 		return fail(error, EBUSY,
 			    "Another process uses the drive, or a device in its IOMMU group (%s). "
-			    "'scripts/setup.sh status' shows which.",
+			    "'vscsi-setup status' shows which.",
 			    path);
-	return fail(error, ENODEV, "Cannot open %s: %m. Run 'scripts/setup.sh bind ADDRESS'.",
-		    path);
+	return fail(error, ENODEV, "Cannot open %s: %m. Run 'vscsi-setup bind ADDRESS'.", path);
 }
 
 /* ---- Groups ---- */

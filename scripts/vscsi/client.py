@@ -20,6 +20,8 @@ class Failure(Exception):
 
 def default_socket() -> str:
     """This user's own daemon, if its folder is private, or else the system's service."""
+    if named := os.environ.get("VSCSI_RPC_SOCKET"):
+        return named
     runtime, temporary = (os.environ.get(name, "") for name in ("XDG_RUNTIME_DIR", "TMPDIR"))
     folders = [f"{runtime}/vscsid"] if os.path.isabs(runtime) else []
     folders.append(f"{temporary if os.path.isabs(temporary) else '/tmp'}/vscsid-{os.geteuid()}")
@@ -28,6 +30,7 @@ def default_socket() -> str:
             status = os.lstat(folder)
             if status.st_uid == os.geteuid() and stat.filemode(status.st_mode) == "drwx------":
                 return f"{folder}/rpc.sock"
+            raise OSError(f"{folder} is not a private folder of this user's")
     if os.path.isdir(SERVICE_FOLDER):
         return f"{SERVICE_FOLDER}/rpc.sock"
     raise FileNotFoundError(f"there is no rpc.sock in a private folder at {' or '.join(folders)}")

@@ -368,7 +368,7 @@ def mistakes():
         expect(f"is open in process {daemon.pid}", done.stderr)
 
     with running(unprivileged_daemon(locked_kib=64)) as daemon:
-        expect("setup.sh bind --user", refusal(attach, daemon, "member2"))
+        expect("vscsi-setup bind --user", refusal(attach, daemon, "member2"))
         shell("chmod 666 /dev/vfio/vfio; scripts/setup.sh bind --user nobody 04:00.0")
         expect("locked-memory limit is 64 KiB", refusal(attach, daemon, "member2"))
     with running(unprivileged_daemon(locked_kib=64 * 1024)) as daemon:
