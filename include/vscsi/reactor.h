@@ -72,6 +72,7 @@ struct reactor_options {
 	unsigned count;
 	const unsigned *cpus; /* one for each reactor */
 	bool always_poll;
+	unsigned poll_us; /* how long an idle source is polled; 0 for the default */
 };
 
 struct reactor_info {

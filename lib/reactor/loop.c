@@ -6,8 +6,6 @@
 
 #include "loop.h"
 
-/* Far above the gaps in a busy guest's I/O, so such a guest never has to kick. */
-#define COOL_AFTER_NS	    (2 * NS_PER_MS)
 #define COLD_LOOKS_PER_PASS 4
 #define WAKE_EVENTS	    32
 
@@ -79,7 +77,8 @@ void source_heat(struct source *source)
 
 static inline bool has_idled(const struct source *source)
 {
-	return reactor_now_ns() - source->last_work_ns > COOL_AFTER_NS && source->eventfd >= 0;
+	return reactor_now_ns() - source->last_work_ns > self->cool_after_ns &&
+	       source->eventfd >= 0;
 }
 
 static void cool(struct source *source)
@@ -242,15 +241,16 @@ static bool run_timers(void)
 static int allowed_sleep_ms(void)
 {
 	struct timer *timer = TAILQ_FIRST(&self->timers);
+	uint64_t wait_ns;
 
 	if (self->always_poll || !TAILQ_EMPTY(&self->hot_sources) ||
 	    !TAILQ_EMPTY(&self->pollers[self->pass % 2]))
 		return 0;
 	if (!timer)
 		return -1;
-	return timer->due_ns > reactor_now_ns()
-		       ? MIN((timer->due_ns - reactor_now_ns()) / NS_PER_MS, INT32_MAX)
-		       : 0;
+	wait_ns = MAX(timer->due_ns, reactor_now_ns()) - reactor_now_ns();
+	/* A timer may be late, rather than be polled for longer than a queue would be. */
+	return MAX(MIN(wait_ns / NS_PER_MS, INT32_MAX), wait_ns > self->cool_after_ns);
 }
 
 static void sleep_until_woken(int timeout_ms)

@@ -19,6 +19,7 @@ struct reactor {
 	int epoll_fd;
 	int wake_fd;
 	bool always_poll;
+	uint64_t cool_after_ns;
 	pthread_t thread;
 	uint64_t started_ns;
 

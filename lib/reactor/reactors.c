@@ -10,6 +10,9 @@
 
 #include "loop.h"
 
+/* Far above the gaps in a busy guest's I/O, so such a guest never has to kick. */
+#define DEFAULT_POLL_US 2000
+
 #define WATCH_PERIOD_US 20000
 #define INTERRUPTION	SIGURG
 
@@ -186,6 +189,7 @@ int reactors_start(const struct reactor_options *options, struct error *error)
 		reactors[count].index = count;
 		reactors[count].cpu = options->cpus[count];
 		reactors[count].always_poll = options->always_poll;
+		reactors[count].cool_after_ns = (options->poll_us ?: DEFAULT_POLL_US) * NS_PER_US;
 		rc = start(&reactors[count], error);
 		if (rc) {
 			reactors_stop();

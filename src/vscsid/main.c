@@ -148,7 +148,9 @@ static int run_with_devices(struct error *error)
 static int run_with_reactors(struct error *error)
 {
 	unsigned cpus[CPU_SETSIZE];
-	struct reactor_options reactors = { .cpus = cpus, .always_poll = options.always_poll };
+	struct reactor_options reactors = { .cpus = cpus,
+					    .always_poll = options.always_poll,
+					    .poll_us = options.poll_us };
 	int rc = options.huge_dir ? mem_use_huge_dir(options.huge_dir, error) : 0;
 
 	for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++)

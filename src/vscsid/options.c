@@ -15,6 +15,7 @@
 #define SHORT_OPTIONS "A:B:c:f:hL:m:r:s:S:uv" SPDK_SHORT_OPTIONS
 #define EXIT_USAGE    2
 #define MAX_HEAP_MIB  (1024 * 1024)
+#define MAX_POLL_US   1000000
 
 static const char usage[] =
 	"Usage: vscsid [OPTION]...\n"
@@ -23,6 +24,8 @@ static const char usage[] =
 	"  -m, --cpumask CORES      run a reactor on each of these cores, given as 0xd or\n"
 	"                           [0,2-3] (default: the first that it may use)\n"
 	"      --always-poll        never let an idle reactor sleep\n"
+	"      --poll-time US       poll an idle queue this long before waiting for its kick\n"
+	"                           (default: 2000); lower it where reactors share cores\n"
 	"  -S, --socket-dir DIR     where controllers' sockets go (default: this folder)\n"
 	"      --socket-group NAME  the group of those sockets, for QEMU run by another user\n"
 	"      --socket-mode OCTAL  their mode (default: 600, or 660 with a group)\n"
@@ -60,6 +63,7 @@ enum {
 	HUGE_DIR,
 	KEEP_CONFIG,
 	NO_HUGE,
+	POLL_TIME,
 	SOCKET_GROUP,
 	SOCKET_MODE,
 	SILENCE_NOTICES,
@@ -83,6 +87,7 @@ static const struct option long_options[] = {
 	{ "pci-allowed", required_argument, NULL, 'A' },
 	{ "pci-blocked", required_argument, NULL, 'B' },
 	{ "pid-file", required_argument, NULL, 'f' },
+	{ "poll-time", required_argument, NULL, POLL_TIME },
 	{ "rpc-socket", required_argument, NULL, 'r' },
 	{ "silence-noticelog", no_argument, NULL, SILENCE_NOTICES },
 	{ "socket-dir", required_argument, NULL, 'S' },
@@ -105,6 +110,18 @@ static int parse_heap_size(const char *text, unsigned *mib, struct error *error)
 		return fail(error, EINVAL, "-s takes a size such as 256, 256M or 1G, not '%s'.",
 			    text);
 	*mib = in_gib ? size * 1024 : size;
+	return 0;
+}
+
+static int parse_poll_time(const char *text, unsigned *us, struct error *error)
+{
+	char *end;
+	uint64_t value = strtoull(text, &end, 10);
+
+	if (*end || value < 1 || value > MAX_POLL_US)
+		return fail(error, EINVAL, "--poll-time takes 1 to %d microseconds, not '%s'.",
+			    MAX_POLL_US, text);
+	*us = value;
 	return 0;
 }
 
@@ -153,6 +170,8 @@ static int apply(int option, struct options *options, struct error *error)
 	case NO_HUGE:
 		options->no_huge = true;
 		return 0;
+	case POLL_TIME:
+		return parse_poll_time(optarg, &options->poll_us, error);
 	case ALWAYS_POLL:
 		options->always_poll = true;
 		return 0;

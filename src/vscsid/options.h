@@ -24,6 +24,7 @@ struct options {
 	const char *state_dir;
 	const char *huge_dir;
 	unsigned heap_mib;
+	unsigned poll_us;
 	bool no_huge;
 	bool always_poll;
 };

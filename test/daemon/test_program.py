@@ -69,6 +69,8 @@ def test_version(daemon):
         *[(["--socket-mode", mode], "an octal mode") for mode in ["", "rw", "668", "-6", "1660"]],
         (["--socket-mode", "060"], "must let the owner write"),
         (["--socket-group", "no-such-group"], "no group 'no-such-group'"),
+        (["--poll-time", "0"], "takes 1 to 1000000 microseconds"),
+        (["--poll-time", "2ms"], "takes 1 to 1000000 microseconds"),
         (["-S", "missing"], "missing is not a folder"),
         (["-r", "missing/rpc"], "Cannot reach the folder of missing/rpc"),
         (["-r", "x" * 108], "Use a shorter"),
