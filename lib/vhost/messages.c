@@ -418,6 +418,10 @@ static int check_form(const struct vhost_message *message, struct error *error)
 	type = &types[header->request];
 	if (header->size < type->least_bytes || header->size > sizeof(message->payload))
 		return fail(error, EPROTO, "%s cannot be %u bytes long.", type->name, header->size);
+	if (message->lost_fds)
+		return fail(error, EMFILE,
+			    "%s came with over %d files, or the daemon may open no more.",
+			    type->name, VHOST_MAX_FDS);
 	if (!(type->traits & MAY_HAVE_FDS) && message->fd_count != !!(type->traits & NEEDS_FD))
 		return fail(error, EPROTO, "%s cannot come with %u files.", type->name,
 			    message->fd_count);

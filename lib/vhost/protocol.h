@@ -106,5 +106,6 @@ struct vhost_message {
 	union vhost_payload payload;
 	int fds[VHOST_MAX_FDS]; /* closed, unless -1, once the message is handled and answered */
 	unsigned fd_count;
+	bool lost_fds; /* more came than could be received */
 	bool sends_fd; /* the first goes with the reply */
 };

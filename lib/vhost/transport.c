@@ -1,7 +1,7 @@
 /*
- * The only user of DPDK. librte_vhost listens, accepts and reads messages, on one thread for all
- * VMs. So that no VM can hold that thread, every message is taken from it at once and handled, and
- * answered, on its own controller's strand.
+ * The only user of DPDK. librte_vhost listens and accepts, on one thread for all VMs. So that no VM
+ * can hold that thread, each connection is taken from it at once. The connection's own thread reads
+ * one message at a time, which is handled, and answered, on its controller's strand.
  */
 #include "transport.h"
 
@@ -14,6 +14,7 @@
 #include <rte_errno.h>
 #include <rte_log.h>
 #include <rte_vhost.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,21 +23,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#define DEFAULT_HEAP_MIB   64
-#define MAX_VIDS	   1024
-#define MAX_LISTENERS	   508 /* the library watches 1,024 descriptors, and each has a connection */
-#define MAX_CONNECTIONS	   8   /* to one listener: one VM, and some that are being turned away */
-#define MAX_BACKLOG	   8192 /* of one connection, counting each message 1 and each descriptor 8 */
-#define FD_WEIGHT	   8
-#define REST_OF_MESSAGE_US 10000 /* how long a half-sent message may hold the library's thread */
-
-/* The library's private `struct vhu_msg_context`, the same in DPDK 22.11 and 24.11. */
-struct library_message {
-	struct vhost_header header;
-	uint8_t payload[632];
-	int fds[VHOST_MAX_FDS];
-	int fd_count;
-};
+#define DEFAULT_HEAP_MIB 64
+#define MAX_LISTENERS	 1000 /* the library watches 1,024 descriptors */
+#define MAX_CONNECTIONS	 8    /* to one listener: one VM, and some that are being turned away */
 
 struct listener {
 	char *path;
@@ -44,6 +33,7 @@ struct listener {
 	const struct listener_ops *ops;
 	void *owner;
 	struct strand *strand;
+	LIST_HEAD(, connection) connections;
 	unsigned connection_count;
 	bool stopped;
 	LIST_ENTRY(listener) link;
@@ -51,35 +41,20 @@ struct listener {
 
 struct connection {
 	struct listener *listener;
-	int socket; /* our own duplicate */
+	int socket;
 	_Atomic bool hung_up;
-	_Atomic unsigned backlog;
-	struct message connected;
-	struct message closed;
-};
-
-struct delivery {
-	struct message envelope;
-	struct connection *connection;
-	unsigned weight;
 	struct vhost_message message;
+	sem_t handled;
+	struct message connected, received, closed;
+	LIST_ENTRY(connection) link;
 };
 
-/* Guards these and what changes in a listener. The library's thread never takes the control lock.
- */
+/* Guards these and what changes in a listener. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, listener) listeners;
 static unsigned listener_count;
-static struct connection *connections[MAX_VIDS];
 
 /* ---- On a strand ---- */
-
-static void close_fds(const int *fds, unsigned count)
-{
-	for (unsigned i = 0; i < count; i++)
-		if (fds[i] >= 0)
-			close(fds[i]);
-}
 
 static void report_connected(struct message *message)
 {
@@ -92,17 +67,14 @@ static void report_connected(struct message *message)
 
 static void report_message(struct message *envelope)
 {
-	struct delivery *delivery = container_of(envelope, struct delivery, envelope);
-	struct connection *connection = delivery->connection;
+	struct connection *connection = container_of(envelope, struct connection, received);
 	struct listener *listener = connection->listener;
 
 	control_lock();
 	if (!connection->hung_up)
-		listener->ops->received(listener->owner, connection, &delivery->message);
+		listener->ops->received(listener->owner, connection, &connection->message);
 	control_unlock();
-	close_fds(delivery->message.fds, delivery->message.fd_count);
-	connection->backlog -= delivery->weight;
-	free(delivery);
+	sem_post(&connection->handled);
 }
 
 static void report_closed(struct message *message)
@@ -113,11 +85,13 @@ static void report_closed(struct message *message)
 	control_lock();
 	listener->ops->closed(listener->owner, connection);
 	control_unlock();
-	close(connection->socket);
-	free(connection);
 	pthread_mutex_lock(&lock);
+	LIST_REMOVE(connection, link);
 	listener->connection_count--;
 	pthread_mutex_unlock(&lock);
+	close(connection->socket);
+	sem_destroy(&connection->handled);
+	free(connection);
 }
 
 bool vhost_send(int socket, const struct vhost_message *message)
@@ -154,112 +128,134 @@ void connection_hang_up(struct connection *connection)
 	shutdown(connection->socket, SHUT_RDWR);
 }
 
-/* ---- On the library's thread ---- */
+/* ---- On a connection's thread ---- */
 
-static enum rte_vhost_msg_result take_message(int vid, void *context)
+/* Adds the descriptors that come with the bytes to `message`. False if the connection has ended. */
+static bool receive(int socket, void *to, size_t bytes, struct vhost_message *message)
 {
-	struct library_message *taken = context;
-	unsigned weight = 1 + FD_WEIGHT * taken->fd_count;
-	struct connection *connection;
-	struct delivery *delivery;
+	for (ssize_t got; bytes; to = (uint8_t *)to + got, bytes -= got) {
+		alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(message->fds))];
+		struct msghdr packet = {
+			.msg_iov = &(struct iovec){ to, bytes },
+			.msg_iovlen = 1,
+			.msg_control = control,
+			.msg_controllen =
+				CMSG_LEN((VHOST_MAX_FDS - message->fd_count) * sizeof(int)),
+		};
+		struct cmsghdr *rights;
 
-	pthread_mutex_lock(&lock);
-	connection = connections[vid];
-	pthread_mutex_unlock(&lock);
+		got = TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC));
+		if (got <= 0)
+			return false;
+		message->lost_fds |= packet.msg_flags & MSG_CTRUNC;
+		if ((rights = CMSG_FIRSTHDR(&packet))) {
+			size_t fd_bytes = rights->cmsg_len - CMSG_LEN(0);
 
-	if (connection->backlog + weight > MAX_BACKLOG) {
-		log_error("%s: hanging up, as the front end sends messages faster than they can be "
-			  "handled",
-			  connection->listener->path);
-		connection_hang_up(connection);
-		close_fds(taken->fds, taken->fd_count);
-		taken->header.flags = 0;
-		return RTE_VHOST_MSG_RESULT_ERR;
+			memcpy(message->fds + message->fd_count, CMSG_DATA(rights), fd_bytes);
+			message->fd_count += fd_bytes / sizeof(int);
+		}
 	}
-	connection->backlog += weight;
-	delivery = xalloc(sizeof(*delivery));
-	delivery->connection = connection;
-	delivery->weight = weight;
-	delivery->message.header = taken->header;
-	memcpy(&delivery->message.payload, taken->payload,
-	       MIN(taken->header.size, sizeof(delivery->message.payload)));
-	memcpy(delivery->message.fds, taken->fds, sizeof(taken->fds));
-	delivery->message.fd_count = taken->fd_count;
-	strand_post(connection->listener->strand, &delivery->envelope, report_message);
-
-	taken->header.flags = 0; /* or the library would acknowledge it */
-	return RTE_VHOST_MSG_RESULT_OK;
+	return true;
 }
 
-/* Sockets that we know have a receive time-out, so the one without is the new one. */
+/* Of one that is too long, only the header: that is enough to have it refused. */
+static bool receive_message(int socket, struct vhost_message *message)
+{
+	memset(message, 0, sizeof(*message));
+	return receive(socket, &message->header, sizeof(message->header), message) &&
+	       (message->header.size > sizeof(message->payload) ||
+		receive(socket, &message->payload, message->header.size, message));
+}
+
+static void *read_messages(void *arg)
+{
+	struct connection *connection = arg;
+	struct vhost_message *message = &connection->message;
+	struct strand *strand = connection->listener->strand;
+
+	pthread_detach(pthread_self());
+	pthread_setname_np(pthread_self(), "vhost-reader");
+	for (bool whole = true; whole && !connection->hung_up;) {
+		whole = receive_message(connection->socket, message);
+		if (whole) {
+			strand_post(strand, &connection->received, report_message);
+			TEMP_FAILURE_RETRY(sem_wait(&connection->handled));
+		}
+		for (unsigned i = 0; i < message->fd_count; i++)
+			if (message->fds[i] >= 0)
+				close(message->fds[i]);
+	}
+	strand_post(strand, &connection->closed, report_closed);
+	return NULL;
+}
+
+/* ---- On the library's thread ---- */
+
+/* The sockets that we have adopted close on exec, so the one that does not is the new one. */
 static bool is_new_socket(int fd, const char *path)
 {
 	struct sockaddr_un address = { 0 };
-	struct timeval timeout;
 	int listening;
 
-	return getsockname(fd, (struct sockaddr *)&address, &(socklen_t){ sizeof(address) }) == 0 &&
+	return fcntl(fd, F_GETFD) == 0 &&
+	       getsockname(fd, (struct sockaddr *)&address, &(socklen_t){ sizeof(address) }) == 0 &&
 	       address.sun_family == AF_UNIX &&
 	       !strncmp(address.sun_path, path, sizeof(address.sun_path)) &&
 	       getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening,
 			  &(socklen_t){ sizeof(listening) }) == 0 &&
-	       !listening &&
-	       getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &(socklen_t){ sizeof(timeout) }) ==
-		       0 &&
-	       timeout.tv_usec == 0;
+	       !listening;
 }
 
 /* The library does not say which descriptor it has just accepted. Returns a duplicate, or -1. */
 static int adopt_socket(const char *path)
 {
-	struct timeval timeout = { .tv_usec = REST_OF_MESSAGE_US };
-
-	for (int fd = 0, limit = getdtablesize(); fd < limit; fd++) {
-		if (is_new_socket(fd, path)) {
-			setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+	for (int fd = 0, limit = getdtablesize(); fd < limit; fd++)
+		if (is_new_socket(fd, path))
 			return fcntl(fd, F_DUPFD_CLOEXEC, 0);
-		}
-	}
 	return -1;
 }
 
-static int accept_connection(int vid)
+static void open_connection(struct listener *listener)
 {
-	static const struct rte_vhost_user_extern_ops hooks = { .pre_msg_handle = take_message };
+	int socket = adopt_socket(listener->path);
+	struct connection *connection;
+	pthread_t reader;
+
+	if (socket < 0) {
+		log_error("%s: cannot take a connection: %m", listener->path);
+		return;
+	}
+	connection = xalloc(sizeof(*connection));
+	connection->listener = listener;
+	connection->socket = socket;
+	sem_init(&connection->handled, 0, 0);
+	LIST_INSERT_HEAD(&listener->connections, connection, link);
+	listener->connection_count++;
+	strand_post(listener->strand, &connection->connected, report_connected);
+	if (pthread_create(&reader, NULL, read_messages, connection)) {
+		log_error("%s: cannot start a thread for a connection. Raise this user's process "
+			  "limit",
+			  listener->path);
+		strand_post(listener->strand, &connection->closed, report_closed);
+	}
+}
+
+/* Always declines, so that the library closes its own descriptor and reads nothing. */
+static int take_connection(int vid)
+{
 	struct listener *listener;
 	char path[PATH_MAX];
-	int socket = -1;
 
-	if (vid >= MAX_VIDS || rte_vhost_get_ifname(vid, path, sizeof(path)) ||
-	    rte_vhost_extern_callback_register(vid, &hooks, NULL))
+	if (rte_vhost_get_ifname(vid, path, sizeof(path)))
 		return -1;
 	pthread_mutex_lock(&lock);
 	LIST_FOREACH(listener, &listeners, link)
 		if (!strcmp(listener->path, path))
 			break;
 	if (listener && !listener->stopped && listener->connection_count < MAX_CONNECTIONS)
-		socket = adopt_socket(path);
-	if (socket >= 0) {
-		connections[vid] = xalloc(sizeof(struct connection));
-		connections[vid]->listener = listener;
-		connections[vid]->socket = socket;
-		listener->connection_count++;
-		strand_post(listener->strand, &connections[vid]->connected, report_connected);
-	}
+		open_connection(listener);
 	pthread_mutex_unlock(&lock);
-	return socket >= 0 ? 0 : -1;
-}
-
-static void end_connection(int vid)
-{
-	struct connection *connection;
-
-	pthread_mutex_lock(&lock);
-	connection = connections[vid];
-	connections[vid] = NULL;
-	pthread_mutex_unlock(&lock);
-	shutdown(connection->socket, SHUT_RD); /* so that it is seen to be dead */
-	strand_post(connection->listener->strand, &connection->closed, report_closed);
+	return -1;
 }
 
 /* ---- Control ---- */
@@ -329,9 +325,7 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 			       const struct listener_ops *ops, void *owner, struct strand *strand,
 			       struct error *error)
 {
-	static const struct rte_vhost_device_ops callbacks = { .new_connection = accept_connection,
-							       .destroy_connection =
-								       end_connection };
+	static const struct rte_vhost_device_ops callbacks = { .new_connection = take_connection };
 	struct listener *listener;
 	int claim;
 
@@ -352,8 +346,7 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 	listener_count++;
 	pthread_mutex_unlock(&lock);
 
-	/* Setting features, even none, turns the library's own network device off. */
-	if (rte_vhost_driver_register(path, 0) || rte_vhost_driver_set_features(path, 0) ||
+	if (rte_vhost_driver_register(path, 0) ||
 	    rte_vhost_driver_callback_register(path, &callbacks) || rte_vhost_driver_start(path) ||
 	    grant_access(path, access)) {
 		error_set(error, "Cannot listen on %s: %m.", path);
@@ -366,15 +359,16 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 
 void listener_stop(struct listener *listener)
 {
+	struct connection *connection;
+
 	pthread_mutex_lock(&lock);
 	if (!listener->stopped) {
 		listener->stopped = true;
 		/* Or a QEMU that reconnects would get through, only to be turned away. */
 		unlink(listener->path);
 	}
-	for (int vid = 0; vid < MAX_VIDS; vid++)
-		if (connections[vid] && connections[vid]->listener == listener)
-			connection_hang_up(connections[vid]);
+	LIST_FOREACH(connection, &listener->connections, link)
+		connection_hang_up(connection);
 	pthread_mutex_unlock(&lock);
 }
 
@@ -390,8 +384,6 @@ static bool is_deserted(const struct listener *listener)
 
 void listener_close(struct listener *listener)
 {
-	/* The library must see each connection end: unregistering would drop them without a word.
-	 */
 	listener_stop(listener);
 	control_wait_until(is_deserted(listener));
 	free_listener(listener);

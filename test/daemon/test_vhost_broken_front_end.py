@@ -67,6 +67,8 @@ MALFORMED = {
     "uncalled-for-descriptors": (Message.GET_FEATURES, b"", *[EVENT] * 8),
     "too-many-descriptors": (Message.SET_MEM_TABLE, table((0, SIZE, 0)), *[MEMORY] * 20),
     "queue-1000": (Message.SET_VRING_NUM, vring_state(1000, 128)),
+    "descriptors-for-queue-1000": (Message.SET_VRING_NUM, vring_state(1000, 128), *[EVENT] * 8),
+    "records-of-1000-queues": (Message.SET_INFLIGHT_FD, INFLIGHT.pack(MIB, 0, 1000, 8), MEMORY),
     "base-of-queue-1000": (Message.GET_VRING_BASE, vring_state(1000, 0)),
     "ring-of-0": (Message.SET_VRING_NUM, vring_state(2, 0)),
     "ring-of-100": (Message.SET_VRING_NUM, vring_state(2, 100)),
@@ -270,10 +272,20 @@ def test_corrupt_records(vm, version):
 
 
 @pytest.mark.parametrize("sent", [5, HEADER.size, HEADER.size + 3])
-def test_a_message_that_is_never_finished(daemon, vm, sent):
-    vm.connection.send_bytes((HEADER.pack(Message.SET_FEATURES, VERSION, 8) + u64(0))[:sent])
+def test_a_half_sent_message_holds_up_nobody_else(daemon, vm, sent):
+    message = HEADER.pack(Message.SET_FEATURES, VERSION, 8) + u64(vm.features)
+    vm.connection.send_bytes(message[:sent])
     assert_serves(daemon.socket("newcomer"))
-    vm.connection.wait_closed()
+    vm.read(0, 1)
+    vm.connection.send_bytes(message[sent:])
+    vm.connection.synchronise()
+
+
+@pytest.mark.parametrize("count", [5, HEADER.size + 8])
+def test_descriptors_that_come_with_every_byte(vm, count):
+    for byte in (HEADER.pack(Message.SET_LOG_FD, VERSION, 8) + u64(0))[:count]:
+        vm.connection.send_bytes(bytes([byte]), [vm.queues[0].call_fd] * 3)
+    vm.hang_up() if count < HEADER.size else vm.connection.wait_closed()
 
 
 def test_replies_that_are_never_read(daemon, vm):
