@@ -134,9 +134,26 @@ void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port)
 						  .initiator = port->name });
 }
 
+/* The end of a VM that has migrated while paused looks like any other, so none goes unsaid. */
 static void disconnect(const struct visit *visit)
 {
+	const char *vm = visit->port->name, *disk = visit->lu->bdev->name;
+	struct scsi_settings settings = visit->lu->state->settings;
+	bool reserved = !strcmp(visit->lu->state->reserver, vm);
+	const struct scsi_state *after;
+
 	scsi_lu_leave(visit->lu, visit->port);
+	after = visit->lu->state;
+	if ((reserved && !after->reserver[0]) ||
+	    memcmp(&settings, &after->settings, sizeof(settings)) != 0)
+		log_warning(
+			"%s: its RESERVE(6) or mode settings on disk %s have ended, as the VM has "
+			"gone or been reset. If it migrated while paused, it must set them again",
+			vm, disk);
+	if (scsi_find_registrant(after, vm))
+		log_notice("%s: the VM has gone or been reset, and stays registered on disk %s for "
+			   "daemons with this state folder",
+			   vm, disk);
 }
 
 void scsi_port_disconnect(struct scsi_port *port)

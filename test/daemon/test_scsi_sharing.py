@@ -1,6 +1,7 @@
 """One disk under several queues and VMs: atomic commands, and reservations that last."""
 
 import contextlib
+import re
 import shutil
 
 import pytest
@@ -161,6 +162,21 @@ def test_reservations_follow_a_migration_through_a_shared_state_folder(start_dae
             assert b.submit_read(0, 1, target=1).wait().status == scsi.CONFLICT
         source.stop()
         assert "a is migrating, and its disk ram has reservations" in source.log()
+        assert "have ended" not in source.log()
+
+
+def test_what_a_vm_loses_by_migrating_while_paused_is_logged(daemon):
+    """QEMU starts no dirty log for it, so the source sees only a pause and a hang-up."""
+    disks = [daemon.malloc(name) for name in ("registered", "reserved", "stopped", "plain")]
+    with ScsiFrontend(daemon.controller("a", *disks)) as a:
+        register_and_reserve(a)
+        a.command("16", target=1).check()
+        a.command("1b 00 00 00 00 00", target=2).check()
+        a.stop()
+        a.hang_up()
+    daemon.stop()
+    assert re.findall(r"a: .* on disk (\w+) have ended", daemon.log()) == ["reserved", "stopped"]
+    assert re.findall(r"a: .* stays registered on disk (\w+)", daemon.log()) == ["registered"]
 
 
 @pytest.mark.parametrize("hot_plugged", [False, True])
