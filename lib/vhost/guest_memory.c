@@ -1,9 +1,11 @@
 #include "guest_memory.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "vscsi/reactor.h"
 
@@ -11,11 +13,14 @@
 
 struct guest_region {
 	struct vhost_region where;
+	int fd;
 	dev_t device;
 	ino_t inode;
+	uint64_t file_bytes;
 	struct shared_map *map;
-	bool dma_mapped;
-	uint64_t base_iova; /* of the mapping's first page */
+	_Atomic bool dma_mapped;
+	uint64_t base_iova;    /* of the mapping's first page */
+	uint64_t filled_bytes; /* the most that its file has held, or had to, since it was pinned */
 };
 
 static void rebuild_table(struct guest_memory *memory, unsigned count)
@@ -83,14 +88,31 @@ int guest_memory_add(struct guest_memory *memory, const struct vhost_region *reg
 	map = shared_map_open(fd, region->file_offset, region->bytes, error);
 	if (!map)
 		return -EINVAL;
+	fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	if (fd < 0) {
+		rc = fail(error, EMFILE, "Cannot keep a memory file open: %m.");
+		shared_map_close(map);
+		return rc;
+	}
 	map->also_set = &memory->table.lost;
 	fstat(fd, &file);
 	memory->regions[count] = xalloc(sizeof(struct guest_region));
-	*memory->regions[count] = (struct guest_region){
-		.where = *region, .device = file.st_dev, .inode = file.st_ino, .map = map
-	};
+	*memory->regions[count] = (struct guest_region){ .where = *region,
+							 .fd = fd,
+							 .device = file.st_dev,
+							 .inode = file.st_ino,
+							 .file_bytes = file.st_size,
+							 .map = map };
 	rebuild_table(memory, count + 1);
 	return 0;
+}
+
+/* Blocks. */
+static void unpin(struct guest_region *region)
+{
+	if (region->dma_mapped)
+		dma_unmap(region->base_iova, region->map->mapped_bytes);
+	region->dma_mapped = false;
 }
 
 static void remove_at(struct guest_memory *memory, unsigned index)
@@ -102,9 +124,9 @@ static void remove_at(struct guest_memory *memory, unsigned index)
 
 	/* Unpinning and unmapping a large guest takes seconds. */
 	control_unlock();
-	if (region->dma_mapped)
-		dma_unmap(region->base_iova, region->map->mapped_bytes);
+	unpin(region);
 	shared_map_close(region->map);
+	close(region->fd);
 	control_lock();
 	free(region);
 }
@@ -154,6 +176,19 @@ void guest_memory_clear(struct guest_memory *memory)
 		remove_at(memory, 0);
 }
 
+/* What all the regions in the same file take up. */
+static uint64_t bytes_in_file_of(const struct guest_memory *memory,
+				 const struct guest_region *region)
+{
+	uint64_t bytes = 0;
+
+	for (unsigned i = 0; i < memory->table.count; i++)
+		if (memory->regions[i]->device == region->device &&
+		    memory->regions[i]->inode == region->inode)
+			bytes += memory->regions[i]->where.bytes;
+	return MIN(bytes, region->file_bytes);
+}
+
 int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
 {
 	for (unsigned i = 0; i < memory->table.count; i++) {
@@ -171,11 +206,56 @@ int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
 				return rc;
 			}
 			region->dma_mapped = true;
+			region->filled_bytes = bytes_in_file_of(memory, region);
 		}
 		memory->table.regions[i].iova = region->base_iova + (map->start - map->base);
 	}
 	memory->table.dma_ready = true;
 	return 0;
+}
+
+void guest_memory_unpin(struct guest_memory *memory)
+{
+	control_unlock();
+	for (unsigned i = 0; i < memory->table.count; i++)
+		unpin(memory->regions[i]);
+	control_lock();
+}
+
+/*
+ * A balloon punches holes in the file, and the guest's next touch brings a new page while drives
+ * keep the old one. Nothing prevents or announces that, but pinning leaves no hole of its own.
+ */
+static bool has_lost_pages(struct guest_region *region)
+{
+	struct stat file;
+	uint64_t filled_bytes;
+
+	if (fstat(region->fd, &file))
+		return false;
+	filled_bytes = file.st_blocks * S_BLKSIZE;
+	region->filled_bytes = MAX(region->filled_bytes, filled_bytes);
+	return filled_bytes < region->filled_bytes;
+}
+
+bool guest_memory_notice_discards(struct guest_memory *memory)
+{
+	for (unsigned i = 0; i < memory->table.count && memory->table.dma_ready; i++) {
+		if (has_lost_pages(memory->regions[i])) {
+			memory->discards = true;
+			memory->table.dma_ready = false;
+			return true;
+		}
+	}
+	return false;
+}
+
+bool guest_memory_is_pinned_in_vain(const struct guest_memory *memory)
+{
+	for (unsigned i = 0; i < memory->table.count && memory->discards; i++)
+		if (memory->regions[i]->dma_mapped)
+			return true;
+	return false;
 }
 
 void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, uint64_t bytes)

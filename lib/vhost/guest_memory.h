@@ -12,6 +12,7 @@ struct guest_memory {
 	struct mem_table table;
 	struct guest_region *regions[MAX_GUEST_REGIONS]; /* in step with the table's */
 	bool dma_refused;
+	bool discards; /* the VM gives pages back to the host, so no drive may keep any */
 };
 
 /* Control. */
@@ -27,6 +28,14 @@ void guest_memory_clear(struct guest_memory *memory);
 
 /* Control, waits. Queues may be running. After a failure, requests go through bounce buffers. */
 int guest_memory_enable_dma(struct guest_memory *memory, struct error *error);
+
+/* Control. True if pinned pages have been discarded. New requests then go through bounce buffers.
+ */
+bool guest_memory_notice_discards(struct guest_memory *memory);
+bool guest_memory_is_pinned_in_vain(const struct guest_memory *memory);
+
+/* Control, waits. */
+void guest_memory_unpin(struct guest_memory *memory);
 
 /* A range of the front end's addresses, if it lies in one region. */
 void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, uint64_t bytes);

@@ -22,6 +22,10 @@ static void keep_up(struct session *session)
 		session_stop_queues(session);
 		return;
 	}
+	if (guest_memory_is_pinned_in_vain(&session->memory)) {
+		session_stop_queues(session);
+		guest_memory_unpin(&session->memory);
+	}
 	session_map_for_dma(session);
 	for (unsigned i = 0; i < session->queue_count; i++) {
 		struct queue *queue = session->queues[i];
@@ -51,6 +55,11 @@ void upkeep_tick(struct session *session)
 	bool wanted = ctrlr->daemon_leaving || session->memory.table.lost || session->shares_lost ||
 		      (session->resumed && session_wants_dma(session));
 
+	if (guest_memory_notice_discards(&session->memory))
+		log_warning("%s: the VM has discarded memory that was pinned for NVMe, so its I/O "
+			    "is copied from now on. Remove its balloon or virtio-mem device",
+			    ctrlr->name);
+	wanted |= guest_memory_is_pinned_in_vain(&session->memory);
 	for (unsigned i = 0; i < session->queue_count; i++)
 		wanted |= is_misplaced(session->queues[i]);
 	if (wanted && !ctrlr->upkeep_posted) {

@@ -1,4 +1,4 @@
-/* The drives' address space. The model never touches memory, so huge ranges cost nothing. */
+/* The drives' address space. Nothing is at these addresses, so huge ranges cost nothing. */
 #include <pthread.h>
 #include <string.h>
 #include <sys/resource.h>

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/mman.h>
 
 struct iommu_model iommu_model = {
 	.ranges = { { 0, 0xfedfffff }, { 0xfef00000, 0x7fffffffff } },
@@ -29,6 +30,7 @@ static int map(void *address, uint64_t iova, size_t bytes)
 	assert(in_a_range(iova, bytes) && ((uintptr_t)address | iova | bytes) % 4096 == 0);
 	if (iommu_model.pinned_bytes + bytes > iommu_model.limit_bytes)
 		return -ENOMEM;
+	madvise(address, bytes, MADV_POPULATE_WRITE); /* as pinning does, where there is memory */
 
 	pthread_mutex_lock(&lock);
 	for (unsigned i = 0; i < count; i++)
