@@ -7,7 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 from support.daemon import Daemon
-from support.qemu import HUGEPAGES, KERNEL_ARGUMENTS, QEMU_VERSIONS, Guest, vhost_scsi
+from support.qemu import (
+    HUGEPAGES,
+    KERNEL_ARGUMENTS,
+    QEMU_VERSIONS,
+    SHARING_CORES,
+    Guest,
+    vhost_scsi,
+)
 from support.qemu_images import write_boot_disk
 from support.qemu_load import (
     EXT4_PROGRAMS,
@@ -49,7 +56,7 @@ def create_disks(daemon, folder):
 @pytest.fixture(scope="module", params=QEMU_VERSIONS)
 def rig(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("disks")
-    with Daemon() as daemon:
+    with Daemon(*SHARING_CORES) as daemon:
         create_disks(daemon, folder)
         devices = vhost_scsi(daemon.socket("vm"))
         with Guest(folder, devices, qemu=request.param, boot="firmware") as guest:

@@ -23,6 +23,12 @@ HUGEPAGES = os.environ.get("VSCSI_HUGEPAGES") == "1"
 QEMU_VERSIONS = ("7.2", "10.0")
 DISK_MODULES = ("virtio_scsi", "sd_mod", "sg", "virtio_blk")
 
+# Not "max": with ERMS a guest copies memory a byte at a time, which is slow to emulate.
+CPU = "Westmere,rdrand=on"
+
+# For the daemon. A reactor that polled through an emulated guest's long gaps would take its core.
+SHARING_CORES = ("--poll-time", 20)
+
 KERNEL_ARGUMENTS = " ".join(
     [
         "console=ttyS0 loglevel=5 scsi_mod.scan=sync memhp_default_state=online_movable",
@@ -30,6 +36,7 @@ KERNEL_ARGUMENTS = " ".join(
         "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
         # The rest only saves time.
         "mitigations=off nokaslr rodata=off init_on_alloc=0 audit=0 apparmor=0 lsm=capability",
+        "norandmaps",  # or QEMU translates a program anew each time that it runs
         "cryptomgr.notests ipv6.disable=1 i8042.nokbd i8042.noaux noreplace-smp",
         "initcall_blacklist=init_kprobe_trace,cubictcp_register,btf_module_init,slab_sysfs_init,"
         "tracer_init_tracefs,trace_eval_init,crypto_kdf108_init",
@@ -147,7 +154,7 @@ class Guest:
         self.command = [
             *qemu_command(qemu),
             *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
-            *("-accel", "tcg,tb-size=256", "-cpu", "max", "-smp", cpus),
+            *("-accel", "tcg,tb-size=256", "-cpu", CPU, "-smp", cpus),
             *("-machine", f"{machine},memory-backend=ram", "-m", f"{memory_mib}M{memory_options}"),
             *("-object", memory + (",hugetlb=on" if HUGEPAGES else "")),
             *arguments,  # first, as an IOMMU must come before other devices
