@@ -106,19 +106,23 @@ def test_serials_differ_and_last(daemon):
     assert serials() == before
 
 
-@pytest.mark.parametrize("paused", [False, True], ids=["running", "paused"])
-def test_the_guest_hears_of_a_resize(daemon, tmp_path, paused):
+@pytest.mark.parametrize("state", ["running", "paused", "disconnected"])
+def test_the_guest_hears_of_a_resize(daemon, tmp_path, state):
     path = tmp_path / "file"
     with BlkFrontend(serve(daemon, file_disk(daemon, "file", path))) as vm:
         assert vm.config().sectors == 32768
-        if paused:
+        if state == "paused":
             vm.stop()
+        elif state == "disconnected":
+            vm.hang_up()
         os.truncate(path, 32 * MIB)
         daemon.rpc("bdev_uring_rescan", name="file")
-        if paused:
+        if state == "paused":
             # QEMU ignores what it hears while the device is stopped.
             vm.discard_config_changes()
             vm.start()
+        elif state == "disconnected":
+            vm.reconnect()
         assert vm.wait_config_change().sectors == 65536
         vm.write(65528, pattern(0))
 

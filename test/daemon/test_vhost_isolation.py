@@ -139,6 +139,25 @@ def test_targets_come_and_go_while_vms_start(daemon):
             future.result()
 
 
+@pytest.mark.threads
+def test_targets_added_at_once_each_get_a_number_of_their_own(daemon):
+    def add(part):
+        target = {"ctrlr": "vm", "scsi_target_num": -1, "bdev_name": part}
+        return daemon.rpc("vhost_scsi_controller_add_target", **target)
+
+    parts = daemon.rpc("bdev_split_create", base_bdev=daemon.malloc("disk"), split_count=32)
+    with ScsiFrontend(daemon.controller("vm")), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(add, parts)) == list(range(32))
+
+
+def test_the_last_controller_that_a_daemon_allows_is_served(start_daemon):
+    calls = [("vhost_create_scsi_controller", {"ctrlr": f"vm{n}"}) for n in range(999)]
+    daemon = start_daemon(config=calls)
+    with ScsiFrontend(daemon.controller("last", daemon.malloc("disk"))) as vm:
+        assert "at most 1000" in daemon.error("vhost_create_scsi_controller", ctrlr="more").message
+        assert vm.read(0, 1) == bytes(512)
+
+
 # ---- Data ----
 
 

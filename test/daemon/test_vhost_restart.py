@@ -172,9 +172,11 @@ def test_blk_requests_are_replayed(daemon, tmp_path):
 
 @pytest.mark.soak
 @pytest.mark.timeout(0 if SOAK else 300)
-def test_kills_at_random_points(daemon, tmp_path):
+@pytest.mark.parametrize("seed", range(10 if SOAK else 1))
+def test_kills_at_random_points(start_daemon, tmp_path, seed):
     """One VM's completions are out of order, and a null disk keeps a reactor in the ring code."""
-    kills, chance = 10_000 if SOAK else 12, random.Random(4)
+    kills, chance = 1000 if SOAK else 12, random.Random(seed)
+    daemon = start_daemon("--poll-time", 100)
     slow = delayed(daemon, file_disk(daemon, "a", tmp_path / "a"), 200, 5000)
     scsi = daemon.controller("scsi", slow, file_disk(daemon, "b", tmp_path / "b", "aio"))
     daemon.rpc(

@@ -1,6 +1,8 @@
 """Rings, interrupts and kicks, and the ways in which guests set their queues up."""
 
 import os
+import random
+import time
 
 import pytest
 from support.daemon import wait_until
@@ -100,6 +102,18 @@ def test_a_busy_queue_wants_no_kicks_and_an_idle_one_does(socket, event_idx):
         kicks = ring.kicks
         vm.read(0, 1)
         assert ring.kicks == kicks + 1
+
+
+def test_the_poll_time_says_how_long_a_queue_needs_no_kick(start_daemon):
+    def kicks(poll_us):
+        daemon = start_daemon("--poll-time", poll_us, reactors=1)
+        with ScsiFrontend(daemon.controller("vm", daemon.malloc("disk"))) as vm:
+            for _ in range(10):
+                vm.read(0, 1)
+                time.sleep(0.02)
+            return vm.queues[0].kicks
+
+    assert kicks(1_000_000) < 5 < kicks(1)
 
 
 @either_notification
@@ -223,6 +237,42 @@ def test_a_new_call_eventfd_is_signalled_for_what_the_old_one_got(socket):
         vm.connection.send(Message.SET_VRING_CALL, u64(ring.index), [ring.call_fd])
         wait_until(lambda: ring.interrupts > before, "an interrupt")
         round_trip(vm)
+
+
+@pytest.mark.soak
+@either_notification
+def test_no_kick_or_interrupt_is_lost_as_the_front_end_changes_things(start_daemon, event_idx):
+    """The reactor sleeps at once, and each change races with requests that are on their way."""
+    daemon, chance = start_daemon("--poll-time", 1), random.Random(7)
+    socket = daemon.controller("vm", delayed(daemon, daemon.malloc("disk"), 0, 200))
+
+    def new_call_fd():
+        old_fd, ring.call_fd = ring.call_fd, os.eventfd(0, os.EFD_NONBLOCK)
+        os.close(old_fd)
+        vm.connection.send(Message.SET_VRING_CALL, u64(ring.index), [ring.call_fd])
+
+    def firmware_or_linux():
+        wait_all(reads)
+        vm.stop()
+        vm.only_rings = chance.choice([None, [ring.index]])
+        vm.reset(chance.choice([0, 0xFFFF]))
+
+    with ScsiFrontend(socket, event_idx=event_idx, regions=[(0, MIB)]) as vm:
+        ring = vm.queues[0]
+        changes = [
+            [new_call_fd],
+            [firmware_or_linux],
+            [vm.send_features],
+            [vm.stop, vm.start],
+            [lambda: vm.send_enable(False), lambda: vm.send_enable(True)],
+        ]
+        for _ in range(10_000 if SOAK else 60):
+            reads = []
+            for step in chance.choice(changes):
+                reads += [vm.submit_read(0, 1) for _ in range(chance.randrange(3))]
+                step()
+            reads += [vm.submit_read(0, 1) for _ in range(chance.randrange(2))]
+            assert all(reply.ok for reply in wait_all(reads))
 
 
 def test_a_stopped_queue_is_left_alone(socket):

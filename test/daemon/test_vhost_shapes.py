@@ -2,7 +2,7 @@
 
 import pytest
 from support.daemon import Daemon
-from support.frontend import MIB, BlkFrontend, Feature, ScsiFrontend, Shape
+from support.frontend import MIB, BlkFrontend, Feature, Response, ScsiFrontend, Shape
 from support.vhost import file_disk, pattern
 
 SHAPES = {
@@ -17,6 +17,18 @@ SHAPES = {
     "direct-126-segments": (126 * 512, Shape(segments=[512] * 126, indirect=False)),
     "headers-joined-to-data": (4096, Shape(merged=True)),
     "headers-cut": (4096, Shape(merged=True, segments=[3, 9, 30, 70, 4000], offset=1)),
+}
+
+OLD_KERNELS_PROBES = {
+    "a0 00 00 000000 00001000 00 00": 4096,  # REPORT LUNS
+    "00 00 00 00 00 00": 0,
+    "9e 10 0000000000000000 00000020 00 00": 32,
+    "25 00 00000000 0000 00 00": 8,
+    "1a 00 3f 00 04 00": 4,  # the header alone, for write protection
+    "1a 00 08 00 04 00": 4,
+    "1a 00 08 00 20 00": 32,
+    **{f"12 01 {page} 00 40 00": 64 for page in ("00", "80", "83", "b0", "b1", "b2")},
+    "a3 0c 01 93 0000 00000200 00 00": 512,  # is there WRITE SAME(16)?
 }
 
 
@@ -52,6 +64,23 @@ def test_shape(sockets, name):
 def test_indirect_tables_work_though_they_were_not_negotiated(sockets):
     with ScsiFrontend(sockets[0], indirect=False) as vm:
         check_both_ways(vm, pattern(0), Shape(segments=[512], indirect=True))
+
+
+@pytest.mark.parametrize("block_size", [512, 4096])
+def test_an_old_kernels_scan_with_two_queues(daemon, block_size):
+    """A legacy device, two of its queues in turn, and a probe of every target."""
+    socket = daemon.controller("vm", daemon.malloc("disk", block_size=block_size))
+    options = {"without": Feature.VERSION_1, "queues": 2, "block_size": block_size}
+    with ScsiFrontend(socket, **options) as vm:
+        for target in range(256):
+            reply = vm.command("12 00 00 00 24 00", data_in=36, target=target, queue=target % 2)
+            assert reply.response == (Response.BAD_TARGET if target else Response.OK)
+        for queue, (cdb, size) in enumerate(OLD_KERNELS_PROBES.items()):
+            assert vm.command(cdb, data_in=size, queue=queue % 2).ok, cdb
+        for lun in range(1, 8):
+            assert vm.command("12 00 00 00 24 00", data_in=36, lun=lun, queue=1).data[0] == 0x7F
+        assert vm.capacity() == (16 * MIB // block_size, block_size)
+        assert vm.read(0, 4096 // block_size, queue=1) == bytes(4096)
 
 
 def test_a_legacy_driver_with_any_layout(sockets):

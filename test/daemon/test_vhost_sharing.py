@@ -49,8 +49,8 @@ def test_reactors_sleep_beside_idle_vms_and_wake_for_each(daemon):
 @pytest.mark.soak
 @pytest.mark.parametrize("flags", [[], ["--no-event-idx"]], ids=["index", "flags"])
 def test_no_request_is_missed_as_the_reactor_falls_asleep(start_daemon, flags):
-    """A queue is armed 2 ms after its last request, so the next is aimed at that moment."""
-    daemon = start_daemon(reactors=1)
+    """A queue is armed 50 us after its last request, so the next is aimed at that moment."""
+    daemon = start_daemon("--poll-time", 50, reactors=1)
     socket = daemon.controller("vm", null_disk(daemon, "disk"))
     load = (
         "--depth",
@@ -63,7 +63,7 @@ def test_no_request_is_missed_as_the_reactor_falls_asleep(start_daemon, flags):
         max(os.sched_getaffinity(0)),
     )
     kicks = 0
-    for interval_ns in 2_000_000, 2_000_050, 2_000_100, 2_000_200, 2_000_400, 2_050_000:
+    for interval_ns in 50_000, 50_050, 50_100, 50_200, 50_400, 100_000:
         kicks += run_perf(*load, *flags, "--rate", 1e9 / interval_ns, socket)["total"]["kicks"]
     assert kicks
 
