@@ -1,14 +1,19 @@
 # See doc/benchmarks.md.
 #   make bench [PEER=path/to/vhost] [WORKLOADS="table sweep-size-*"] [PAIRS=7] [DURATION=2]
 #              [RESULTS=file.json] [BENCH_FLAGS=--help]
+#   make bench-report RESULTS=file.json [BENCH_FLAGS=--help]
 
-BENCH_PYTHON := VSCSI_BIN=$(OUT)/bin PYTHONPATH=test python3 -B
+# Debian's own Python, which has matplotlib and runs inside a guest.
+BENCH_PYTHON := VSCSI_BIN=$(OUT)/bin PYTHONPATH=test /usr/bin/python3 -B
 
-.PHONY: bench
+.PHONY: bench bench-report
 bench: all
 	@$(BENCH_PYTHON) -m bench $(BENCH_FLAGS) $(if $(PEER),--peer '$(PEER)') \
 		$(if $(PAIRS),--pairs $(PAIRS)) $(if $(DURATION),--seconds $(DURATION)) \
 		$(if $(RESULTS),--json '$(RESULTS)') $(foreach name,$(WORKLOADS),'$(name)')
+
+bench-report:
+	@$(BENCH_PYTHON) -m bench.report $(BENCH_FLAGS) $(RESULTS)
 
 # The workloads that count make these two variants of the daemon when they need them.
 $(OUT)/test/vscsid-in-lockstep: $(call objects,test/bench/lockstep.c)

@@ -3,7 +3,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-readonly DEFAULT_STAGES=(lint unit daemon install fuzz guest)
+readonly DEFAULT_STAGES=(lint unit daemon bench install fuzz guest)
 readonly OTHER_STAGES=(soak hugepages service)
 readonly TOOLS=build/venv/bin
 readonly STEP_LOG=build/step.log
@@ -115,6 +115,12 @@ stage_daemon() {
 	run_pytest "daemon tests" 10 release test/daemon
 	run_pytest "daemon tests" 10 asan test/daemon
 	run_pytest "daemon tests" 10 tsan test/daemon -m threads
+}
+
+stage_bench() {
+	build release build/test/vscsid-in-lockstep
+	build tsan build/tsan/test/vscsid-traced
+	run_pytest "benchmark harness" 10 release test/bench
 }
 
 stage_install() {

@@ -10,7 +10,7 @@ import time
 from support.daemon import RpcError
 from support.perf import PerfFailed
 
-from . import bdevperf, ceph, control, cost, density, results, speed, studies, sweep
+from . import bdevperf, ceph, control, cost, density, drive, results, sharing, speed, studies, sweep
 from . import options as command_line
 from .bed import Bed
 
@@ -18,19 +18,25 @@ FAILURES = PerfFailed, RpcError, RuntimeError, AssertionError, OSError, subproce
 
 
 def catalogue(options):
-    """Each workload, with its group."""
+    """Each workload, with what its result says of it."""
     groups = {
         "table": speed.WORKLOADS,
         "protection": speed.PROTECTION,
         "density": density.WORKLOADS,
         "cost": cost.WORKLOADS,
+        "drive": drive.WORKLOADS,
+        "sharing": sharing.WORKLOADS,
         "sweep": sweep.WORKLOADS,
         "control": control.WORKLOADS,
         "studies": studies.workloads(options),
         "bdevperf": bdevperf.WORKLOADS,
         "ceph": ceph.WORKLOADS,
     }
-    return [(group, workload) for group, workloads in groups.items() for workload in workloads]
+    return [
+        ({"title": workload.title, "group": group, "rank": rank, "point": workload.point}, workload)
+        for group, workloads in groups.items()
+        for rank, workload in enumerate(workloads)
+    ]
 
 
 def lacking(workload, options):
@@ -42,18 +48,21 @@ def lacking(workload, options):
 def select(parser, options):
     everything, names = catalogue(options), set()
     for pattern in options.names or ["*" if options.list else "table"]:
-        matches = [w for g, w in everything if pattern == g or fnmatch.fnmatch(w.name, pattern)]
+        matches = [
+            w
+            for about, w in everything
+            if pattern == about["group"] or fnmatch.fnmatch(w.name, pattern)
+        ]
         if not matches:
             parser.error(f"no workload matches '{pattern}'; see --list")
         if not options.list and all(lacking(workload, options) for workload in matches):
             parser.error(f"{pattern} needs {lacking(matches[0], options)}")
         names.update(workload.name for workload in matches)
-    return [(group, workload) for group, workload in everything if workload.name in names]
+    return [(about, workload) for about, workload in everything if workload.name in names]
 
 
-def run_one(bed, group, workload):
-    result = {"title": workload.title, "group": group, "point": workload.point}
-    result |= bed.describe() | {"runs": workload.run(bed)}
+def run_one(bed, about, workload):
+    result = about | bed.describe() | {"runs": workload.run(bed)}
     for name in results.figure_names(result):
         print(results.line(name, results.figure(result, name)))
     if bed.options.json:
@@ -67,13 +76,13 @@ def run_all(options, chosen):
     with contextlib.ExitStack() as stack:
         bed = Bed(options, stack)
         try:
-            for group, workload in chosen:
+            for about, workload in chosen:
                 print(f"{workload.name}: {workload.title}", flush=True)
                 if missing := lacking(workload, options):
                     print(f"    not run: it needs {missing}")
                     continue
                 try:
-                    done[workload.name] = run_one(bed, group, workload)
+                    done[workload.name] = run_one(bed, about, workload)
                 except FAILURES as error:
                     print(f"    FAILED: {error}")
                     failed.append(workload.name)
@@ -90,8 +99,8 @@ def main():
     options = command_line.parse(parser)
     chosen = select(parser, options)
     if options.list:
-        for group, workload in chosen:
-            print(f"{group:<12}{workload.name:<36}{workload.title}")
+        for about, workload in chosen:
+            print(f"{about['group']:<12}{workload.name:<36}{workload.title}")
         return 0
     # Unwind, so that daemons are stopped and hugepages are put back.
     for ending in signal.SIGTERM, signal.SIGHUP:

@@ -16,6 +16,14 @@ def size_name(size):
     return f"{size >> 20}m" if size >= 1 << 20 else f"{size >> 10}k" if size >= 1 << 10 else "512"
 
 
+def bytes_text(size):
+    return size_name(size).replace("k", " KiB").replace("m", " MiB") + " B" * (size < 1 << 10)
+
+
+def several(count, thing):
+    return f"{count} {thing}{'s' * (count > 1)}"
+
+
 def cores_used(pid, seconds):
     start_s, before_s = time.perf_counter(), cpu_seconds(pid)
     time.sleep(seconds)

@@ -1,6 +1,6 @@
 """
-Results by workload, as they are kept in JSON. Each has a `title`, a `group`, a `point`, how it was
-taken, and `runs`: for each side, the figures of each run.
+Results by workload, as they are kept in JSON. Each has a `title`, a `group`, its `rank` in the
+list, a `point`, how it was taken, and `runs`: for each side, the figures of each run.
 """
 
 import dataclasses
@@ -57,6 +57,11 @@ def worst_first(results):
 
 def number(value):
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def short(value):
+    """To three digits or so."""
+    return f"{value / 1e6:.3g} M" if value >= 999_500 else number(float(f"{value:.3g}"))
 
 
 def line(label, value):

@@ -74,7 +74,7 @@ WORKLOADS = [
     raced("ram-write", "RAM disk, writes", iops(layouts.ram, "--writes", 100)),
     raced("ram-mixed", "RAM disk, 70% reads", iops(layouts.ram, "--writes", 30)),
     raced("48-vms", "48 VMs on splits of a RAM disk", iops(layouts.ram, vms=48)),
-    raced("48-vms-depth-1", "the same at depth 1", iops(layouts.ram, "--depth", 1, vms=48)),
+    raced("48-vms-depth-1", "48 VMs at depth 1", iops(layouts.ram, "--depth", 1, vms=48)),
     raced("raid0", "RAID0 over four RAM disks", iops(layouts.raid0)),
     raced("blk", "vhost-user-blk, RAM disk", iops(layouts.ram, blk=True)),
     Workload(

@@ -1,7 +1,7 @@
 """The published studies, on the drives of --nvme or else on RAM, with --reactors reactors."""
 
 from . import cells, layouts
-from .cells import DEPTHS, MIXES, SIZES, size_name
+from .cells import DEPTHS, MIXES, SIZES, bytes_text, several, size_name
 
 HELD_IOPS = 20_000
 EIGHT_DISKS_OUTSTANDING = 8 * 16
@@ -14,7 +14,14 @@ def vms(count, **properties):
 def core_scaling(cell, reactors):
     for count in range(1, reactors + 1):
         for mix in MIXES:
-            yield cell("cores", mix, count, f"48 VMs on {count} reactors", vms(48), reactors=count)
+            yield cell(
+                "cores",
+                mix,
+                count,
+                f"48 VMs on {several(count, 'reactor')}",
+                vms(48),
+                reactors=count,
+            )
 
 
 def maximum(cell):
@@ -42,7 +49,7 @@ def halves(cell):
 def curves(cell):
     for mix in "read", "write":
         for size in SIZES:
-            title = f"one VM, requests of {size_name(size)}"
+            title = f"one VM, requests of {bytes_text(size)}"
             yield cell("size", mix, size, title, vms(1), "--size", size)
         for depth in DEPTHS:
             yield cell("depth", mix, depth, f"one VM at depth {depth}", vms(1), "--depth", depth)
@@ -50,13 +57,13 @@ def curves(cell):
 
 def eight_disks(cell):
     layout = vms(1, disks_each=8)
-    for size in "4k", "64k":
+    for size in 4 << 10, 64 << 10:
         for mix in "read", "write":
             for queues in 1, 4:
-                title = f"eight disks at 16 outstanding, {size} sequential, {queues} queue(s)"
+                title = f"eight disks, {bytes_text(size)} sequential, {several(queues, 'queue')}"
                 flags = "--queues", queues, "--depth", EIGHT_DISKS_OUTSTANDING // queues
                 flags += "--sequential", "--size", size
-                yield cell(f"eight-disks-{size}", mix, queues, title, layout, *flags)
+                yield cell(f"eight-disks-{size_name(size)}", mix, queues, title, layout, *flags)
 
 
 def workloads(options):

@@ -3,7 +3,7 @@
 import functools
 
 from . import cells, layouts
-from .cells import DEPTHS, SIZES, load, size_name
+from .cells import DEPTHS, SIZES, bytes_text, load, several
 
 cell = functools.partial(cells.cell, "sweep")
 
@@ -22,7 +22,7 @@ def shapes():
     for kind, flags in KINDS.items():
         for size in SIZES:
             measure = load(RAM, *flags, "--size", size)
-            yield cell("size", kind, size, f"{kind}s of {size_name(size)}", measure)
+            yield cell("size", kind, size, f"{kind}s of {bytes_text(size)}", measure)
         for depth in DEPTHS:
             yield cell(
                 "depth", kind, depth, f"{kind}s at depth {depth}", load(RAM, *flags, "-d", depth)
@@ -33,7 +33,13 @@ def shapes():
     for depth in 1, 32:
         for count in 1, 2, 4, 8:
             measure = load(RAM, "--queues", count, "--depth", depth)
-            yield cell("queues", f"depth{depth}", count, f"{count} at depth {depth}", measure)
+            yield cell(
+                "queues",
+                f"depth{depth}",
+                count,
+                f"{several(count, 'queue')} at depth {depth}",
+                measure,
+            )
 
 
 def guests():
@@ -118,7 +124,9 @@ def other_layouts():
     for count in 1, 2, 8, 24, 48, 96:
         for depth in 1, 32:
             measure = load(on(layouts.ram, count), "--depth", depth)
-            yield cell("vms", f"depth{depth}", count, f"{count} VMs at depth {depth}", measure)
+            yield cell(
+                "vms", f"depth{depth}", count, f"{several(count, 'VM')} at depth {depth}", measure
+            )
 
 
 WORKLOADS = [*shapes(), *guests(), *commands(), *features(), *other_layouts()]
