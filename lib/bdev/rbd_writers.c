@@ -69,8 +69,8 @@ static int fence(struct ceph_disk *disk, const struct record *record, const stru
 		rc = libceph.rados_wait_for_latest_osdmap(disk->cluster);
 	if (rc)
 		return rc;
-	log_notice("%s: blocklisted %s, an earlier run of this daemon that left it open",
-		   disk->spec, dead->addresses);
+	log_notice("%s: blocklisted %s, an earlier run of this daemon that left %s open",
+		   disk->bdev.name, dead->addresses, disk->spec);
 	return libceph.rados_break_lock(disk->pool, record->object, LOCK_NAME, dead->clients,
 					record->cookie);
 }

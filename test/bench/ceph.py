@@ -9,9 +9,9 @@ import os
 import subprocess
 
 from support.ceph import POOL, USER, Cluster
+from support.daemon import Daemon
 from support.perf import run_perf
 
-from .layouts import Layout
 from .workload import Workload
 
 IMAGE_MIB = 256
@@ -25,20 +25,22 @@ def cluster_and_image(bed):
     return cluster, image
 
 
-def ours(writes):
+def ours(writes, share_cores):
+    """By default the reactor keeps its core to itself, and so takes it from the cluster."""
+
     def measure(bed, target):
         cluster, image = cluster_and_image(bed)
-        layout = Layout()
-        layout.scsi(
-            layout.disk(
-                "bdev_rbd_create",
-                **cluster.disk(image),
-            )
-        )
+        flags = ["--poll-time", 1] if share_cores else []
+        cores = {"core_mask": target.mask(len(bed.cores))} if share_cores else {}
         timing = "--time", bed.seconds, "--warmup", bed.seconds / 4
         load = "--completion", "sleep", "--writes", 100 * writes
-        with bed.fresh_daemon(target, layout) as daemon:
-            report = run_perf(*timing, *load, *layout.sockets(daemon))
+        bed.end_kept_daemons()
+        with Daemon(*flags, mask=target.mask(1)) as daemon:
+            daemon.rpc("bdev_rbd_register_cluster", name="c", **cluster.files(), **cores)
+            disk = daemon.rpc(
+                "bdev_rbd_create", cluster_name="c", pool_name=POOL, rbd_name=image, block_size=512
+            )
+            report = run_perf(*timing, *load, daemon.controller("vm", disk))
         return {"IOPS": report["total"]["iops"]}
 
     return measure
@@ -73,6 +75,10 @@ def fio(writes):
 
 
 WORKLOADS = [
-    Workload(name, f"Ceph image, {kind}", ours(writes), baseline=("fio", fio(writes)))
-    for name, kind, writes in [("rbd-fio", "reads", False), ("rbd-fio-write", "writes", True)]
+    Workload(name, f"Ceph image, {title}", ours(writes, share_cores), baseline=("fio", fio(writes)))
+    for name, title, writes, share_cores in [
+        ("rbd-fio", "reads, sharing every core as fio does", False, True),
+        ("rbd-fio-write", "writes, sharing every core as fio does", True, True),
+        ("rbd-fio-polling", "reads, with a core kept for the reactor", False, False),
+    ]
 ]
