@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 
 from . import layouts
-from .targets import SPDK_FLAGS
+from .targets import SPDK_FLAGS, spdk_environment
 from .workload import raced
 
 
@@ -32,7 +32,10 @@ def iops(make_disk, pattern):
             command += ["--json", write_config(daemon, *layout.sockets(daemon))]
             command += ["-q", 32, "-o", 4096, "-w", pattern, "-t", math.ceil(bed.seconds)]
             done = subprocess.run(
-                list(map(str, command)), capture_output=True, text=True, env=daemon.env
+                list(map(str, command)),
+                capture_output=True,
+                text=True,
+                env=spdk_environment(daemon),
             )
         total = re.search(r"Total\s*:\s*([\d.]+)", done.stdout)
         if done.returncode or not total:

@@ -10,6 +10,7 @@ from .workload import raced
 
 def start_up(make_disk, vms=1):
     def measure(bed, target):
+        bed.end_kept_daemons()
         daemon = target.daemon(layouts.serving(bed, make_disk, vms))
         start = time.perf_counter()
         with daemon:

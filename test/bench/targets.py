@@ -9,6 +9,11 @@ from support.daemon import RPC_PY, Daemon
 SPDK_FLAGS = "--disable-cpumask-locks", "--num-trace-entries", 0
 
 
+def spdk_environment(daemon):
+    """So that DPDK's files go with the daemon's folder."""
+    return daemon.env | {"RUNTIME_DIRECTORY": str(daemon.dir)}
+
+
 class Ours:
     """With its default options."""
 
@@ -50,6 +55,10 @@ class Ours:
 
 
 class PeerDaemon(Daemon):
+    def spawn(self):
+        self.env = spdk_environment(self)
+        super().spawn()
+
     def stop(self):
         """How it ends is no part of the race."""
         self.kill()
