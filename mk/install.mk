@@ -1,6 +1,7 @@
 # `make install`, `make uninstall` and `make deb`. See doc/install.md.
 
-LIBS += -lsystemd
+# DPDK 24.11 has its logging in a library of its own.
+LIBS += -lsystemd $(filter -lrte_log,$(shell pkg-config --libs libdpdk))
 
 prefix ?= $(or $(PREFIX),/usr/local)
 PYTHON ?= /usr/bin/python3
