@@ -203,7 +203,7 @@ static int open_disk(struct ceph_disk *disk, const struct bdev_rbd_config *confi
 	return rc;
 }
 
-/* Control, waits. A second writer in this daemon would take the first for a dead one. */
+/* Control, waits. Two disks on one image would each have their own locks and reservations. */
 static int become_writer(struct ceph_disk *disk, struct error *error)
 {
 	struct ceph_disk *other;

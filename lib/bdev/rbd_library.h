@@ -12,17 +12,21 @@
 #define CEPH_FUNCTIONS(X) \
 	X(rados_blocklist_add) \
 	X(rados_break_lock) \
+	X(rados_buffer_free) \
 	X(rados_cluster_fsid) \
 	X(rados_conf_get) \
 	X(rados_conf_read_file) \
 	X(rados_conf_set) \
 	X(rados_connect) \
 	X(rados_create2) \
+	X(rados_decode_notify_response) \
+	X(rados_free_notify_response) \
 	X(rados_ioctx_create) \
 	X(rados_ioctx_destroy) \
 	X(rados_ioctx_get_id) \
 	X(rados_list_lockers) \
 	X(rados_lock_shared) \
+	X(rados_notify2) \
 	X(rados_shutdown) \
 	X(rados_unlock) \
 	X(rados_wait_for_latest_osdmap) \

@@ -1,10 +1,12 @@
 /*
  * A dead daemon's writes may still be in a socket or an OSD's queue, and Ceph does not order them
  * with its successor's. So each writer holds a shared advisory lock on the image's header, where
- * Ceph records its address. One that finds a lock under its own name blocklists that address.
+ * Ceph records its address. One that finds a lock under its own name, whose holder does not answer,
+ * blocklists that address.
  *
  * The lock's name and cookie are stored: never change them.
  */
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +15,8 @@
 
 #include "rbd.h"
 
-#define LOCK_NAME "vscsid.writers"
+#define LOCK_NAME    "vscsid.writers"
+#define ROLL_CALL_MS 1000 /* the least that Ceph takes; a dead client uses it all */
 
 struct record {
 	char object[80];
@@ -60,6 +63,32 @@ static ssize_t list_lockers(struct ceph_disk *disk, const char *object, struct l
 	return count;
 }
 
+/*
+ * Containers can give two live daemons one name. librbd takes an empty notification for news of the
+ * header, and answers it.
+ */
+static bool is_alive(struct ceph_disk *disk, const char *object, const char *client)
+{
+	struct notify_ack_t *acks = NULL;
+	struct notify_timeout_t *silent = NULL;
+	size_t reply_bytes = 0, ack_count = 0, silent_count = 0;
+	char *reply = NULL, name[32];
+	bool alive = false;
+
+	libceph.rados_notify2(disk->pool, object, NULL, 0, ROLL_CALL_MS, &reply, &reply_bytes);
+	if (!reply)
+		return false;
+	libceph.rados_decode_notify_response(reply, reply_bytes, &acks, &ack_count, &silent,
+					     &silent_count);
+	for (size_t i = 0; i < ack_count; i++) {
+		snprintf(name, sizeof(name), "client.%" PRIu64, acks[i].notifier_id);
+		alive |= !strcmp(name, client);
+	}
+	libceph.rados_free_notify_response(acks, ack_count, silent);
+	libceph.rados_buffer_free(reply);
+	return alive;
+}
+
 /* Our requests then carry the new map's epoch, and an OSD serves none until it has that map. */
 static int fence(struct ceph_disk *disk, const struct record *record, const struct lockers *dead)
 {
@@ -87,7 +116,8 @@ static int fence_predecessors(struct ceph_disk *disk, const struct record *recor
 	int rc = MIN(count, 0);
 
 	for (struct lockers one = all; count > 0 && rc == 0; count--) {
-		if (!strcmp(one.cookies, record->cookie))
+		if (!strcmp(one.cookies, record->cookie) &&
+		    !is_alive(disk, record->object, one.clients))
 			rc = fence(disk, record, &one);
 		skip_string(&one.clients);
 		skip_string(&one.cookies);

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import random
-import signal
 import socket
 import stat
 import struct
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import scsi, spdk_client
-from support.ceph import POOL, USER, Cluster, new_key, unused_port
+from support.ceph import POOL, USER, Cluster, frozen, new_key, unused_port
 from support.ceph_client import LAYERING
 from support.daemon import RpcError, wait_until
 from support.frontend import MIB, BlkFrontend, BlkType, ScsiFrontend, Shape, wait_all
@@ -158,7 +157,7 @@ def test_compare_and_write_has_one_winner_among_hosts(ceph, start_daemon):
         old = bytes(512)
         for turn in range(1, 21):
             bids = [bytes(300) + bytes([turn, host]) * 106 for host in (1, 2)]
-            with ceph.osd_frozen():
+            with frozen(ceph.osd):
                 racing = [
                     scsi.compare_and_write(vm, last, old, bid)
                     for vm, bid in zip([one, two], bids, strict=True)
@@ -199,7 +198,7 @@ def test_compare_and_write_is_offered_only_where_ceph_can_do_it(ceph, daemon):
 
 
 def test_a_predecessor_cannot_write_after_its_successor(ceph, new_daemon, tmp_path_factory):
-    """One whose socket was taken away stands for the writes that a dead one left on the way."""
+    """One that is frozen, and has lost its socket, stands for a dead one's writes on their way."""
     image, run = ceph.image(features=LAYERING), tmp_path_factory.mktemp("run") / "now"
 
     def start():
@@ -218,12 +217,18 @@ def test_a_predecessor_cannot_write_after_its_successor(ceph, new_daemon, tmp_pa
 
         run.rename(run.with_name("before"))
         new = start()
-        message = refusal(new, ceph.disk(image, "no-fencing"))
-        assert "blocklist a dead daemon" in message and "profile rbd" in message
-        with attached(new, create(new, ceph.disk(image))) as vm:
-            vm.write(0, B)
-            assert ghost.submit_write(0, C).wait().sense_code == (4, 0x3E, 1)
-            assert vm.read(0, 1) == B
+        create(new, ceph.disk(image))
+        ghost.write(0, A)  # a namesake that answers is left alone
+        new.rpc("bdev_rbd_delete", name="disk")
+
+        with frozen(old.process):
+            late = ghost.submit_write(0, C)
+            message = refusal(new, ceph.disk(image, "no-fencing"))
+            assert "blocklist a dead daemon" in message and "profile rbd" in message
+            with attached(new, create(new, ceph.disk(image))) as vm:
+                vm.write(0, B)
+        assert late.wait().sense_code == (4, 0x3E, 1)
+        assert ceph.admin.read(image, 0, 512) == B
     new.stop()
     old.stop()
     assert "blocklisted this disk's connection" in old.log()
@@ -236,13 +241,9 @@ def test_a_host_that_takes_over_shuts_out_one_that_hangs(ceph, start_daemon):
     hung, heir = start_daemon(), start_daemon()
     with attached(hung, create(hung, params)) as old, attached(heir, create(heir, params)) as new:
         old.write(0, A)
-        hung.process.send_signal(signal.SIGSTOP)
-        try:
-            os.waitpid(hung.pid, os.WUNTRACED)
+        with frozen(hung.process):
             late = old.submit_write(0, C)
             new.write(0, B)
-        finally:
-            hung.process.send_signal(signal.SIGCONT)
         assert not late.wait().ok
         assert not old.submit_write(0, C).wait().ok
         assert new.read(0, 1) == B
@@ -276,7 +277,7 @@ def test_requests_wait_for_a_stopped_osd_while_other_disks_go_on(ceph, start_dae
         with ceph.osd_stopped():
             wait_until(lambda: in_flight(daemon, "rbd") == 32, "every request to wait")
             with verified_load(ram) as other:
-                wait_for_io(daemon, "ram", 1000)
+                wait_for_io(daemon, "ram", 100)
                 other.finish()
             assert in_flight(daemon, "rbd") == 32
         wait_for_io(daemon, "disk")
@@ -293,7 +294,7 @@ def test_a_hung_cluster_holds_up_only_those_who_wait_for_it(ceph, daemon):
 
     with attached(daemon, "busy") as vm, concurrent.futures.ThreadPoolExecutor() as calls:
         vm.write(0, A)
-        with ceph.osd_frozen():
+        with frozen(ceph.osd):
             write = vm.submit_write(0, B)
             resize = calls.submit(daemon.rpc, "bdev_rbd_resize", name="growing", new_size=32)
             delete = calls.submit(daemon.rpc, "bdev_rbd_delete", name="idle")

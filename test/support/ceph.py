@@ -104,6 +104,17 @@ def unused_port():
         yield holder.getsockname()[1]
 
 
+@contextlib.contextmanager
+def frozen(process):
+    """What is sent to it meanwhile waits in its sockets."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 class Cluster:
     def __init__(self):
         self.root = unpacked_servers()
@@ -189,16 +200,6 @@ class Cluster:
             yield
         finally:
             self.start_osd()
-
-    @contextlib.contextmanager
-    def osd_frozen(self):
-        """What is sent to it meanwhile waits in its sockets."""
-        self.osd.send_signal(signal.SIGSTOP)
-        os.waitpid(self.osd.pid, os.WUNTRACED)
-        try:
-            yield
-        finally:
-            self.osd.send_signal(signal.SIGCONT)
 
     def image(self, mib=16, features=DEFAULT_FEATURES):
         """Makes an image, and returns its name."""
