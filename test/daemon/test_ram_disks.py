@@ -21,7 +21,7 @@ def test_unmap_zeroes_its_range_and_nothing_else(daemon, protection):
     with attach(daemon, daemon.malloc("disk", DISK_BYTES // MIB, **protection)) as vm:
         for start, size in RANGES:
             vm.write(0, data)
-            assert unmap(vm, start // 512, size // 512).ok
+            assert unmap(vm, start // 512, size // 512).wait().ok
             assert (
                 vm.read(0, DISK_BYTES // 512) == data[:start] + bytes(size) + data[start + size :]
             )
@@ -31,5 +31,5 @@ def test_unmapping_what_was_never_written_takes_no_memory(daemon):
     with attach(daemon, daemon.malloc("disk", 512)) as vm:
         before_kib = resident_kib(daemon.pid)
         for start in range(0, 512 * MIB, 4 * MIB):
-            assert unmap(vm, start // 512 + 1, MIB // 512).ok
+            assert unmap(vm, start // 512 + 1, MIB // 512).wait().ok
         assert resident_kib(daemon.pid) - before_kib < 32 * KIB
