@@ -25,6 +25,8 @@ enum bdev_op {
 	BDEV_OP_COUNT,
 };
 
+const char *bdev_op_name(enum bdev_op op); /* "read", "write_zeroes", ... */
+
 enum bdev_io_flag {
 	BDEV_FUA = 1 << 0,	   /* READ and WRITE only: after the other ops, flush */
 	BDEV_MAY_UNMAP = 1 << 1,   /* WRITE_ZEROES only */
@@ -46,6 +48,8 @@ enum bdev_status {
 	BDEV_BAD_REF_TAG,
 	BDEV_MISCOMPARE,
 };
+
+const char *bdev_status_text(enum bdev_status status); /* the cause, for the log */
 
 #define BDEV_PI_BYTES 8 /* a block's T10 tuple: guard, application tag, reference tag */
 
@@ -105,6 +109,7 @@ enum bdev_result {
 
 /* A device as one reactor uses it. It lasts as long as the device. */
 struct bdev_chan *bdev_channel(struct bdev *bdev, unsigned reactor);
+struct bdev *bdev_of_channel(const struct bdev_chan *chan);
 
 /* On the channel's reactor. Checks the range. Never fails for want of resources. */
 enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io);

@@ -87,7 +87,8 @@ int name_check(const char *kind, const char *name, struct error *error);
 
 /*
  * The log: one line an event, with control characters escaped. It never blocks once started, and
- * each call site is held to a rate, so any thread may log what a guest can provoke.
+ * each call site is held to a rate, so any thread may log what a guest can provoke. Start a line
+ * with "%s" and the name of the VM or disk that it is about: each name has a rate of its own.
  */
 enum log_level {
 	LOG_LEVEL_ERROR,
@@ -98,8 +99,9 @@ enum log_level {
 };
 
 struct log_site {
-	_Atomic uint64_t second;
-	_Atomic uint32_t lines; /* asked for in that second */
+	_Atomic uint64_t window_end_ns;
+	_Atomic unsigned lines;	  /* in that window */
+	_Atomic unsigned dropped; /* since the last that was not */
 };
 
 void log_start(void);

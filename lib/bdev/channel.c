@@ -210,6 +210,11 @@ struct bdev_chan *bdev_channel(struct bdev *bdev, unsigned reactor)
 	return &bdev->core->chans[reactor];
 }
 
+struct bdev *bdev_of_channel(const struct bdev_chan *chan)
+{
+	return chan->bdev;
+}
+
 /* Returns whether there is any limit. */
 static bool spell_out_limits(struct bdev_limits *limits)
 {

@@ -65,8 +65,9 @@ static int count_blocks(const struct file_disk *disk, uint64_t *nblocks, struct 
 			    "example with `truncate -s 10G`.",
 			    path, (intmax_t)bytes);
 	if (bytes % block_size)
-		log_warning("the last %jd bytes of %s are less than a block, and are not served",
-			    (intmax_t)(bytes % block_size), path);
+		log_warning(
+			"%s: the last %jd bytes of %s are less than a block, and are not served",
+			disk->name, (intmax_t)(bytes % block_size), path);
 	*nblocks = bytes / block_size;
 	return 0;
 }

@@ -207,6 +207,9 @@ COLD static void retry_or_fail(struct nvme_queue *queue, struct nvme_request *re
 	const struct nvme_namespace *ns = request->channel->ns;
 
 	if (may_retry(request, retries_for(status))) {
+		log_debug(LOG_NVME,
+			  "%s: command %#04x on namespace %u is retried after status %#05x",
+			  queue->name, request->opcode, ns->id, status & NVME_STATUS_MASK);
 		STAILQ_INSERT_TAIL(&queue->resting, request, link);
 		if (!queue->rest_timer.running)
 			timer_start(&queue->rest_timer, reactor_now_ns() + REST_NS);

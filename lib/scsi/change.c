@@ -133,8 +133,8 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 	lu->changing = false;
 
 	if (verdict == INTERNAL_TARGET_FAILURE)
-		log_error("disk %s keeps its reservations and settings as they were for %s: %s",
-			  lu->bdev->name, change->initiator, draft.error.text);
+		log_error("%s: disk %s: its reservations and settings stay as they were. %s",
+			  change->initiator, lu->bdev->name, draft.error.text);
 	if (verdict)
 		*change->state = draft.before;
 	if (lu->state != known) /* scsi_lu_reload() may have read a later file than we did */

@@ -93,8 +93,10 @@ bool scsi_execute(struct scsi_port *port, unsigned target, unsigned lun, struct 
 	task->status = GOOD;
 	task->sense_bytes = 0;
 	task->residual_bytes = task->data.bytes;
-	if (unlikely(!nexus))
+	if (unlikely(!nexus)) {
+		scsi_report_absent(port, target, lun, task);
 		return execute_without_lun(found, task);
+	}
 	task->path = &nexus->paths[reactor_self()];
 	return scsi_dispatch(task);
 }

@@ -226,6 +226,7 @@ enum scsi_tmf_result scsi_manage(struct scsi_port *port, enum scsi_tmf function,
 	if (!scsi_find_target(port, target))
 		return SCSI_TMF_NO_TARGET;
 	if (function == SCSI_I_T_NEXUS_RESET) {
+		log_notice("%s: the guest resets target %u", port->name, target);
 		visit_target(port, target, reset_nexus);
 		return SCSI_TMF_COMPLETE;
 	}
@@ -237,9 +238,12 @@ enum scsi_tmf_result scsi_manage(struct scsi_port *port, enum scsi_tmf function,
 	case SCSI_ABORT_TASK:
 	case SCSI_ABORT_TASK_SET:
 	case SCSI_CLEAR_TASK_SET: /* each initiator has its own task set */
+		log_warning("%s: disk %s: the guest aborts %s", port->name, nexus->lu->bdev->name,
+			    which.by_tag ? "a command" : "all its commands");
 		abort_and_wait(nexus->lu, &which, SCSI_ABORTED);
 		return SCSI_TMF_COMPLETE;
 	case SCSI_LOGICAL_UNIT_RESET:
+		log_notice("%s: disk %s: the guest resets it", port->name, nexus->lu->bdev->name);
 		visit_nexus(nexus, scsi_is_read_only(nexus) ? reset_own_view : reset_unit);
 		return SCSI_TMF_COMPLETE;
 	case SCSI_QUERY_TASK:

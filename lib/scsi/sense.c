@@ -49,8 +49,8 @@ bool scsi_end(struct scsi_task *task, enum scsi_verdict verdict)
 	task->residual_bytes = task->data.bytes;
 	if (verdict != BUSY && verdict != RESERVATION_CONFLICT)
 		task->sense_bytes = format_sense(task->sense, verdict, wants_descriptors(task));
-	log_debug(LOG_SCSI, "opcode %02x on %s ends with status and sense %08x", task->cdb[0],
-		  task->path ? scsi_bdev(task)->name : "an absent LUN", verdict);
+	if (task->path)
+		scsi_report_verdict(task, verdict);
 	return true;
 }
 
@@ -128,6 +128,8 @@ COLD bool scsi_fail_io(struct scsi_task *task)
 
 bool scsi_abandon(struct scsi_task *task, enum scsi_outcome outcome)
 {
+	if (outcome == SCSI_OVERRUN && task->path)
+		scsi_report_overrun(task);
 	task->outcome = outcome;
 	task->residual_bytes = task->data.bytes;
 	return true;

@@ -66,8 +66,8 @@ void scsi_set_running(struct scsi_nexus *nexus, bool running)
 	if (lu->running_count != (running ? 1 : 0))
 		return; /* neither the first nor the last */
 	if (scsi_state_set_present(lu->bdev->uuid, running, &error) && running)
-		log_warning("other daemons cannot tell that %s uses disk %s. %s", nexus->port->name,
-			    lu->bdev->name, error.text);
+		log_warning("%s: disk %s: other daemons cannot tell that it is in use. %s",
+			    nexus->port->name, lu->bdev->name, error.text);
 }
 
 void scsi_lu_reload(struct scsi_lu *lu)

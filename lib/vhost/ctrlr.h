@@ -53,6 +53,12 @@ struct vhost_ctrlr {
 
 #define NO_REACTOR (-1)
 
+struct stall_watch {
+	uint64_t finished;
+	uint64_t since_ns; /* when it was last seen idle or finishing a request */
+	bool reported;
+};
+
 /* What the front end has said of one virtqueue. */
 struct queue {
 	struct vq_counters counters;
@@ -69,6 +75,7 @@ struct queue {
 	int reactor; /* where it runs, or is to run */
 	int memory_node;
 	uint64_t weighed_work; /* `counters.work` when load was last measured */
+	struct stall_watch watch;
 };
 
 struct session {

@@ -117,7 +117,9 @@ static void flush_disks(struct vhost_ctrlr *ctrlr)
 		memcpy(names[count++], bdev->name, NAME_BYTES);
 	while (count--)
 		if ((bdev = bdev_find(names[count], NULL)) && bdev_flush(bdev) != BDEV_OK)
-			log_error("%s: cannot flush %s as the VM stops", ctrlr->name, names[count]);
+			log_error("%s: disk %s: the flush as the VM stops has failed, so writes "
+				  "may be lost",
+				  ctrlr->name, names[count]);
 	free(names);
 }
 
@@ -244,6 +246,8 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 		balance_place(ctrlr, queue, config.used);
 	config.reactor = queue->reactor;
 	config.coalescing = ctrlr->coalescing;
+	log_debug(LOG_REACTOR, "%s: queue %u starts on reactor %u", ctrlr->name, index,
+		  config.reactor);
 	queue->vq = vq_start(&config, error);
 	queue->has_run = true;
 	return queue->vq ? 0 : -EINVAL;
@@ -275,7 +279,7 @@ struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *conne
 	session->connection = connection;
 	session->id = ctrlr->sessions_so_far++;
 	session->backend_fd = -1;
-	log_info("%s: a VM has connected", ctrlr->name);
+	log_notice("%s: a VM has connected", ctrlr->name);
 	return ctrlr->session = session;
 }
 
@@ -312,7 +316,7 @@ void session_close(struct session *session)
 		shared_map_close(session->inflight);
 	close_if_open(session->backend_fd);
 	free(session);
-	log_info("%s: the VM has disconnected", ctrlr->name);
+	log_notice("%s: the VM has disconnected", ctrlr->name);
 }
 
 /* Drains first: once QEMU sees the hang-up, it stops reading the dirty log. */

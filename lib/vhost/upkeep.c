@@ -3,6 +3,7 @@
 
 /* A queue that takes longer to drain has a slow disk, which must not hold up its other disks. */
 #define MOVE_PATIENCE_NS (20 * NS_PER_MS)
+#define STALL_S		 5
 
 static bool is_misplaced(const struct queue *queue)
 {
@@ -49,19 +50,43 @@ static void run_upkeep(struct message *message)
 	control_unlock();
 }
 
+/* Linux never times a virtio request out, so nothing else would tell of a disk that hangs. */
+static void watch_for_stall(const struct vhost_ctrlr *ctrlr, struct queue *queue, unsigned index,
+			    uint64_t now_ns)
+{
+	uint64_t finished = counter_read(&queue->counters.finished);
+	uint64_t waiting = counter_read(&queue->counters.started) - finished;
+	uint64_t stalled_s = (now_ns - queue->watch.since_ns) / NS_PER_S;
+
+	if (!waiting || finished != queue->watch.finished || !queue->watch.since_ns) {
+		if (queue->watch.reported)
+			log_notice("%s: queue %u goes on after %ju s", ctrlr->name, index,
+				   (uintmax_t)stalled_s);
+		queue->watch = (struct stall_watch){ finished, now_ns, false };
+	} else if (stalled_s >= STALL_S && !queue->watch.reported) {
+		log_warning("%s: queue %u has had no answer from its disks for %d s, with %ju in "
+			    "flight",
+			    ctrlr->name, index, STALL_S, (uintmax_t)waiting);
+		queue->watch.reported = true;
+	}
+}
+
 void upkeep_tick(struct session *session)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
 	bool wanted = ctrlr->daemon_leaving || session->memory.table.lost || session->shares_lost ||
 		      (session->resumed && session_wants_dma(session));
+	uint64_t now_ns = monotonic_ns();
 
 	if (guest_memory_notice_discards(&session->memory))
 		log_warning("%s: the VM has discarded memory that was pinned for NVMe, so its I/O "
 			    "is copied from now on. Remove its balloon or virtio-mem device",
 			    ctrlr->name);
 	wanted |= guest_memory_is_pinned_in_vain(&session->memory);
-	for (unsigned i = 0; i < session->queue_count; i++)
+	for (unsigned i = 0; i < session->queue_count; i++) {
 		wanted |= is_misplaced(session->queues[i]);
+		watch_for_stall(ctrlr, session->queues[i], i, now_ns);
+	}
 	if (wanted && !ctrlr->upkeep_posted) {
 		ctrlr->upkeep_posted = true;
 		strand_post(&ctrlr->strand, &ctrlr->upkeep, run_upkeep);

@@ -1,4 +1,6 @@
 /* A virtio-blk request in, a block-device request out, and its status back. */
+#include <inttypes.h>
+
 #include "virtio_blk.h"
 
 struct blk_request {
@@ -15,6 +17,43 @@ static void respond(struct blk_request *blk_request, uint8_t status, uint32_t da
 	vq_complete(&blk_request->request, data_bytes + sizeof(status));
 }
 
+static COLD void fail_io(struct blk_request *blk_request)
+{
+	const struct bdev_io *io = &blk_request->io;
+	const char *vm = blk_request->request.vq->config.name;
+	const char *disk = bdev_of_channel(io->origin)->name, *cause = bdev_status_text(io->status);
+	bool guests_fault = io->status == BDEV_OUT_OF_RANGE || io->status == BDEV_READ_ONLY;
+
+	if (io->op == BDEV_FLUSH)
+		log_error("%s: disk %s: flush failed: %s", vm, disk, cause);
+	else
+		LOG_IF(false, guests_fault ? LOG_LEVEL_WARNING : LOG_LEVEL_ERROR,
+		       "%s: disk %s: %s of %u block%s at %" PRIu64 " failed: %s", vm, disk,
+		       bdev_op_name(io->op), io->nblocks, io->nblocks == 1 ? "" : "s", io->lba,
+		       cause);
+	respond(blk_request,
+		io->status == BDEV_UNSUPPORTED ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR, 0);
+}
+
+/* For a request that does not reach the disk. */
+static COLD void refuse(struct blk_request *blk_request, const struct blk_ctrlr *blk,
+			const struct bdev *bdev, uint32_t type, uint8_t status)
+{
+	const char *vm = blk->ctrlr.name;
+
+	if (!bdev)
+		log_warning("%s: a request failed: its disk has been deleted", vm);
+	else if (status == VIRTIO_BLK_S_UNSUPP)
+		log_info("%s: disk %s: a request of type %u failed: the disk does not offer it", vm,
+			 bdev->name, type);
+	else
+		log_warning("%s: disk %s: a request of type %u failed: %s", vm, bdev->name, type,
+			    blk->read_only && type != VIRTIO_BLK_T_IN
+				    ? "the disk is read-only"
+				    : "it is malformed, or not of whole blocks");
+	respond(blk_request, status, 0);
+}
+
 static void finish(struct bdev_io *io)
 {
 	struct blk_request *blk_request = container_of(io, struct blk_request, io);
@@ -28,9 +67,7 @@ static void finish(struct bdev_io *io)
 	if (likely(io->status == BDEV_OK))
 		respond(blk_request, VIRTIO_BLK_S_OK, io->op == BDEV_READ ? io->data.bytes : 0);
 	else
-		respond(blk_request,
-			io->status == BDEV_UNSUPPORTED ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR,
-			0);
+		fail_io(blk_request);
 }
 
 static inline uint8_t set_range(struct bdev_io *io, const struct bdev *bdev, uint64_t sector,
@@ -122,13 +159,13 @@ static inline void start_request(struct blk_request *blk_request, const struct b
 	blk_request->status = request->next->iov_base;
 
 	if (unlikely(!bdev || (out_bytes && in_bytes))) {
-		respond(blk_request, VIRTIO_BLK_S_IOERR, 0);
+		refuse(blk_request, blk, bdev, header.type, VIRTIO_BLK_S_IOERR);
 	} else if (unlikely(header.type == VIRTIO_BLK_T_GET_ID && !out_bytes)) {
 		respond(blk_request, VIRTIO_BLK_S_OK,
 			io_vec_write(&io->data, 0, blk->serial, VIRTIO_BLK_ID_BYTES));
 	} else if (unlikely((status = decode(blk_request, &header, blk, bdev, out_bytes)) !=
 			    VIRTIO_BLK_S_OK)) {
-		respond(blk_request, status, 0);
+		refuse(blk_request, blk, bdev, header.type, status);
 	} else {
 		io->done = finish;
 		if (bdev_submit(bdev_channel(bdev, reactor_self()), io) == BDEV_DONE)

@@ -103,6 +103,10 @@ void virtio_scsi_post_event(void *arg, enum scsi_event event, unsigned target, u
 	if (!scsi->ctrlr.session)
 		return;
 	if (scsi->event_count == MAX_PENDING_EVENTS) {
+		if (!scsi->events_missed)
+			log_warning("%s: the guest does not take news of its disks, and will be "
+				    "told to rescan",
+				    scsi->ctrlr.name);
 		scsi->events_missed = true;
 		return;
 	}
