@@ -20,7 +20,7 @@ SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude $(DPDK_CFLAGS) -march=x86-64-
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
-LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lm
+LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lresolv -lm
 
 LEFT_OUT := $(if $(WITH_RBD),lib/bdev/no_rbd.c,lib/bdev/rbd%)
 objects = $(patsubst %.c,$(OUT)/obj/%.o,$(filter-out $(LEFT_OUT),$(wildcard $(1))))

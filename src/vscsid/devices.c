@@ -5,6 +5,7 @@
 
 #include "config.h"
 #include "qos.h"
+#include "stats.h"
 
 static SLIST_HEAD(, device_kind) kinds;
 
@@ -39,6 +40,7 @@ static void forget(struct bdev *bdev)
 	if (record) {
 		qos_leave_group(bdev);
 		json_object_put(record->params);
+		json_object_put(record->histogram_params);
 		free(record);
 		bdev->tag = NULL;
 	}
@@ -184,7 +186,10 @@ void devices_save(json_object *calls)
 		rpc_add_copies(rpc_add_call(calls, record->method), record->params);
 		previous = record;
 	}
-	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
-		if (device_will_last(bdev))
+	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));) {
+		if (device_will_last(bdev)) {
 			qos_save(bdev, calls);
+			stats_save(bdev, calls);
+		}
+	}
 }

@@ -54,6 +54,7 @@ struct device_record {
 	const char *method; /* NULL if no remembered call made it */
 	json_object *params;
 	struct qos_group *qos_group;
+	json_object *histogram_params; /* of the last bdev_enable_histogram, if any */
 	bool visiting;
 };
 

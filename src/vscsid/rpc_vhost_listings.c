@@ -1,11 +1,14 @@
 /* Listings of controllers, their targets, and the reactors that serve their queues. */
+#include <string.h>
 #include <unistd.h>
 
 #include "controllers_save.h"
 #include "cpus.h"
+#include "stats.h"
 #include "vscsi/vhost.h"
 
-static void describe_queue(unsigned index, const struct vhost_queue_info *queue, json_object *entry)
+static void describe_queue(unsigned index, const struct vhost_queue_info *queue, bool histogram,
+			   json_object *entry)
 {
 	struct reactor_info reactor;
 
@@ -17,6 +20,7 @@ static void describe_queue(unsigned index, const struct vhost_queue_info *queue,
 	rpc_add_bool(entry, "broken", queue->broken);
 	rpc_add_number(entry, "requests", queue->requests);
 	rpc_add_number(entry, "interrupts", queue->interrupts);
+	stats_describe_latency(queue->latency, histogram, entry);
 }
 
 static void describe_session(struct vhost_ctrlr *ctrlr, const struct vhost_info *info,
@@ -28,7 +32,7 @@ static void describe_session(struct vhost_ctrlr *ctrlr, const struct vhost_info 
 
 	for (unsigned i = 0; i < info->queue_count; i++) {
 		if (vhost_describe_queue(ctrlr, i, &queue)) {
-			describe_queue(i, &queue, rpc_add_object(queues, NULL));
+			describe_queue(i, &queue, false, rpc_add_object(queues, NULL));
 			in_flight += queue.in_flight;
 		}
 	}
@@ -147,22 +151,30 @@ static int get_scsi_devices(struct rpc_call *call)
 	return 0;
 }
 
-static void describe_reactor(unsigned reactor, json_object *entry)
+/* Where SPDK has any number of threads on a reactor, a reactor here shows as one. */
+static void name_thread(unsigned reactor, const struct reactor_info *info, json_object *thread)
 {
-	struct reactor_info info;
+	cpu_set_t cpus;
 
-	reactor_describe(reactor, &info);
-	rpc_add_number(entry, "lcore", info.cpu);
-	rpc_add_number(entry, "numa_id", info.numa_node);
-	rpc_add_number(entry, "tid", info.tid);
-	rpc_add_number(entry, "busy", info.busy_ns);
-	rpc_add_number(entry, "idle", info.idle_ns);
-	rpc_add_bool(entry, "in_interrupt", info.asleep);
-	rpc_add_array(entry, "lw_threads");
+	CPU_ZERO(&cpus);
+	CPU_SET(info->cpu, &cpus);
+	rpc_add_format(thread, "name", "reactor_%u", info->cpu);
+	rpc_add_number(thread, "id", stats_thread_id(reactor));
+	rpc_add_string(thread, "cpumask", cpus_format(&cpus).text + strlen("0x"));
+}
+
+static void describe_load(unsigned reactor, const struct reactor_info *info, bool histogram,
+			  json_object *entry)
+{
+	rpc_add_number(entry, "lcore", info->cpu);
+	rpc_add_number(entry, "busy", info->busy_ns);
+	rpc_add_number(entry, "idle", info->idle_ns);
+	rpc_add_number(entry, "requests", counter_read(&reactor_latency(reactor)->requests));
+	stats_describe_latency(reactor_latency(reactor), histogram, entry);
 	rpc_add_array(entry, "queues");
 }
 
-static void add_queues_to_reactors(struct vhost_ctrlr *ctrlr, json_object *reactors)
+static void add_queues(struct vhost_ctrlr *ctrlr, bool histograms, json_object *by_reactor)
 {
 	struct vhost_queue_info queue;
 	struct vhost_info info;
@@ -173,25 +185,66 @@ static void add_queues_to_reactors(struct vhost_ctrlr *ctrlr, json_object *react
 
 		if (!vhost_describe_queue(ctrlr, i, &queue))
 			continue;
-		reactor = json_object_array_get_idx(reactors, queue.reactor);
+		reactor = json_object_array_get_idx(by_reactor, queue.reactor);
 		entry = rpc_add_object(rpc_member(reactor, "queues"), NULL);
 		rpc_add_string(entry, "ctrlr", info.name);
-		describe_queue(i, &queue, entry);
+		describe_queue(i, &queue, histograms, entry);
 	}
 }
 
-static int get_reactors(struct rpc_call *call)
+typedef void reactor_describer(unsigned reactor, const struct reactor_info *info,
+			       json_object *entry);
+
+static json_object *list_reactors(struct rpc_call *call, const char *key,
+				  reactor_describer *describe)
 {
-	json_object *reactors;
+	bool histograms = rpc_bool(call->params, "histograms");
+	struct reactor_info info;
+	json_object *list;
 
 	call->result = json_object_new_object();
 	rpc_add_number(call->result, "tick_rate", NS_PER_S);
 	rpc_add_number(call->result, "pid", getpid());
-	reactors = rpc_add_array(call->result, "reactors");
-	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
-		describe_reactor(reactor, rpc_add_object(reactors, NULL));
+	list = rpc_add_array(call->result, key);
+	for (unsigned reactor = 0; reactor < reactor_count(); reactor++) {
+		json_object *entry = rpc_add_object(list, NULL);
+
+		reactor_describe(reactor, &info);
+		describe(reactor, &info, entry);
+		describe_load(reactor, &info, histograms, entry);
+	}
 	for (struct vhost_ctrlr *ctrlr = NULL; (ctrlr = vhost_next(ctrlr));)
-		add_queues_to_reactors(ctrlr, reactors);
+		add_queues(ctrlr, histograms, list);
+	return list;
+}
+
+static void describe_reactor(unsigned reactor, const struct reactor_info *info, json_object *entry)
+{
+	json_object *thread = rpc_add_object(rpc_add_array(entry, "lw_threads"), NULL);
+
+	name_thread(reactor, info, thread);
+	rpc_add_number(thread, "elapsed", info->busy_ns + info->idle_ns);
+	rpc_add_number(entry, "numa_id", info->numa_node);
+	rpc_add_number(entry, "tid", info->tid);
+	rpc_add_bool(entry, "in_interrupt", info->asleep);
+}
+
+static int get_reactors(struct rpc_call *call)
+{
+	list_reactors(call, "reactors", describe_reactor);
+	return 0;
+}
+
+static int get_thread_stats(struct rpc_call *call)
+{
+	json_object *threads = list_reactors(call, "threads", name_thread);
+
+	RPC_FOREACH(thread, threads) {
+		rpc_add_number(thread, "active_pollers_count",
+			       rpc_length(rpc_member(thread, "queues")));
+		rpc_add_number(thread, "timed_pollers_count", 0);
+		rpc_add_number(thread, "paused_pollers_count", 0);
+	}
 	return 0;
 }
 
@@ -199,5 +252,6 @@ static const struct rpc_handler handlers[] = {
 	{ "vhost_get_controllers", get_controllers },
 	{ "scsi_get_devices", get_scsi_devices },
 	{ "framework_get_reactors", get_reactors },
+	{ "thread_get_stats", get_thread_stats },
 };
 RPC_REGISTER(handlers)

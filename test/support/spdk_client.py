@@ -47,6 +47,10 @@ bdev_get_bdevs -b A                                     => .*"rw_ios_per_sec": 2
 bdev_wait_for_examine
 bdev_reset_iostat -b A -m all
 bdev_get_iostat --names A                               => .*"name": "A",.*"bytes_read": 0,.*
+bdev_enable_histogram A --histogram -o read --granularity 7 --min-nsec 1000 --max-nsec 9000000
+bdev_get_histogram A                                    => .*"granularity": 7,.*"min_range": 3,.*
+bdev_enable_histogram A --no-histogram
+thread_get_stats                                        => .*"name": "reactor_.*"busy": .*
 vhost_create_scsi_controller vm --delay
 vhost_scsi_controller_add_target vm 3 R                 => 3
 vhost_scsi_controller_add_target vm -1 A                => 0
