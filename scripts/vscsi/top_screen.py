@@ -1,0 +1,194 @@
+"""vscsi-top's screen, as lines of text."""
+
+import dataclasses
+import enum
+import locale
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+from .activity import Activity, Interval
+
+LEAST_NAME_WIDTH = 14
+BAR_WIDTH = 10
+
+
+class Style(enum.Enum):
+    PLAIN = enum.auto()
+    STRONG = enum.auto()
+    HEADING = enum.auto()
+
+
+Line = tuple[str, Style]
+
+# ---- Text ----
+
+
+def printable(text: str) -> str:
+    """With escapes for all that a terminal would act on, or cannot show."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text.encode(locale.getencoding(), "backslashreplace").decode(locale.getencoding())
+
+
+def width_of(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = [c for c in text if unicodedata.category(c) not in ("Mn", "Me")]
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def clip(text: str, width: int) -> str:
+    while text and width_of(text) > width:
+        text = text[:-1]
+    return text
+
+
+def fit_name(name: str, width: int) -> str:
+    """Cuts the middle out, as names tend to differ at their ends."""
+    if width_of(name) > width:
+        tail = clip(name[::-1], width // 2)[::-1]
+        name = clip(name, width - width_of(tail) - 1) + "~" + tail
+    return name + " " * (width - width_of(name))
+
+
+def scaled(value: float | None, step: int, units: list[str]) -> str:
+    """To three digits."""
+    if value is None:
+        return "-"
+    power = 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    decimals = 0 if power == 0 or value >= 99.95 else 1 if value >= 9.995 else 2
+    return f"{value:.{decimals}f}{units[power]}"
+
+
+def count(value: float | None) -> str:
+    return scaled(value, 1000, ["", "k", "M", "G", "T"])
+
+
+def size(value: float | None) -> str:
+    return scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
+
+
+def duration(ns: float | None) -> str:
+    return scaled(ns, 1000, ["ns", "us", "ms", "s"])
+
+
+# ---- The table ----
+
+
+@dataclasses.dataclass
+class Column:
+    title: str
+    width: int
+    rank: int  # on a narrow screen the highest go first
+    show: Callable[[Activity], str]
+
+
+COLUMNS = [
+    Column("IOPS", 7, 0, lambda row: count(row.iops)),
+    Column("READ/s", 9, 2, lambda row: size(row.read_rate)),
+    Column("WRITE/s", 9, 3, lambda row: size(row.write_rate)),
+    Column("P50", 8, 7, lambda row: duration(row.latency_ns(50))),
+    Column("P99", 8, 1, lambda row: duration(row.latency_ns(99))),
+    Column("DEPTH", 6, 6, lambda row: count(row.in_flight)),
+    Column("ERRORS", 7, 4, lambda row: count(row.errors)),
+    Column("", 9, 5, lambda row: row.note),
+]
+
+
+def natural(name: str) -> list[Any]:
+    """Puts vm2 before vm10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+ORDERS: dict[str, Callable[[Activity], float]] = {
+    "iops": lambda row: -row.iops,
+    "bandwidth": lambda row: -(row.read_rate or 0) - (row.write_rate or 0),
+    "p99": lambda row: -(row.latency_ns(99) or 0),
+    "name": lambda row: 0,
+}
+VIEWS = {"vms": "VM / DISK", "disks": "DISK", "queues": "QUEUE"}
+NOT_IN_VIEW = {"disks": ["DEPTH"], "queues": ["READ/s", "WRITE/s", "ERRORS"]}
+
+
+@dataclasses.dataclass
+class Row:
+    label: str
+    activity: Activity
+    style: Style = Style.PLAIN
+
+
+def table_rows(interval: Interval, view: str, order: str) -> list[Row]:
+    def in_order(activities: list[Activity]) -> list[Activity]:
+        return sorted(activities, key=lambda one: (ORDERS[order](one), natural(one.name)))
+
+    if view != "vms":
+        listed = interval.queues if view == "queues" else list(interval.disks.values())
+        return [Row(printable(one.name), one) for one in in_order(listed)]
+    rows = []
+    for vm in in_order(interval.vms):
+        rows.append(Row(printable(vm.name), vm, Style.STRONG))
+        rows += [Row("  " + printable(disk.name), disk) for disk in in_order(vm.disks)]
+    return rows
+
+
+def table(rows: list[Row], shown: slice, view: str, width: int) -> list[Line]:
+    columns = [column for column in COLUMNS if column.title not in NOT_IN_VIEW.get(view, [])]
+    longest = max([LEAST_NAME_WIDTH, *(width_of(row.label) for row in rows)])
+    for_names = min(longest, max(LEAST_NAME_WIDTH, width * 3 // 10))
+    while columns[1:] and sum(column.width for column in columns) > width - for_names:
+        columns.remove(max(columns, key=lambda column: column.rank))
+    name_width = max(min(longest, width - sum(column.width for column in columns)), 1)
+
+    def line(name: str, cells: list[str]) -> str:
+        aligned = (cell.rjust(column.width) for cell, column in zip(cells, columns, strict=True))
+        return fit_name(name, name_width) + "".join(aligned)
+
+    lines = [(line(VIEWS[view], [column.title for column in columns]), Style.HEADING)]
+    for row in rows[shown]:
+        lines.append((line(row.label, [one.show(row.activity) for one in columns]), row.style))
+    return lines
+
+
+# ---- What is above it ----
+
+
+def summary(interval: Interval) -> list[Line]:
+    total = interval.total
+    return [
+        (
+            f"vscsi-top   VMs: {interval.connected} of {len(interval.vms)} connected   "
+            f"disks: {len(interval.disks)}   errors: {count(total.errors)}",
+            Style.STRONG,
+        ),
+        (
+            f"{count(total.iops)} IOPS   p99 {duration(total.latency_ns(99))}   "
+            f"read {size(total.read_rate)}/s   write {size(total.write_rate)}/s",
+            Style.PLAIN,
+        ),
+    ]
+
+
+def reactor_in_full(reactor: Activity) -> str:
+    bar = "|" * round(reactor.load * BAR_WIDTH)
+    return (
+        f"core {reactor.name:>3} [{bar:<{BAR_WIDTH}}]{reactor.load:5.0%} "
+        f"{count(reactor.iops):>6} IOPS  p99 {duration(reactor.latency_ns(99)):<6}"
+    )
+
+
+def reactor_in_short(reactor: Activity) -> str:
+    return f"{reactor.name:>3}:{reactor.load:4.0%}"
+
+
+def reactor_lines(reactors: list[Activity], width: int, most_lines: int) -> list[Line]:
+    """Side by side, in full if there is room."""
+    for describe in reactor_in_full, reactor_in_short:
+        cells = [describe(reactor) for reactor in reactors]
+        across = max((width + 2) // (len(cells[0]) + 2), 1)
+        lines = ["  ".join(cells[i : i + across]) for i in range(0, len(cells), across)]
+        if len(lines) <= most_lines and len(cells[0]) <= width:
+            break
+    return [(line, Style.PLAIN) for line in lines[:most_lines]]
