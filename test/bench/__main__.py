@@ -10,7 +10,20 @@ import time
 from support.daemon import RpcError
 from support.perf import PerfFailed
 
-from . import bdevperf, ceph, control, cost, density, drive, results, sharing, speed, studies, sweep
+from . import (
+    bdevperf,
+    ceph,
+    control,
+    cost,
+    density,
+    drive,
+    histograms,
+    results,
+    sharing,
+    speed,
+    studies,
+    sweep,
+)
 from . import options as command_line
 from .bed import Bed
 
@@ -26,6 +39,7 @@ def catalogue(options):
         "cost": cost.WORKLOADS,
         "drive": drive.WORKLOADS,
         "sharing": sharing.WORKLOADS,
+        "histograms": histograms.WORKLOADS,
         "sweep": sweep.WORKLOADS,
         "control": control.WORKLOADS,
         "studies": studies.workloads(options),

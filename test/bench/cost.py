@@ -23,9 +23,9 @@ LEAST_LISTED = 0.5
 PERIODIC = "queue.c check_deadlines"
 
 
-def run_in_lockstep(settings, prefix=()):
+def run_in_lockstep(settings, layout, prefix=()):
     """Returns the counts."""
-    layout = layouts.serving(None, layouts.model)
+    built(PROGRAM.relative_to(ROOT))
     environment = {"LOCKSTEP": " ".join(map(str, settings))}
     daemon = Daemon(
         config=layout.config(), reactors=1, program=PROGRAM, prefix=prefix, env=environment
@@ -64,11 +64,11 @@ def locate(addresses):
             yield "rig" if "lockstep.c" in frames else "other", frames.split()[0]
 
 
-def count_instructions(settings):
+def count_instructions(settings, layout):
     """Instructions a request, by layer and function."""
     with tempfile.TemporaryDirectory(prefix="vscsi.") as folder:
         prefix = [*CALLGRIND.split(), f"--callgrind-out-file={folder}/profile"]
-        requests = run_in_lockstep(settings, prefix)["requests"]
+        requests = run_in_lockstep(settings, layout, prefix)["requests"]
         profile = list(read_profile(Path(folder, "profile.1").read_text()))
     ours = [address for program, _, address, _ in profile if program == PROGRAM]
     places = dict(zip(ours, locate(ours), strict=True))
@@ -82,9 +82,8 @@ def count_instructions(settings):
 
 def cost(depth, writes=False, requests=8000):
     def measure(_bed, _target):
-        built(PROGRAM.relative_to(ROOT))
-        settings = depth, int(writes), requests
-        counts, costs = run_in_lockstep(settings), count_instructions(settings)
+        settings, layout = (depth, int(writes), requests), layouts.serving(None, layouts.model)
+        counts, costs = run_in_lockstep(settings, layout), count_instructions(settings, layout)
         doorbells = counts["sq_doorbells"] + counts["cq_doorbells"]
         layers = collections.Counter()
         for (layer, _), instructions in costs.items():
