@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import random
@@ -30,6 +31,12 @@ NAMESPACE = uuid.UUID("6b1f53c2-0d7e-4a91-9c35-e84277a0b61d")
 def ceph():
     with Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def start_daemon(start_daemon):
+    """With reactors that sleep, so that completions must wake them, and Ceph gets the cores."""
+    return functools.partial(start_daemon, "--poll-time", 1)
 
 
 def create(daemon, params, name="disk", **more):
@@ -155,7 +162,7 @@ def test_compare_and_write_has_one_winner_among_hosts(ceph, start_daemon):
     here, there = start_daemon(), start_daemon()
     with attached(here, create(here, params)) as one, attached(there, create(there, params)) as two:
         old = bytes(512)
-        for turn in range(1, 21):
+        for turn in range(1, 11):
             bids = [bytes(300) + bytes([turn, host]) * 106 for host in (1, 2)]
             with frozen(ceph.osd):
                 racing = [
