@@ -43,7 +43,7 @@ class Emulated(Workload):
             status, output = guest.run(join(map(str, command)), GUEST_PATIENCE_S)
             if status:
                 raise RuntimeError(
-                    f"{output}The emulated CPU has no AVX, so a peer built with -march=native fails."
+                    f"{output}The emulated CPU has no AVX; was the peer built with it?"
                 )
             return results.load(guest.shared / "results.json")["drive-given"]["runs"]
 
