@@ -5,6 +5,7 @@
 
 #include "private.h"
 
+#define QUOTED_BYTES	24
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 json_object *rpc_member(json_object *object, const char *key)
@@ -153,6 +154,19 @@ static const char *describe_mistake(enum json_tokener_error status, json_object 
 							       : "the JSON is not an object";
 }
 
+/* What is left of the line at a character that has no place in JSON, as that may be hard to see. */
+static int bytes_to_quote(enum json_tokener_error status, const char *text, size_t bytes)
+{
+	size_t count = 0;
+
+	if (status != json_tokener_error_parse_unexpected &&
+	    status != json_tokener_error_parse_object_key_name)
+		return 0;
+	while (count < MIN(bytes, QUOTED_BYTES) && (uint8_t)text[count] >= ' ')
+		count++;
+	return (int)rpc_whole_characters(text, count);
+}
+
 json_object *rpc_parse_document(const char *text, size_t bytes, struct error *error)
 {
 	size_t mark = strlen(BYTE_ORDER_MARK);
@@ -167,9 +181,13 @@ json_object *rpc_parse_document(const char *text, size_t bytes, struct error *er
 	if (json_tokener_get_error(parser) == json_tokener_continue)
 		document = json_tokener_parse_ex(parser, "\n", 1); /* ends a last comment */
 	if (end < bytes || !json_object_is_type(document, json_type_object)) {
-		error_set(error, "line %u: %s. It must be one JSON object, in UTF-8.",
-			  line_at(text, MIN(end, bytes)),
-			  describe_mistake(json_tokener_get_error(parser), document));
+		enum json_tokener_error status = json_tokener_get_error(parser);
+		size_t at = MIN(end, bytes);
+		int quoted = bytes_to_quote(status, text + at, bytes - at);
+
+		error_set(error, "line %u: %s%s%.*s%s. It must be one JSON object, in UTF-8.",
+			  line_at(text, at), describe_mistake(status, document),
+			  quoted ? " at '" : "", quoted, text + at, quoted ? "'" : "");
 		json_object_put(document);
 		document = NULL;
 	}

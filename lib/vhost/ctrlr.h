@@ -84,7 +84,9 @@ struct session {
 	unsigned id;
 	uint64_t features;
 	uint64_t protocol_features;
-	bool resumed; /* the device has heard so, since all queues were last stopped */
+	bool resumed;		  /* the device has heard so, since all queues were last stopped */
+	uint64_t silent_since_ns; /* 0 unless queues run; of no use once `sharing_checked` */
+	bool sharing_checked;
 	struct guest_memory memory;
 	struct shared_map *dirty_log;
 	struct shared_map *inflight;

@@ -1,9 +1,45 @@
 /* What a session needs done though its front end has not asked. */
+#include <string.h>
+
 #include "ctrlr.h"
 
 /* A queue that takes longer to drain has a slow disk, which must not hold up its other disks. */
 #define MOVE_PATIENCE_NS (20 * NS_PER_MS)
 #define STALL_S		 5
+
+/* A driver sends its first request as soon as its queues run. */
+#define SILENCE_NS (2 * NS_PER_S)
+
+static bool has_had_a_request(const struct session *session)
+{
+	for (unsigned i = 0; i < session->queue_count; i++)
+		if (session->queues[i]->base || counter_read(&session->queues[i]->counters.started))
+			return true;
+	return false;
+}
+
+static bool is_oddly_silent(const struct session *session)
+{
+	return !session->sharing_checked && session->silent_since_ns &&
+	       monotonic_ns() - session->silent_since_ns >= SILENCE_NS;
+}
+
+/*
+ * With share=off QEMU still sends the file, but the guest writes to a private copy. So no request
+ * ever shows, and nor does what the firmware has put in the first page.
+ */
+static void check_sharing(struct session *session)
+{
+	static const uint8_t zeroes[PAGE_BYTES];
+	const struct mem_region *first = mem_find_guest(&session->memory.table, 0);
+
+	session->sharing_checked = true;
+	if (first && !memcmp(first->host, zeroes, MIN(first->bytes, sizeof(zeroes))))
+		log_warning("%s: the VM has sent no request and its memory reads as blank, so that "
+			    "is probably not shared. Add share=on to QEMU's memory backend, or "
+			    "<access mode='shared'/> to libvirt's <memoryBacking>.",
+			    session->ctrlr->name);
+}
 
 static bool is_misplaced(const struct queue *queue)
 {
@@ -23,6 +59,8 @@ static void keep_up(struct session *session)
 		session_stop_queues(session);
 		return;
 	}
+	if (is_oddly_silent(session))
+		check_sharing(session);
 	if (guest_memory_is_pinned_in_vain(&session->memory)) {
 		session_stop_queues(session);
 		guest_memory_unpin(&session->memory);
@@ -78,6 +116,10 @@ void upkeep_tick(struct session *session)
 		      (session->resumed && session_wants_dma(session));
 	uint64_t now_ns = monotonic_ns();
 
+	session->sharing_checked = session->sharing_checked || has_had_a_request(session);
+	session->silent_since_ns =
+		session_is_running(session) ? session->silent_since_ns ?: now_ns : 0;
+	wanted |= is_oddly_silent(session);
 	if (guest_memory_notice_discards(&session->memory))
 		log_warning("%s: the VM has discarded memory that was pinned for NVMe, so its I/O "
 			    "is copied from now on. Remove its balloon or virtio-mem device",

@@ -1,5 +1,6 @@
 #include "devices.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -87,10 +88,43 @@ int device_created(struct bdev *bdev, struct rpc_call *call)
 	return 0;
 }
 
+/* Its letters and digits, in lower case. Anything beyond ASCII is left out. */
+static void skeleton_of(const char *name, char skeleton[NAME_BYTES])
+{
+	for (size_t left = NAME_BYTES - 1; *name && left; name++, left--) {
+		/* An accent may follow its letter, as a combining mark. */
+		bool accented = (uint8_t)name[1] == 0xcc;
+
+		if (isalnum((unsigned char)*name) && !accented)
+			*skeleton++ = (char)tolower((unsigned char)*name);
+	}
+	*skeleton = '\0';
+}
+
+/* Names are compared byte by byte, so two that look the same may differ. */
+static void suggest_look_alike(const char *name, struct error *error)
+{
+	char wanted[NAME_BYTES], candidate[NAME_BYTES];
+
+	skeleton_of(name, wanted);
+	for (struct bdev *bdev = NULL; *wanted && (bdev = bdev_next(bdev));) {
+		skeleton_of(bdev->name, candidate);
+		if (!strcmp(wanted, candidate) && strcmp(name, bdev->name) != 0) {
+			error_set(error,
+				  "There is no block device named '%.127s'. '%s' differs only in "
+				  "case, spaces, signs or accents: copy that name.",
+				  name, bdev->name);
+			return;
+		}
+	}
+}
+
 struct bdev *device_named(struct rpc_call *call, const char *key, const char *driver)
 {
 	struct bdev *bdev = bdev_find(rpc_string(call->params, key), &call->error);
 
+	if (!bdev)
+		suggest_look_alike(rpc_string(call->params, key), &call->error);
 	if (bdev && driver && strcmp(bdev_driver_name(bdev), driver) != 0) {
 		error_set(&call->error,
 			  "%s is for %s devices, and the driver of '%s' is %s. Use a bdev_%s_* "

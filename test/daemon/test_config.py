@@ -294,6 +294,9 @@ def test_files_as_people_save_them(new_daemon, text):
         (FORMAT_1.encode("utf-16"), "line 1: the text is not UTF-8"),
         (b"", "line 1: the text ends"),
         (b"[]", "not an object"),
+        (b"```json\n{}\n```", "line 1: unexpected character at '```json'"),
+        (b"{\n  # my disks\n}", "line 2: quoted object property name expected at '# my disks'"),
+        ("{\n\n\u201csubsystems\u201d: []}".encode(), "at '\u201csubsystems"),
         (b'{"subsystem": "bdev"}', 'must have a "config"'),
         (b'{"subsystem": "bdev", "config": [{}]}', "entry 1: It must be an object with"),
         (b'{"Subsystems": []}', 'no "subsystems" list'),
@@ -306,6 +309,15 @@ def test_a_bad_file_gets_the_same_words_by_every_way_in(in_use, new_daemon, cont
     (checker.dir / "bad.json").write_bytes(content)
     assert words in checker.refusal()
     assert words in in_use.cli("load_config", "-j", checker.dir / "bad.json", check=False).stderr
+
+
+def test_a_name_that_only_looks_the_same_is_pointed_out(daemon):
+    daemon.malloc("disk \u00e9")
+    for name in ["disk e\u0301", "Disk \u00e9", "disk\u00a0\u00e9", "disk \u00e9 "]:
+        text = config_of(("vhost_create_blk_controller", {"ctrlr": "vm", "dev_name": name}))
+        assert (
+            "'disk \u00e9' differs only" in daemon.error("framework_load_config", text=text).message
+        )
 
 
 def test_checking_a_file_starts_nothing(new_daemon):

@@ -346,7 +346,7 @@ def rebind(name, driver):
 def mistakes():
     """The kernel's driver has "spare"."""
     with running(Daemon()) as daemon:
-        expect("driver nvme, not to vfio-pci. Run 'scripts/", refusal(attach, daemon, "spare"))
+        expect("driver nvme, not to vfio-pci. Run 'vscsi-setup", refusal(attach, daemon, "spare"))
         expect("no NVMe drive at", refusal(attach, daemon, "spare", traddr="0000:00:00.0"))
         expect("intel_iommu=on", refusal(attach, daemon, "exposed"))
         # Debian's kernel has no no-IOMMU mode, so its mark on a group is made by hand.

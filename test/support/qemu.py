@@ -113,7 +113,8 @@ class Job:
 
 class Guest:
     """
-    One virtual machine, with its logs under `folder`. `arguments` go to QEMU.
+    One virtual machine, with its logs under `folder`. `arguments` go to QEMU, and must
+    include the memory if `memory_mib` is None.
 
     root="initramfs" is self-contained: BusyBox, fio and the host's `programs`. It can migrate.
     root="host" sees the host's files at their own paths, and so has all of its programs. What it
@@ -151,12 +152,16 @@ class Guest:
         self.show_logs = True
 
         memory = f"memory-backend-memfd,id=ram,size={memory_mib}M,share=on"
+        memory_arguments = [
+            *("-machine", "memory-backend=ram", "-m", f"{memory_mib}M{memory_options}"),
+            *("-object", memory + (",hugetlb=on" if HUGEPAGES else "")),
+        ]
         self.command = [
             *qemu_command(qemu),
             *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
             *("-accel", "tcg,tb-size=256", "-cpu", CPU, "-smp", cpus),
-            *("-machine", f"{machine},memory-backend=ram", "-m", f"{memory_mib}M{memory_options}"),
-            *("-object", memory + (",hugetlb=on" if HUGEPAGES else "")),
+            *("-machine", machine),
+            *(memory_arguments if memory_mib else ()),
             *arguments,  # first, as an IOMMU must come before other devices
             *device("virtio-serial-pci", max_ports=2),
             *device("virtserialport", chardev="shell"),
