@@ -154,6 +154,17 @@ static const char *describe_mistake(enum json_tokener_error status, json_object 
 							       : "the JSON is not an object";
 }
 
+/* json-c blames the encoding when it stops at a sound character, such as a curly quote. */
+static enum json_tokener_error true_status(json_tokener *parser, const char *text, size_t bytes)
+{
+	enum json_tokener_error status = json_tokener_get_error(parser);
+	bool at_character = bytes >= 2 && (uint8_t)text[0] >= 0xc2 && (text[1] & 0xc0) == 0x80;
+
+	return status == json_tokener_error_parse_utf8_string && at_character
+		       ? json_tokener_error_parse_unexpected
+		       : status;
+}
+
 /* What is left of the line at a character that has no place in JSON, as that may be hard to see. */
 static int bytes_to_quote(enum json_tokener_error status, const char *text, size_t bytes)
 {
@@ -181,8 +192,8 @@ json_object *rpc_parse_document(const char *text, size_t bytes, struct error *er
 	if (json_tokener_get_error(parser) == json_tokener_continue)
 		document = json_tokener_parse_ex(parser, "\n", 1); /* ends a last comment */
 	if (end < bytes || !json_object_is_type(document, json_type_object)) {
-		enum json_tokener_error status = json_tokener_get_error(parser);
 		size_t at = MIN(end, bytes);
+		enum json_tokener_error status = true_status(parser, text + at, bytes - at);
 		int quoted = bytes_to_quote(status, text + at, bytes - at);
 
 		error_set(error, "line %u: %s%s%.*s%s. It must be one JSON object, in UTF-8.",

@@ -24,6 +24,7 @@ START_DAEMON = "vscsid &\nvscsi-rpc -r 600 framework_wait_init\n"
 
 # It takes the arguments, connects to the sockets, and quits before the guest runs.
 QEMU = """#!/bin/bash
+[[ $1 == --version ]] && exec {qemu} --version
 words=()
 for word; do [[ $word == ... ]] || words+=("${{word/#kvm/tcg}}"); done
 echo quit | {qemu} "${{words[@]}}" -S -display none -monitor stdio >/dev/null
