@@ -42,8 +42,6 @@ static bool charge(struct rpc_stream *stream, const char *text, size_t bytes)
 static void begin_request(struct rpc_stream *stream)
 {
 	stream->parser = json_tokener_new_ex(RPC_MAX_DEPTH);
-	json_tokener_set_flags(stream->parser, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8 |
-						       JSON_TOKENER_ALLOW_TRAILING_CHARS);
 	stream->started_ns = monotonic_ns();
 }
 
@@ -55,6 +53,22 @@ static void end_request(struct rpc_stream *stream)
 	atomic_fetch_sub(&pool_used_bytes, share_of_pool(stream));
 	stream->parser = NULL;
 	stream->request_bytes = stream->memory_bytes = 0;
+}
+
+/*
+ * When strict, json-c 0.18 takes bytes above 127 for control characters. So it gets them in runs of
+ * their own, in which there is nothing else to be strict about. Returns the next run's length.
+ */
+static size_t begin_run(struct rpc_stream *stream, const char *text, size_t bytes)
+{
+	int flags = JSON_TOKENER_VALIDATE_UTF8 | JSON_TOKENER_ALLOW_TRAILING_CHARS;
+	bool ascii = isascii(*text);
+	size_t length = 1;
+
+	while (length < bytes && isascii(text[length]) == ascii)
+		length++;
+	json_tokener_set_flags(stream->parser, ascii ? flags | JSON_TOKENER_STRICT : flags);
+	return length;
 }
 
 /* Returns how many bytes belong to the current request, or 0 if the conversation is over. */
@@ -92,7 +106,8 @@ bool rpc_stream_feed(struct rpc_stream *stream, const char *text, size_t bytes)
 			continue;
 		if (!stream->parser)
 			begin_request(stream);
-		used = continue_request(stream, text + done, bytes - done);
+		used = continue_request(stream, text + done,
+					begin_run(stream, text + done, bytes - done));
 		if (used == 0)
 			return false;
 	}

@@ -41,7 +41,7 @@ def luns(daemon, controller):
         ("bdev_malloc_create", DISK | {"num_blocks": True}, "a whole number, not true"),
         ("bdev_malloc_create", DISK | {"num_blocks": 0}, "must be from 1 to"),
         ("bdev_malloc_create", DISK | {"num_blocks": -1}, "must be from 1 to"),
-        ("bdev_malloc_create", DISK | {"num_blocks": 2**64 + 8}, "must be from 1 to"),
+        ("bdev_malloc_create", DISK | {"num_blocks": 2**64 - 1}, "must be from 1 to"),
         ("bdev_malloc_create", DISK | {"block_size": 520}, "one of [512,1024,2048,4096]"),
         ("bdev_malloc_create", DISK | {"physical_block_size": 2**32 + 512}, "to 4294967295"),
         ("bdev_malloc_create", DISK | {"uuid": "abc"}, "must be a UUID"),
@@ -220,3 +220,10 @@ def test_log_levels_and_flags(daemon):
     wait_until(lambda: r"two\x0alines" in daemon.log())
     daemon.rpc("log_clear_flag", flag="all")
     assert set(daemon.rpc("log_get_flags").values()) == {False}
+
+
+def test_a_number_beyond_64_bits_does_not_wrap(daemon):
+    """json-c 0.16 makes it the largest number, and 0.18 refuses it."""
+    message = daemon.error("bdev_malloc_create", **DISK | {"num_blocks": 2**64 + 8}).message
+    assert "must be from 1 to" in message or "number expected" in message
+    assert daemon.bdevs() == {}
