@@ -65,28 +65,29 @@ static ssize_t list_lockers(struct ceph_disk *disk, const char *object, struct l
 
 /*
  * Containers can give two live daemons one name. librbd takes an empty notification for news of the
- * header, and answers it.
+ * header, and answers it. Returns 1 if the client did, 0 if not, or -errno if nobody was asked.
  */
-static bool is_alive(struct ceph_disk *disk, const char *object, const char *client)
+static int call_roll(struct ceph_disk *disk, const char *object, const char *client)
 {
 	struct notify_ack_t *acks = NULL;
 	struct notify_timeout_t *silent = NULL;
 	size_t reply_bytes = 0, ack_count = 0, silent_count = 0;
 	char *reply = NULL, name[32];
 	bool alive = false;
+	int rc = libceph.rados_notify2(disk->pool, object, NULL, 0, ROLL_CALL_MS, &reply,
+				       &reply_bytes);
 
-	libceph.rados_notify2(disk->pool, object, NULL, 0, ROLL_CALL_MS, &reply, &reply_bytes);
 	if (!reply)
-		return false;
-	libceph.rados_decode_notify_response(reply, reply_bytes, &acks, &ack_count, &silent,
-					     &silent_count);
+		return rc ?: -EPROTO;
+	rc = libceph.rados_decode_notify_response(reply, reply_bytes, &acks, &ack_count, &silent,
+						  &silent_count);
 	for (size_t i = 0; i < ack_count; i++) {
 		snprintf(name, sizeof(name), "client.%" PRIu64, acks[i].notifier_id);
 		alive |= !strcmp(name, client);
 	}
 	libceph.rados_free_notify_response(acks, ack_count, silent);
 	libceph.rados_buffer_free(reply);
-	return alive;
+	return rc ?: alive;
 }
 
 /* Our requests then carry the new map's epoch, and an OSD serves none until it has that map. */
@@ -116,9 +117,11 @@ static int fence_predecessors(struct ceph_disk *disk, const struct record *recor
 	int rc = MIN(count, 0);
 
 	for (struct lockers one = all; count > 0 && rc == 0; count--) {
-		if (!strcmp(one.cookies, record->cookie) &&
-		    !is_alive(disk, record->object, one.clients))
-			rc = fence(disk, record, &one);
+		if (!strcmp(one.cookies, record->cookie)) {
+			int answer = call_roll(disk, record->object, one.clients);
+
+			rc = answer ? MIN(answer, 0) : fence(disk, record, &one);
+		}
 		skip_string(&one.clients);
 		skip_string(&one.cookies);
 		skip_string(&one.addresses);
