@@ -97,6 +97,9 @@ struct bdev_raid_extent {
 struct bdev *bdev_raid_create(const struct bdev_raid_config *config,
 			      struct error *error); /* waits */
 
+/* True if creating it labelled its members, and false if it found them so. */
+bool bdev_raid_is_new(struct bdev *bdev);
+
 /* Waits. Deletes the array, and marks its members as free for another. */
 int bdev_raid_dissolve(struct bdev *bdev, struct error *error);
 

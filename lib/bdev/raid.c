@@ -33,6 +33,11 @@ static void raid_destroy(struct bdev *bdev)
 	free_raid(raid);
 }
 
+bool bdev_raid_is_new(struct bdev *bdev)
+{
+	return raid_of(bdev)->needs_drafts;
+}
+
 int bdev_raid_dissolve(struct bdev *bdev, struct error *error)
 {
 	struct raid_dissolution dissolution = { .error = error };

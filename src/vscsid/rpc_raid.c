@@ -88,6 +88,8 @@ static int create(struct rpc_call *call)
 	if (config.labels == BDEV_RAID_LABELS_NONE)
 		rpc_add_string(call->params, "labels", "unchecked");
 	device_remember(bdev, call);
+	/* For the call that undoes this one if a load fails. */
+	rpc_add_bool(call->params, "clear_sb", bdev_raid_is_new(bdev));
 	return 0;
 }
 

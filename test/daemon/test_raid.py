@@ -1,5 +1,6 @@
 """RAID0 and concatenation: the layout, and the labels that guard it."""
 
+import json
 import random
 
 import pytest
@@ -115,6 +116,24 @@ def test_protection_information_crosses_strips(daemon):
         tuples = b"".join(b"\0\0\x12\x34" + lba.to_bytes(4, "big") for lba in range(5, 25))
         vm.write(5, bytes(20 * 512), flags=0x20, pi_out=tuples)
         assert vm.submit_read(5, 20, flags=0x20, pi_in=160).wait().check().pi == tuples
+
+
+def test_a_failed_load_takes_back_only_the_labels_that_it_wrote(files, daemon):
+    with attach(daemon, array(daemon, ["a", "b"])) as vm:
+        vm.write(0, DATA[:MIB])
+    dismantle(daemon)
+    shape = {"raid_level": "raid0", "labels": "auto"}
+    calls = [
+        {"method": "bdev_raid_create", "params": shape | {"name": name, "base_bdevs": list(name)}}
+        for name in ["ab", "cd", "ez"]
+    ]
+    text = json.dumps({"subsystem": "bdev", "config": calls})
+    assert "'z'" in daemon.error("framework_load_config", text=text).message
+
+    array(daemon, ["d", "c"], name="other")
+    assert "member 2" in refusal(array, daemon, ["b", "a"])
+    with attach(daemon, array(daemon, ["a", "b"], name="again")) as vm:
+        assert vm.read(0, MIB // 512) == DATA[:MIB]
 
 
 def test_only_the_same_array_assembles(files, daemon):
