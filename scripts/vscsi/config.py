@@ -34,9 +34,13 @@ def save_config(client: Client, params: Json) -> None:
 
 
 def save_subsystem_config(client: Client, params: Json) -> None:
-    calls = client.call("framework_get_config", {"name": params["name"]})
-    if calls is not None:
-        print_config({"subsystem": params["name"], "config": calls}, params)
+    """With the whole configuration's other keys, which mark it as saved by vscsid."""
+    config = client.call("framework_save_config", {})
+    if config is None:
+        return
+    with_dependencies(client, [params["name"]])
+    entries = {one["subsystem"]: one for one in config.pop("subsystems")}
+    print_config(entries[params["name"]] | config, params)
 
 
 def read_config(source: str | None) -> str:

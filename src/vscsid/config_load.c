@@ -189,6 +189,15 @@ int config_load(const char *text, size_t bytes, json_object *passed_over, struct
 
 /* ---- Replays: SPDK's client loads a file by making its calls in turn, on one connection ---- */
 
+static void report_abandoned(json_object *waiting, void *unused)
+{
+	RPC_FOREACH(step, waiting) {
+		log_error("a client's %s was put off until its base appeared, and is dropped, as "
+			  "none did",
+			  rpc_string(step, "method"));
+	}
+}
+
 static void note_tuning(struct rpc_call *call)
 {
 	if (!rpc_bool(call->notes, "tuned"))
@@ -197,7 +206,8 @@ static void note_tuning(struct rpc_call *call)
 	rpc_add_bool(call->notes, "tuned", true);
 	if (!strcmp(call->method, SPDK_FIRST_DEVICE_CALL) && !rpc_member(call->notes, "waiting")) {
 		spdk_use_defaults(call->notes, true);
-		rpc_add_array(call->notes, "waiting");
+		json_object_set_userdata(rpc_add_array(call->notes, "waiting"), NULL,
+					 report_abandoned);
 	}
 }
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from support.daemon import ROOT
+from support.daemon import ROOT, wait_until
 from support.frontend import BlkFrontend, ScsiFrontend
 from support.spdk_client import SPDK_RPC
 from support.storage import KIB, MIB, noise, overwrite
@@ -151,6 +151,13 @@ def test_the_flag_changes_no_disk_that_vscsid_saved(start_daemon):
     with ScsiFrontend(daemon.socket("vm")) as vm:
         assert identity(vm, 0) == ours != IDENTITIES["Raid0"]
 
+    successor = start_daemon("--spdk-defaults", reactors=1)
+    for part in "bdev", "vhost_scsi":
+        saved = daemon.cli("save_subsystem_config", "-n", part).stdout
+        successor.cli("load_subsystem_config", stdin=saved)
+    with ScsiFrontend(successor.socket("vm")) as vm:
+        assert identity(vm, 0) == ours
+
 
 @pytest.mark.parametrize("volume", ["0e1f6f34-7c8e-4c0b-9d6e-3a1c5b7d9f20", "Np1"])
 def test_a_disk_that_spdk_finds_by_itself_stops_the_load(new_daemon, volume):
@@ -167,6 +174,13 @@ def test_spdks_client_is_told_of_a_base_that_never_comes(daemon):
     done = load_with_spdks_client(daemon, saved_by_spdk([split], []))
     assert done.returncode == 1 and "no block device named 'lvs/volume'" in done.stdout
     assert "lvs/volume" in daemon.error(split["method"], **split["params"]).message
+
+
+def test_a_call_that_still_waits_when_its_client_leaves_is_logged(daemon):
+    with daemon.connect() as client:
+        client.call("bdev_set_options")
+        client.call("bdev_split_create", base_bdev="never", split_count=2)
+    wait_until(lambda: "bdev_split_create was put off" in daemon.log(), "the log line")
 
 
 def test_checking_knows_the_names_that_entries_make(new_daemon):
