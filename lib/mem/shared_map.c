@@ -1,6 +1,6 @@
 /* Mappings whose owner can take the memory away, and the SIGBUS handler that survives it. */
+#include <fcntl.h>
 #include <inttypes.h>
-#include <linux/magic.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -112,8 +112,8 @@ struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, stru
 	struct statfs mount;
 	struct stat file;
 
-	if (fstatfs(fd, &mount) ||
-	    (mount.f_type != TMPFS_MAGIC && mount.f_type != HUGETLBFS_MAGIC) || fstat(fd, &file) ||
+	/* Only those two have seals. Any other question could wait for a dead file server. */
+	if (fcntl(fd, F_GET_SEALS) < 0 || fstatfs(fd, &mount) || fstat(fd, &file) ||
 	    !S_ISREG(file.st_mode)) {
 		error_set(error,
 			  "Shared memory must be on tmpfs or hugetlbfs. Use memory-backend-memfd, "

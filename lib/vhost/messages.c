@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <linux/virtio_config.h>
 #include <stdio.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "ctrlr.h"
@@ -330,6 +331,14 @@ static int set_vring_err(struct exchange *exchange)
 
 static int set_backend_req_fd(struct exchange *exchange)
 {
+	int domain;
+
+	if (exchange->message->fd_count &&
+	    (getsockopt(exchange->message->fds[0], SOL_SOCKET, SO_DOMAIN, &domain,
+			&(socklen_t){ sizeof(domain) }) ||
+	     domain != AF_UNIX))
+		return fail(exchange->error, EINVAL,
+			    "The channel for the back end's requests is not a UNIX socket.");
 	swap_fd(exchange->message, &exchange->session->backend_fd);
 	return 0;
 }

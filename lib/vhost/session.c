@@ -314,7 +314,10 @@ void session_close(struct session *session)
 		shared_map_close(session->dirty_log);
 	if (session->inflight)
 		shared_map_close(session->inflight);
+	/* The front end can queue descriptors in it whose closing waits. */
+	control_unlock();
 	close_if_open(session->backend_fd);
+	control_lock();
 	free(session);
 	log_notice("%s: the VM has disconnected", ctrlr->name);
 }

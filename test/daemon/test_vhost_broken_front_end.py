@@ -66,6 +66,7 @@ MALFORMED = {
     "postcopy": (Message.SET_PROTOCOL_FEATURES, u64(1 << 8)),
     "uncalled-for-descriptors": (Message.GET_FEATURES, b"", *[EVENT] * 8),
     "too-many-descriptors": (Message.SET_MEM_TABLE, table((0, SIZE, 0)), *[MEMORY] * 20),
+    "channel-that-is-no-socket": (Message.SET_BACKEND_REQ_FD, b"", EVENT),
     "queue-1000": (Message.SET_VRING_NUM, vring_state(1000, 128)),
     "descriptors-for-queue-1000": (Message.SET_VRING_NUM, vring_state(1000, 128), *[EVENT] * 8),
     "records-of-1000-queues": (Message.SET_INFLIGHT_FD, INFLIGHT.pack(MIB, 0, 1000, 8), MEMORY),
