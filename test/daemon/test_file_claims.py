@@ -11,13 +11,13 @@ import pytest
 from support.daemon import wait_until
 from support.storage import (
     MIB,
+    add_partition,
     attach,
     content,
     frozen,
     image,
     listing,
     refusal,
-    run,
     serve,
     sysfs,
 )
@@ -32,7 +32,7 @@ def storage(host, medium):
 def partitioned(host, backing=None):
     device = host.loop(backing, "--partscan")
     for number in [1, 2]:
-        run("addpart", device, number, 2048 * number, 2048)
+        add_partition(device, number, number << 20, 1 << 20)
     return device, *(device.with_name(f"{device.name}p{number}") for number in [1, 2])
 
 

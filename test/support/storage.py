@@ -1,6 +1,8 @@
 """Storage of a test's own: images, loop devices and small file systems. The last two need root."""
 
 import contextlib
+import ctypes
+import fcntl
 import os
 import random
 import struct
@@ -58,6 +60,14 @@ def sysfs(device, attribute):
 
 def flush_count(device):
     return int(sysfs(device, "stat").split()[15])
+
+
+def add_partition(device, number, start_bytes, size_bytes):
+    """With no partition table, as `addpart` does, which Debian 13 does not have."""
+    blkpg, add = 0x1269, 1
+    partition = ctypes.create_string_buffer(struct.pack("qqi132x", start_bytes, size_bytes, number))
+    with open(device, "rb") as file:
+        fcntl.ioctl(file, blkpg, struct.pack("iiiP", add, 0, 152, ctypes.addressof(partition)))
 
 
 class Host:
