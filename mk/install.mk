@@ -7,7 +7,7 @@ prefix ?= $(or $(PREFIX),/usr/local)
 PYTHON ?= /usr/bin/python3
 
 # Each is linked into bin/ as vscsi-<name>.
-TOOLS := $(wildcard $(addprefix scripts/,rpc.py top.py exporter.py setup.sh))
+TOOLS := $(addprefix scripts/,rpc.py top.py exporter.py setup.sh)
 TOOL_NAMES := $(addprefix vscsi-,$(basename $(notdir $(TOOLS))))
 COMMANDS := $(notdir $(PROGRAMS)) $(TOOL_NAMES)
 UNITS := $(notdir $(wildcard packaging/*.service))

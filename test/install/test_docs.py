@@ -1,4 +1,4 @@
-"""The commands that the manual shows. test/guest/test_nvme.py runs those that need a drive."""
+"""The commands that the manual shows. doc/testing.md says where those with a marker run."""
 
 import os
 import re
