@@ -109,6 +109,10 @@ stage_unit() {
 			step "$name ($flavour)" 5 "$(output_folder "$flavour")/test/$name"
 		done
 	done
+	# The driver shares drives among reactors, and no daemon test can have a drive.
+	for name in nvme_{io,faults,durability,namespaces}_test; do
+		build tsan "build/tsan/test/$name" && step "$name (tsan)" 5 "build/tsan/test/$name"
+	done
 }
 
 stage_daemon() {

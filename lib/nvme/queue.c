@@ -298,14 +298,15 @@ COLD static void finish_refused(struct nvme_queue *queue)
 static enum poll_result poll_queue(struct poller *poller)
 {
 	struct nvme_queue *queue = container_of(poller, struct nvme_queue, poller);
-	bool progress = queue->rung_tail != queue->rings.sq_tail;
+	bool progress;
 
 	if (unlikely(!STAILQ_EMPTY(&queue->refused)))
 		finish_refused(queue);
 	if (unlikely(!queue->running))
 		return POLL_DONE;
 
-	if (queue->rung_tail != queue->rings.sq_tail) {
+	progress = queue->rung_tail != queue->rings.sq_tail;
+	if (progress) {
 		queue->rung_tail = queue->rings.sq_tail;
 		nvme_rings_ring_sq(&queue->rings);
 	}
