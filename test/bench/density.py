@@ -8,7 +8,9 @@ from support.perf import Perf, run_perf
 from support.usage import cpu_seconds, resident_kib
 
 from . import layouts
+from .bed import built
 from .speed import served
+from .targets import Ours
 from .workload import Workload, raced
 
 HELD_IOPS = 20_000
@@ -44,6 +46,11 @@ def idle_vms(make_disk):
                 }
 
     return measure
+
+
+def idle_on_the_model(bed, _target):
+    program = built("build/test/vscsid-on-model")
+    return idle_vms(layouts.model)(bed, Ours(bed.cores, program))
 
 
 def paced(rate):
@@ -208,6 +215,7 @@ WORKLOADS = [
         for name, make_disk in BACK_ENDS.items()
     ),
     raced("idle-nvme", "the same on a drive", idle_vms(layouts.nvme), needs=("nvme",)),
+    Workload("idle-nvme-model", "the same on the model of a drive", idle_on_the_model),
     raced("wake", "requests 10 ms apart, each of which ends a sleep", paced(100)),
     raced("kicks", "20,000 IOPS at depth 1", paced(20_000)),
     Workload(

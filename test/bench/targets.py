@@ -19,8 +19,9 @@ class Ours:
 
     client = RPC_PY
 
-    def __init__(self, cores):
+    def __init__(self, cores, program=None):
         self.cores = cores
+        self.program = program
         self._kept = contextlib.ExitStack()
         self._kept_key = self._kept_daemon = None
 
@@ -28,7 +29,7 @@ class Ours:
         return hex(sum(1 << core for core in self.cores[:reactors]))
 
     def daemon(self, layout, reactors=1):
-        return Daemon(config=layout.config(), mask=self.mask(reactors))
+        return Daemon(config=layout.config(), mask=self.mask(reactors), program=self.program)
 
     @contextlib.contextmanager
     def kept(self, key, start):
@@ -68,8 +69,7 @@ class Peer(Ours):
     """At its best: on hugepages, and with buffer pools that last for all its controllers."""
 
     def __init__(self, cores, program, client, huge_dir):
-        super().__init__(cores)
-        self.program = program.resolve()
+        super().__init__(cores, program.resolve())
         self.client = client
         self.flags = *SPDK_FLAGS, "--huge-dir", huge_dir, "--huge-unlink"
 

@@ -1,8 +1,10 @@
 """What a process uses, from /proc."""
 
 import contextlib
+import ctypes
 import os
 import re
+import time
 from pathlib import Path
 
 
@@ -13,9 +15,16 @@ def resident_kib(pid):
 
 
 def cpu_seconds(pid):
-    """Of the threads that it has now."""
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+    """Of all its threads, also those that have ended, but for that of a model drive."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    model_ns = 0
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (thread / "comm").read_text() == "model\n":
+                model_ns += int((thread / "schedstat").read_text().split()[0])
+                break
+    return (time.clock_gettime_ns(clock.value) - model_ns) / 1e9
 
 
 def descriptors(pid):

@@ -392,6 +392,7 @@ struct nvme_function *nvme_model_open(const char *address, struct error *error)
 	model->stopping = false;
 	model->counts.open = true;
 	pthread_create(&model->thread, NULL, run, model);
+	pthread_setname_np(model->thread, "model");
 	return &model->function;
 }
 
