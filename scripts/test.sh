@@ -145,7 +145,7 @@ stage_guest() {
 	build release model-daemon
 	# The longest first, so that none runs on alone at the end. pytest drops the repeats.
 	run_pytest "guest tests" 45 release --dist loadfile --no-loadscope-reorder \
-		test/guest/test_{scsi_conformance,nvme,nvme_whole_path,life_cycle,*}.py
+		test/guest/test_{nvme,scsi_conformance,life_cycle,disks,migration,nvme_whole_path,*}.py
 }
 
 stage_soak() {

@@ -6,17 +6,20 @@ from support.qemu_packages import output_of
 
 
 @pytest.mark.timeout(1200)
-def test_a_guest_inside_a_guest_keeps_ext4_on_the_drive(tmp_path):
+def test_a_guest_inside_a_guest_keeps_ext4_on_the_drive(daemon, tmp_path):
     outer = NvmeGuest(tmp_path, ["plain"], 48, memory_mib=1280)
+    image = image_path(outer.shared, "plain", 3)
     # Booting takes minutes under two layers of emulation, so it is done out here.
-    with inner_guest(tmp_path) as inner:
+    daemon.rpc("bdev_aio_create", name="image", filename=str(image), block_size=4096)
+    with inner_guest(tmp_path, daemon.controller("vm", "image")) as inner:
+        inner.check("mkfs.ext4 -q /dev/sda; modprobe ext4; mount -t ext4 /dev/sda /mnt; sync")
         inner.save(outer.shared / "inner-guest")
+    daemon.stop()
 
     with outer:
         outer.bind("plain")
         outer.check(outer.scenario("whole_path"), timeout=1100)
         assert outer.take_errors() == []
 
-    image = image_path(outer.shared, "plain", 3)
     output_of("e2fsck", "-fn", image)
     assert output_of("debugfs", "-R", "cat note", image) == "from-the-inner-guest\n"

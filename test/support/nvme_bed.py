@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from shlex import quote
 
-from support.qemu import Guest, device
+from support.qemu import Guest, device, vhost_scsi
 from support.qemu_load import EXT4_PROGRAMS
 
 MIB = 1 << 20
@@ -80,15 +80,10 @@ def drive_arguments(folder, name):
     return arguments
 
 
-def inner_guest(folder):
-    """It scans no SCSI target unless told to, as all 256 would take long."""
-    return Guest(
-        folder,
-        cpus=1,
-        kernel_arguments="scsi_mod.scan=manual",
-        programs=EXT4_PROGRAMS,
-        timeout=600,
-    )
+def inner_guest(folder, socket_path):
+    """Its clock counts instructions, or a guest this slow would do little but take timer ticks."""
+    arguments = [*vhost_scsi(socket_path), "-icount", "shift=2"]
+    return Guest(folder, arguments, cpus=1, programs=EXT4_PROGRAMS, timeout=600)
 
 
 class NvmeGuest(Guest):
@@ -115,6 +110,8 @@ class NvmeGuest(Guest):
     def wait_booted(self):
         super().wait_booted()
         self.take_errors()  # the firmware's
+        # DPDK loads every network driver that is installed, at each start of the daemon.
+        self.check("mount --mkdir -t tmpfs none /usr/lib/x86_64-linux-gnu/dpdk")
 
     def take_errors(self):
         """What QEMU and the IOMMU's driver have complained of since the last call."""

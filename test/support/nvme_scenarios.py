@@ -1,9 +1,12 @@
 """What runs inside an NvmeGuest: `python -m support.nvme_scenarios FUNCTION SHARED_FOLDER`."""
 
 import contextlib
+import functools
 import itertools
+import mmap
 import os
 import random
+import re
 import shutil
 import struct
 import subprocess
@@ -14,12 +17,14 @@ from pathlib import Path
 from support.daemon import BIN, Daemon, RpcError, wait_until
 from support.frontend import Response, ScsiFrontend, Shape, wait_all
 from support.nvme_bed import DRIVES, MIB, WIDE_UUID, image_path, inner_guest
+from support.qemu import SHARING_CORES
 from support.qemu_load import iostat, verifying_fio
 
 FUA, PROTECT = 0x08, 0x20
 NOBODY = 65534
 
 noise = random.Random(1).randbytes
+new_daemon = functools.partial(Daemon, *SHARING_CORES)
 
 
 def shared():
@@ -99,7 +104,7 @@ SHAPES = [
 
 
 def any_buffer_shape():
-    with running(Daemon()) as daemon:
+    with running(new_daemon()) as daemon:
         assert attach(daemon, "plain") == ["plainn1", "plainn3"]
         with connect(daemon, "plainn1", mib=128, queues=2) as vm:
             assert vm.capacity() == (196608, 512)
@@ -112,6 +117,27 @@ def any_buffer_shape():
                 assert vm.read(lba, size // 512, shape=shape, queue=1 - index % 2) == data, size
             stats = daemon.rpc("bdev_get_iostat", names=["plainn1"])["bdevs"][0]
             assert stats["bytes_bounced"] == 0, stats
+            vm.hang_up()
+        with ScsiFrontend(daemon.socket("plainn1"), regions=[(0, MIB), (1 << 32, 32 * MIB)]) as vm:
+            vm.clear_unit_attentions()
+            discard_memory(daemon, vm, noise(4096))
+
+
+def discard_memory(daemon, vm, data):
+    """As a balloon does. The drive must not go on using the pages that were there."""
+    region, there = vm.memory.regions[1], Shape(address=vm.memory.regions[1].address + 4096)
+    vm.write(0, data, shape=there)
+    assert "discarded" not in daemon.log() and locked_kib(daemon) > region.size >> 10
+    region.map.madvise(mmap.MADV_REMOVE)
+    wait_until(lambda: "discarded memory" in daemon.log(), "the daemon to notice")
+    vm.write(0, data[::-1], shape=there)
+    assert image("plain", 1, 0, len(data)) == vm.read(0, 8, shape=there) == data[::-1]
+    wait_until(lambda: locked_kib(daemon) < region.size >> 10, "the memory to be unpinned")
+    assert vm.read(0, 8, shape=there) == data[::-1]
+
+
+def locked_kib(daemon):
+    return int(re.search(r"VmLck:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1])
 
 
 def unmap(vm, lba, nblocks):
@@ -120,7 +146,7 @@ def unmap(vm, lba, nblocks):
 
 
 def namespaces_and_commands():
-    with running(Daemon()) as daemon:
+    with running(new_daemon()) as daemon:
         address = DRIVES["plain"].address.removeprefix("0000:")
         done = daemon.cli("bdev_nvme_attach_controller", "-b", "N", "-t", "pcie", "-a", address)
         assert done.stdout == "Nn1 Nn3\n"
@@ -169,7 +195,7 @@ def namespaces_and_commands():
 
 
 def protection():
-    with running(Daemon()) as daemon:
+    with running(new_daemon()) as daemon:
         assert attach(daemon, "guarded") == ["guardedn1", "guardedn2"]
         expect("interleaved", controller(daemon, "guarded")["namespaces"][2]["unusable"])
         daemon.rpc("bdev_split_create", base_bdev="guardedn1", split_count=2)
@@ -203,7 +229,7 @@ def protection():
 
 def striping():
     members = [f"member{i}" for i in range(4)]
-    with running(Daemon()) as daemon:
+    with running(new_daemon()) as daemon:
         disks = [attach(daemon, name)[0] for name in members]
         daemon.rpc(
             "bdev_raid_create", name="R", raid_level="raid0", strip_size_kb=64, base_bdevs=disks
@@ -219,29 +245,15 @@ def striping():
             assert image(name, 1, start, 4 * 65536) == b"".join(strips[index::4]), name
 
 
-def plug_controller(guest, socket_path, targets):
-    address = {"type": "unix", "data": {"path": str(socket_path)}}
-    backend = {"type": "socket", "data": {"addr": address, "server": False}}
-    guest.qmp("chardev-add", id="vhost", backend=backend)
-    guest.qmp("device_add", driver="vhost-user-scsi-pci", chardev="vhost")
-    guest.wait_until("[ -e /sys/class/scsi_host/host0/scan ]")
-    for target in range(targets):
-        guest.check(f"echo 0 {target} 0 >/sys/class/scsi_host/host0/scan")
-        guest.wait_until(f"ls /sys/bus/scsi/devices/0:0:{target}:0/block/*/dev")
-
-
 def whole_path():
-    with running(Daemon(reactors=1)) as daemon, contextlib.closing(inner_guest("/tmp")) as guest:
+    """The saved guest has the namespace's image mounted."""
+    daemon = new_daemon(reactors=1)
+    with running(daemon), contextlib.closing(inner_guest("/tmp", daemon.socket("vm"))) as guest:
         attach(daemon, "plain")
-        socket_path = daemon.controller("vm", "plainn3")
+        daemon.controller("vm", "plainn3")
         guest.restore(shared() / "inner-guest")
-        plug_controller(guest, socket_path, targets=1)
-
         guest.check(
-            f"""mkfs.ext4 -q -F {guest.disk(0)}
-            modprobe ext4
-            mount -t ext4 {guest.disk(0)} /mnt
-            {verifying_fio("/mnt/a", mib=1, options="--fsync=16")}
+            f"""{verifying_fio("/mnt/a", mib=1, options="--fsync=16")}
             echo from-the-inner-guest >/mnt/note
             umount /mnt"""
         )
@@ -264,7 +276,7 @@ def verified_round(vm, number):
 
 
 def resets_under_load():
-    with running(Daemon()) as daemon:
+    with running(new_daemon()) as daemon:
         attach(daemon, "plain")
 
         def reset_often():
@@ -280,8 +292,8 @@ def resets_under_load():
         assert controller(daemon, "plain")["ctrlrs"][0]["resets"] == 20
 
 
-def lose_under_load(name, take_away):
-    with running(Daemon()) as daemon:
+def lose_under_load(name, take_away, once_noticed=lambda: None):
+    with running(new_daemon()) as daemon:
         attach(daemon, "plain")
         [disk] = attach(daemon, name)
         with connect(daemon, disk, queues=2) as vm, connect(daemon, "plainn1", queues=2) as other:
@@ -292,6 +304,7 @@ def lose_under_load(name, take_away):
                 if verified_round(vm, number):
                     break
             wait_until(lambda: len(daemon.rpc("bdev_nvme_get_controllers")) == 1, "the detach")
+            once_noticed()
             wait_until(lambda: f"{name}: detached" in daemon.log(), "the drive's release")
             assert vm.submit_read(0, 1).wait().response == Response.BAD_TARGET
             assert verified_round(other, 0) == []
@@ -304,7 +317,7 @@ def ejection_under_load():
     wait_until(lambda: not pci_device("ejected").exists(), "the kernel to let go")
 
 
-def cut_slot_power():
+def switch_slot(on):
     port = pci_device("pulled").resolve().parent
     with (port / "config").open("r+b", buffering=0) as file:
         config = file.read(256)
@@ -312,11 +325,13 @@ def cut_slot_power():
         while config[at] != 0x10:  # the PCI Express capability
             at = config[at + 1]
         [control] = struct.unpack_from("<H", config, at + 0x18)
-        os.pwrite(file.fileno(), struct.pack("<H", control | 0x400), at + 0x18)
+        os.pwrite(file.fileno(), struct.pack("<H", control & ~0x400 | 0x400 * (not on)), at + 0x18)
 
 
 def removal_under_load():
-    expect("has been removed", lose_under_load("pulled", cut_slot_power))
+    """Power comes back in the end, or the kernel waits 65 s for the drive to finish a reset."""
+    log = lose_under_load("pulled", lambda: switch_slot(on=False), lambda: switch_slot(on=True))
+    expect("has been removed", log)
 
 
 # ---- First-time mistakes ----
@@ -329,7 +344,7 @@ def shell(command):
 def unprivileged_daemon(locked_kib):
     limit = ["prlimit", f"--memlock={locked_kib * 1024}"]
     user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    daemon = Daemon(prefix=limit + user)
+    daemon = new_daemon(prefix=limit + user)
     daemon.program = shutil.copy(BIN / "vscsid", daemon.dir)
     os.chown(daemon.dir, NOBODY, NOBODY)
     return daemon
@@ -345,7 +360,7 @@ def rebind(name, driver):
 
 def mistakes():
     """The kernel's driver has "spare"."""
-    with running(Daemon()) as daemon:
+    with running(new_daemon()) as daemon:
         expect("driver nvme, not to vfio-pci. Run 'vscsi-setup", refusal(attach, daemon, "spare"))
         expect("no NVMe drive at", refusal(attach, daemon, "spare", traddr="0000:00:00.0"))
         expect("intel_iommu=on", refusal(attach, daemon, "exposed"))
@@ -361,7 +376,7 @@ def mistakes():
 
         attach(daemon, "plain")
         expect("attached already, as 'plain'", refusal(attach, daemon, "spare", traddr="01:00.0"))
-        with running(Daemon()) as rival:
+        with running(new_daemon()) as rival:
             expect("Another process uses the drive", refusal(attach, rival, "plain"))
         unbind = ["scripts/setup.sh", "unbind", DRIVES["plain"].address]
         done = subprocess.run(unbind, capture_output=True, text=True)
