@@ -121,7 +121,10 @@ def test_the_other_commands_that_write(daemon, image):
     write_with(daemon, "copy")
     assert content(image, 0, 12288) == old[4096:8192] * 2 + old[8192:]
     with pytest.raises(PerfFailed, match="COMPARE AND WRITE at block 0 .* sense e/1d/00"):
-        run_perf(*"-d 1 -w 100 --sequential --write-with compare".split(), daemon.socket("vm"))
+        run_perf(
+            *["-d", "1", "-w", "100", "--sequential", "--write-with", "compare"],
+            daemon.socket("vm"),
+        )
     write_with(daemon, "same")
     assert content(image, 0, 8192) == content(image, 0, 512) * 16 != bytes(8192)
     write_with(daemon, "zeroes")
