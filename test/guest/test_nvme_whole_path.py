@@ -1,8 +1,20 @@
 """A guest's file system, through vhost-user-scsi and the NVMe driver, to an emulated drive."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
+from support.manual import commands, write_script
 from support.nvme_bed import NvmeGuest, image_path, inner_guest
 from support.qemu_packages import output_of
+
+
+def follow_the_manual(guest):
+    """It is done here because this guest has one drive, as the manual's reader does."""
+    for pages in ["getting-started.md", "operations.md"], ["nvme.md"]:
+        text = "".join(commands(page, "drive") for page in pages)
+        with tempfile.TemporaryDirectory() as home:
+            guest.check(str(write_script(Path(home), text)))
 
 
 @pytest.mark.timeout(1200)
@@ -20,6 +32,7 @@ def test_a_guest_inside_a_guest_keeps_ext4_on_the_drive(daemon, tmp_path):
         outer.bind("plain")
         outer.check(outer.scenario("whole_path"), timeout=1100)
         assert outer.take_errors() == []
+        follow_the_manual(outer)
 
     output_of("e2fsck", "-fn", image)
     assert output_of("debugfs", "-R", "cat note", image) == "from-the-inner-guest\n"
