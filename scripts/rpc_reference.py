@@ -12,7 +12,7 @@ MARKER = "<!-- `make rpc-reference` writes the rest from scripts/methods/. -->\n
 
 
 def table(params: list[Json]) -> Iterator[str]:
-    yield "| Parameter | Type | rpc.py | Meaning |\n|---|---|---|---|"
+    yield "| Parameter | Type | Command line | Meaning |\n|---|---|---|---|"
     for param in params:
         kind = param["type"] + (", required" if param.get("required") else "")
         names = [name if name[0] == "-" else f"<{name}>" for name in syntax.spellings(param)]
@@ -27,8 +27,8 @@ def escape(text: str) -> str:
 
 def section(method: Json) -> Iterator[str]:
     yield f"### {method['name']}\n"
-    yield escape(method["help"]) + (" In rpc.py only.\n" if method.get("client") else "\n")
-    yield f"    scripts/rpc.py {method['example']}\n"
+    yield escape(method["help"]) + (" In `vscsi-rpc` only.\n" if method.get("client") else "\n")
+    yield f"    vscsi-rpc {method['example']}\n"
     params = method.get("params", [])
     ignored = [f"`{one['name']}`" for one in params if one.get("ignored")]
     fixed = [f"`{one['name']}` as `{syntax.only_value(one)}`" for one in params if "only" in one]
