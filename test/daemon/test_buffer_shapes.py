@@ -1,8 +1,9 @@
 """Any buffer that a guest may send works on every driver, and is copied only if it must be."""
 
 import pytest
+from support.calls import iostat
 from support.frontend import Shape, wait_all
-from support.storage import KIB, MIB, array, attach, content, image, iostat, noise, serve
+from support.storage import KIB, MIB, array, attach, content, image, noise, serve
 
 DISK_MIB = 36
 

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import pytest
 from support import scsi, spdk_client
-from support.ceph import POOL, USER, Cluster, frozen, new_key, unused_port
+from support.calls import in_flight, iostat
+from support.ceph import POOL, USER, Cluster, new_key, unused_port
 from support.ceph_client import LAYERING
-from support.daemon import RpcError, wait_until
+from support.daemon import RpcError, frozen, wait_until
 from support.frontend import MIB, BlkFrontend, BlkType, ScsiFrontend, Shape, wait_all
 from support.perf import verified_load
-from support.qemu_load import in_flight, iostat, rounds, wait_for_io
+from support.qemu_load import rounds, wait_for_io
 
 OBJECT_BLOCKS = 8192
 A, B, C = (bytes([letter]) * 512 for letter in b"abc")

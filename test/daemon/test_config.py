@@ -5,9 +5,9 @@ import os
 import socket
 
 import pytest
+from support.calls import delay_device
 from support.daemon import Daemon, cpu_mask, wait_until
 from support.frontend import ScsiFrontend
-from support.storage import delayed
 
 ADD = "vhost_scsi_controller_add_target"
 DISK = {"num_blocks": 2048, "block_size": 512}
@@ -240,7 +240,7 @@ def test_a_failed_load_leaves_nothing_half_made(in_use, last, words):
 
 def test_a_failed_load_restores_the_settings_of_older_objects(daemon):
     furnish(daemon)
-    delayed(daemon, daemon.malloc("base"), average_us=5)
+    delay_device(daemon, daemon.malloc("base"), average_us=5)
     daemon.rpc("bdev_set_qos_limit", name="null", group="alone", rw_ios_per_sec=7000)
     before = listings(daemon), daemon.save_config()
     text = config_of(

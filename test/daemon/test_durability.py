@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+from support.calls import delay_device
 from support.frontend import Shape
 from support.storage import (
     FUA,
@@ -12,7 +13,6 @@ from support.storage import (
     array,
     attach,
     both_engines,
-    delayed,
     faulty,
     flush_count,
     image,
@@ -34,12 +34,13 @@ STACKS = {
     "uring": lambda daemon: ("b", [1], 0),
     "split": lambda daemon: (split(daemon, "a"), [0], 0),
     "error": lambda daemon: (faulty(daemon, "b"), [1], 0),
-    "delay": lambda daemon: (delayed(daemon, "a", 100, 100), [0], 0),
+    "delay": lambda daemon: (delay_device(daemon, "a", 100, 100), [0], 0),
     "raid0": lambda daemon: (array(daemon, ["a", "b"]), [0, 1], 0),
     "concat": lambda daemon: (array(daemon, ["a", "b"], level="concat"), [0, 1], 7 * MIB - 4096),
     "all": lambda daemon: (
         split(
-            daemon, array(daemon, [delayed(daemon, "a", 100), faulty(daemon, split(daemon, "b"))])
+            daemon,
+            array(daemon, [delay_device(daemon, "a", 100), faulty(daemon, split(daemon, "b"))]),
         ),
         [0, 1],
         0,

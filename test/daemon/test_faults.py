@@ -3,15 +3,14 @@
 import time
 
 import pytest
+from support.calls import delay_device, iostat
 from support.frontend import wait_all
 from support.storage import (
     NO_SPACE,
     READ_ERROR,
     WRITE_ERROR,
     attach,
-    delayed,
     faulty,
-    iostat,
     listing,
     noise,
     refusal,
@@ -106,7 +105,7 @@ def test_pending_requests_do_not_block_the_end(daemon, vm, ending):
 
 
 def test_faults_can_wait_for_a_depth(daemon):
-    disk = faulty(daemon, delayed(daemon, daemon.malloc("base"), HOUR_US))
+    disk = faulty(daemon, delay_device(daemon, daemon.malloc("base"), HOUR_US))
     inject(daemon, "read", name=disk, queue_depth=3, num=100)
     with attach(daemon, disk) as vm:
         reads = [vm.submit_read(0, 1) for _ in range(4)]
@@ -116,7 +115,7 @@ def test_faults_can_wait_for_a_depth(daemon):
 
 
 def test_delay_holds_a_request_for_its_latency_and_reorders(daemon):
-    with attach(daemon, delayed(daemon, daemon.malloc("base"), 20_000, 20_000)) as vm:
+    with attach(daemon, delay_device(daemon, daemon.malloc("base"), 20_000, 20_000)) as vm:
         start = time.monotonic()
         vm.write(0, DATA)
         assert time.monotonic() - start >= 0.02
@@ -132,7 +131,7 @@ def test_delay_holds_a_request_for_its_latency_and_reorders(daemon):
 
 @pytest.mark.threads
 def test_a_change_of_latency_reaches_held_requests(daemon):
-    with attach(daemon, delayed(daemon, daemon.malloc("base"), HOUR_US), queues=2) as vm:
+    with attach(daemon, delay_device(daemon, daemon.malloc("base"), HOUR_US), queues=2) as vm:
         write, read = taken(vm, vm.submit_write(0, DATA), vm.submit_read(0, 8, queue=1))
         set_latency(daemon, "avg_read", 0)
         assert read.wait().data == bytes(4096)

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support.calls import iostat
 from support.daemon import wait_until
 from support.frontend import Shape, wait_all
 from support.storage import (
@@ -23,7 +24,6 @@ from support.storage import (
     first_extent,
     frozen,
     image,
-    iostat,
     listing,
     noise,
     refusal,

@@ -4,9 +4,10 @@ import re
 import subprocess
 
 import pytest
+from support.calls import iostat
 from support.daemon import BIN, PATIENCE_S, wait_until
 from support.perf import Perf, PerfFailed, run_perf, verified_load
-from support.storage import content, iostat, overwrite
+from support.storage import content, overwrite
 from support.vhost import delayed, file_disk, hanging, transfers, wait_served
 
 BRIEF = "--time", 0.05, "--warmup", 0

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from support.calls import iostat
 from support.storage import (
     KIB,
     MIB,
@@ -15,7 +16,6 @@ from support.storage import (
     faulty,
     first_extent,
     image,
-    iostat,
     listing,
     noise,
     overwrite,

@@ -5,9 +5,10 @@ import json
 import struct
 
 import pytest
+from support.calls import iostat
 from support.daemon import wait_until
 from support.frontend import ScsiFrontend, wait_all
-from support.storage import attach, faulty, iostat
+from support.storage import attach, faulty
 from support.vhost import delayed, hanging, wait_in_flight
 
 

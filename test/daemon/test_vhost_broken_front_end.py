@@ -8,6 +8,7 @@ import struct
 import tempfile
 
 import pytest
+from support.calls import wait_vacant
 from support.daemon import BIN, Daemon, wait_until
 from support.frontend import (
     MIB,
@@ -24,7 +25,7 @@ from support.frontend import (
 from support.frontend_device import INFLIGHT
 from support.frontend_memory import USER_BASE, SharedFile
 from support.frontend_protocol import HEADER, NO_FD, VERSION, u64, vring_state
-from support.vhost import leaving_nothing, neighbour, pattern, wait_vacant
+from support.vhost import leaving_nothing, neighbour, pattern
 
 SIZE = 8 * MIB
 MEMORY = object()  # stands for the descriptor of the VM's memory

@@ -5,9 +5,9 @@ import os
 import time
 
 import pytest
+from support.calls import iostat, wait_vacant
 from support.daemon import RpcError, wait_until
 from support.frontend import MIB, POISON, ScsiFrontend, Shape, Tmf, transfer_cdb, wait_all
-from support.storage import iostat
 from support.usage import shared_mappings
 from support.vhost import (
     SOAK,
@@ -18,7 +18,6 @@ from support.vhost import (
     neighbour,
     pattern,
     wait_in_flight,
-    wait_vacant,
 )
 
 HANG_S = 30 if SOAK else 0.3

@@ -6,18 +6,10 @@ import signal
 import time
 
 import pytest
+from support.calls import set_delay
 from support.frontend import BlkFrontend, Disconnected, ScsiFrontend, Tmf, wait_all
 from support.perf import verified_load
-from support.vhost import (
-    FOREVER_US,
-    SOAK,
-    delayed,
-    file_disk,
-    pattern,
-    set_delay,
-    wait_in_flight,
-    wait_served,
-)
+from support.vhost import FOREVER_US, SOAK, delayed, file_disk, pattern, wait_in_flight, wait_served
 
 
 def serve_two_files(daemon, folder):

@@ -5,6 +5,7 @@ import random
 import time
 
 import pytest
+from support.calls import wait_vacant
 from support.daemon import wait_until
 from support.frontend import (
     MIB,
@@ -20,15 +21,7 @@ from support.frontend import (
 )
 from support.frontend_protocol import NO_FD, u64
 from support.perf import verified_load
-from support.vhost import (
-    SOAK,
-    delayed,
-    leaving_nothing,
-    pattern,
-    queue_reactors,
-    wait_served,
-    wait_vacant,
-)
+from support.vhost import SOAK, delayed, leaving_nothing, pattern, queue_reactors, wait_served
 
 either_notification = pytest.mark.parametrize("event_idx", [True, False], ids=["index", "flags"])
 

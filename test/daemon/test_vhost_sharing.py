@@ -1,16 +1,15 @@
 """Sleeping, moving queues, taking turns, rate limits and coalescing."""
 
-import contextlib
 import itertools
 import os
-import signal
 import time
 
 import pytest
-from support.daemon import wait_until
+from support.calls import in_flight
+from support.daemon import frozen, wait_until
 from support.frontend import MIB, ScsiFrontend, Tmf, wait_all
 from support.perf import Perf, run_perf, verified_load
-from support.vhost import SOAK, delayed, hanging, in_flight, pattern, queue_reactors, wait_served
+from support.vhost import SOAK, delayed, hanging, pattern, queue_reactors, wait_served
 
 SLEEPING = "--completion", "sleep", "--warmup", 0
 
@@ -21,16 +20,6 @@ def null_disk(daemon, name):
 
 def all_asleep(daemon):
     return all(each["in_interrupt"] for each in daemon.rpc("framework_get_reactors")["reactors"])
-
-
-@contextlib.contextmanager
-def frozen(daemon):
-    os.kill(daemon.pid, signal.SIGSTOP)
-    try:
-        os.waitpid(daemon.pid, os.WUNTRACED)
-        yield
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 # ---- Sleep ----
@@ -127,7 +116,7 @@ def test_a_full_queue_does_not_keep_another_waiting(start_daemon, blocks, most_a
         flood_count = 128 if blocks == 8 else 32
         vm.read(0, 1)
         wait_until(lambda: all_asleep(daemon), "the reactor to sleep")
-        with frozen(daemon):
+        with frozen(daemon.process):
             flood = [vm.submit_write(0, bytes([n + 1]) * 512 * blocks) for n in range(flood_count)]
             read = vm.submit_read(0, 1, queue=1)
         assert read.wait().data[0] <= most_ahead

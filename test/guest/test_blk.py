@@ -4,6 +4,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from support.calls import iostat
 from support.daemon import Daemon
 from support.qemu import QEMU_VERSIONS, Guest, vhost_blk
 from support.qemu_load import (
@@ -11,7 +12,6 @@ from support.qemu_load import (
     VerifyingLoad,
     cores_serving,
     exercise_ext4,
-    iostat,
     sparse_file,
     verifying_fio,
 )

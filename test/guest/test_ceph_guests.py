@@ -4,10 +4,11 @@ import contextlib
 
 import pytest
 from support import conformance
+from support.calls import wait_vacant
 from support.ceph import Cluster
 from support.conformance import DISK_MIB, NOT_ATOMIC, SMALL_PHYSICAL_BLOCKS
 from support.qemu import Guest, vhost_scsi
-from support.qemu_load import VerifyingLoad, rounds, wait_disconnected
+from support.qemu_load import VerifyingLoad, rounds
 
 IDENTITY = """echo 1 >/sys/block/sda/device/rescan
 cat /sys/block/sda/device/wwid /sys/block/sda/device/vpd_pg80"""
@@ -36,7 +37,7 @@ def test_there_and_back_under_load_and_then_a_kill(ceph, start_daemon, tmp_path)
         for _ in range(2 * rounds(1, 10)):
             load.wait_progress(daemon, "disk")
             print("downtime in ms:", guest.migrate(next_guest)["downtime"])
-            wait_disconnected(daemon, "vm")
+            wait_vacant(daemon, "vm")
             daemon, guest, next_daemon, next_guest = next_daemon, next_guest, daemon, guest
             load.follow(guest)
             assert guest.check(IDENTITY) == identity

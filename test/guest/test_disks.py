@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.calls import iostat, wait_vacant
 from support.daemon import Daemon
 from support.qemu import (
     HUGEPAGES,
@@ -16,15 +17,7 @@ from support.qemu import (
     vhost_scsi,
 )
 from support.qemu_images import write_boot_disk
-from support.qemu_load import (
-    EXT4_PROGRAMS,
-    FIO,
-    cores_serving,
-    exercise_ext4,
-    iostat,
-    sparse_file,
-    wait_disconnected,
-)
+from support.qemu_load import EXT4_PROGRAMS, FIO, cores_serving, exercise_ext4, sparse_file
 from support.qemu_packages import output_of
 
 FILES = ["aio512", "aio4096", "uring512", "uring4096"]
@@ -151,7 +144,7 @@ def test_a_reboot_and_a_new_qemu_find_the_same_disks(rig, guest):
     guest.check(f"printf again | dd of={guest.disk(target)} conv=fsync")
     guest.assert_no_io_errors()
     guest.kill()
-    wait_disconnected(rig.daemon, "vm")
+    wait_vacant(rig.daemon, "vm")
     guest.launch()
     guest.wait_booted()
     assert guest.check(read(guest.disk(target))) == "again"

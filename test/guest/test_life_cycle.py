@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.calls import in_flight, iostat, set_delay, wait_vacant
 from support.daemon import wait_until
 from support.qemu import KERNEL_ARGUMENTS, QEMU_VERSIONS, Guest, vhost_blk, vhost_scsi
 from support.qemu_images import write_boot_disk
@@ -13,13 +14,9 @@ from support.qemu_load import (
     Footprint,
     VerifyingLoad,
     delayed,
-    in_flight,
-    iostat,
     rounds,
-    set_delay,
     sparse_file,
     verifying_fio,
-    wait_disconnected,
     wait_for_io,
     wait_in_flight,
 )
@@ -48,7 +45,7 @@ class LeakCheck:
         self.warm = None
 
     def after_guest(self):
-        wait_disconnected(self.daemon, "vm")
+        wait_vacant(self.daemon, "vm")
 
         def held(footprint):
             extra_sockets = max(footprint.sockets - self.unused.sockets, 0)

@@ -1,13 +1,13 @@
 """Guest memory that changes under load, or that has an unusual shape."""
 
 import pytest
+from support.calls import iostat
 from support.qemu import Guest, device, vhost_blk, vhost_scsi
 from support.qemu_load import (
     FIO,
     Footprint,
     VerifyingLoad,
     delayed,
-    iostat,
     rounds,
     sparse_file,
     verifying_fio,

@@ -6,17 +6,9 @@ import random
 from types import SimpleNamespace
 
 import pytest
+from support.calls import iostat, set_delay, wait_vacant
 from support.qemu import QEMU_VERSIONS, Guest, vhost_blk, vhost_scsi
-from support.qemu_load import (
-    VerifyingLoad,
-    delayed,
-    iostat,
-    rounds,
-    set_delay,
-    sparse_file,
-    wait_disconnected,
-    wait_in_flight,
-)
+from support.qemu_load import VerifyingLoad, delayed, rounds, sparse_file, wait_in_flight
 
 DISKS = ["scsi-delayed", "blk-delayed"]
 CONTROLLERS = ["scsi", "blk"]
@@ -49,7 +41,7 @@ def hosts(start_daemon, tmp_path, qemu):
 def migrate(source, destination):
     statistics = source.guest.migrate(destination.guest)
     for controller in CONTROLLERS:
-        wait_disconnected(source.daemon, controller)
+        wait_vacant(source.daemon, controller)
     return statistics
 
 
@@ -110,7 +102,7 @@ def test_cancelled_migrations_leave_the_guest_running(hosts):
         guest.wait_migration("cancelled")
         destination.guest.kill()
         for controller in CONTROLLERS:
-            wait_disconnected(destination.daemon, controller)
+            wait_vacant(destination.daemon, controller)
         load.wait_progress(source.daemon, *DISKS)
 
     guest.begin_migration(destination.guest, bytes_per_second=100_000)

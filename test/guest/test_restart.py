@@ -4,16 +4,10 @@ import random
 import time
 
 import pytest
+from support.calls import sessions
 from support.daemon import wait_until
 from support.qemu import Guest, vhost_blk, vhost_scsi
-from support.qemu_load import (
-    VerifyingLoad,
-    delayed,
-    rounds,
-    sessions,
-    sparse_file,
-    wait_in_flight,
-)
+from support.qemu_load import VerifyingLoad, delayed, rounds, sparse_file, wait_in_flight
 
 
 def file_disk(daemon, folder, engine, name):

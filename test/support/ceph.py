@@ -10,7 +10,6 @@ import itertools
 import os
 import re
 import shutil
-import signal
 import socket
 import struct
 import subprocess
@@ -102,17 +101,6 @@ def unused_port():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
-
-
-@contextlib.contextmanager
-def frozen(process):
-    """What is sent to it meanwhile waits in its sockets."""
-    process.send_signal(signal.SIGSTOP)
-    os.waitpid(process.pid, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
 
 
 class Cluster:

@@ -1,5 +1,6 @@
 """Starts a daemon in a folder of its own, talks to it, and checks that it ends well."""
 
+import contextlib
 import json
 import os
 import re
@@ -27,6 +28,17 @@ def wait_until(condition, what="the condition", timeout=PATIENCE_S):
             raise TimeoutError(f"waited {timeout} s for {what}")
         time.sleep(0.005)
     return value
+
+
+@contextlib.contextmanager
+def frozen(process):
+    """What is sent to it meanwhile waits in its sockets."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 def cpu_mask(reactors):

@@ -8,7 +8,6 @@ import time
 TIMEOUT_S = 60.0
 
 VERSION = 0x1
-REPLY = 0x4
 NEED_REPLY = 0x8
 NO_FD = 0x100
 

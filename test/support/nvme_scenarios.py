@@ -14,11 +14,12 @@ import sys
 import threading
 from pathlib import Path
 
+from support.calls import iostat
 from support.daemon import BIN, Daemon, RpcError, wait_until
 from support.frontend import Response, ScsiFrontend, Shape, wait_all
 from support.nvme_bed import DRIVES, MIB, WIDE_UUID, image_path, inner_guest
 from support.qemu import SHARING_CORES
-from support.qemu_load import iostat, verifying_fio
+from support.qemu_load import verifying_fio
 
 FUA, PROTECT = 0x08, 0x20
 NOBODY = 65534

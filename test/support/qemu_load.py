@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from support import usage
+from support.calls import delay_device, in_flight, iostat, sessions
 from support.daemon import PATIENCE_S, wait_until
 
 FIO = "fio --thread --ioengine=libaio --direct=1 --eta=never"
@@ -94,10 +95,6 @@ class VerifyingLoad:
         self.guest.assert_no_io_errors()
 
 
-def iostat(daemon, bdev):
-    return daemon.rpc("bdev_get_iostat", names=[bdev])["bdevs"][0]
-
-
 def wait_for_io(daemon, bdev, count=16, timeout=PATIENCE_S):
     before = iostat(daemon, bdev)
 
@@ -106,14 +103,6 @@ def wait_for_io(daemon, bdev, count=16, timeout=PATIENCE_S):
         return all(now[key] >= before[key] + count for key in ("num_read_ops", "num_write_ops"))
 
     wait_until(progressed, f"reads and writes on {bdev}", timeout)
-
-
-def sessions(daemon, controller):
-    return daemon.rpc("vhost_get_controllers", name=controller)[0]["sessions"]
-
-
-def in_flight(daemon, controller):
-    return sum(session["inflight_task_cnt"] for session in sessions(daemon, controller))
 
 
 def cores_serving(daemon, controller, guest, disk):
@@ -135,33 +124,9 @@ def wait_in_flight(daemon, controller):
     wait_until(lambda: in_flight(daemon, controller), f"requests in flight on {controller}")
 
 
-def wait_disconnected(daemon, controller):
-    wait_until(lambda: not sessions(daemon, controller), f"{controller} to lose its VM")
-
-
 def delayed(daemon, base, usual_us=2000, rare_us=50000):
     """A device over `base` on which one request in a hundred is overtaken by many others."""
-    return daemon.rpc(
-        "bdev_delay_create",
-        name=f"{base}-delayed",
-        base_bdev_name=base,
-        avg_read_latency=usual_us,
-        avg_write_latency=usual_us,
-        p99_read_latency=rare_us,
-        p99_write_latency=rare_us,
-    )
-
-
-def set_delay(daemon, bdev, latency_us):
-    """Both kinds of latency, in an order that never puts the usual one above the rare one."""
-    for kind, value in (("avg", 0), ("p99", latency_us), ("avg", latency_us)):
-        for direction in ("read", "write"):
-            daemon.rpc(
-                "bdev_delay_update_latency",
-                delay_bdev_name=bdev,
-                latency_type=f"{kind}_{direction}",
-                latency_us=value,
-            )
+    return delay_device(daemon, base, usual_us, rare_us, name=f"{base}-delayed")
 
 
 class Footprint:

@@ -129,15 +129,6 @@ def array(daemon, members, name="array", level="raid0", **params):
     return name
 
 
-def delayed(daemon, base, average_us=0, p99_us=0, name="slow"):
-    latencies = {
-        f"{figure}_{op}_latency": us
-        for figure, us in [("avg", average_us), ("p99", p99_us)]
-        for op in ["read", "write"]
-    }
-    return daemon.rpc("bdev_delay_create", name=name, base_bdev_name=base, **latencies)
-
-
 def faulty(daemon, base):
     daemon.rpc("bdev_error_create", base_name=base)
     return f"EE_{base}"
@@ -145,10 +136,6 @@ def faulty(daemon, base):
 
 def listing(daemon, name="disk"):
     return daemon.rpc("bdev_get_bdevs", name=name)[0]
-
-
-def iostat(daemon, name="disk"):
-    return daemon.rpc("bdev_get_iostat", names=[name])["bdevs"][0]
 
 
 def refusal(call, *args, **params):

@@ -5,6 +5,7 @@ import contextlib
 import os
 
 from . import storage
+from .calls import delay_device, in_flight, iostat, sessions, set_delay
 from .daemon import wait_until
 from .perf import verified_load
 from .usage import descriptors, shared_mappings
@@ -22,17 +23,7 @@ def file_disk(daemon, name, path, engine="uring", mib=16, **params):
 
 
 def delayed(daemon, base, usual_us=0, rare_us=0):
-    return storage.delayed(daemon, base, usual_us, rare_us, name=f"slow-{base}")
-
-
-def set_delay(daemon, disk, latency_us):
-    for kind in "avg_read", "p99_read", "avg_write", "p99_write":
-        daemon.rpc(
-            "bdev_delay_update_latency",
-            delay_bdev_name=disk,
-            latency_type=kind,
-            latency_us=latency_us,
-        )
+    return delay_device(daemon, base, usual_us, rare_us, name=f"slow-{base}")
 
 
 @contextlib.contextmanager
@@ -46,32 +37,19 @@ def hanging(daemon, disk):
             set_delay(daemon, disk, 0)
 
 
-def sessions(daemon, controller):
-    return daemon.rpc("vhost_get_controllers", name=controller)[0]["sessions"]
-
-
 def queue_reactors(daemon, controller):
     """The core that serves each request queue of a SCSI controller."""
     (session,) = sessions(daemon, controller)
     return [queue["lcore"] for queue in session["queues"] if queue["queue"] >= 2]
 
 
-def in_flight(daemon, controller):
-    """The requests that the daemon has taken, and not completed."""
-    return sum(session["inflight_task_cnt"] for session in sessions(daemon, controller))
-
-
 def wait_in_flight(daemon, controller, count):
     wait_until(lambda: in_flight(daemon, controller) == count, f"{count} requests in flight")
 
 
-def wait_vacant(daemon, controller):
-    wait_until(lambda: not sessions(daemon, controller), f"{controller} to be free")
-
-
 def transfers(daemon, disk):
     """The reads and writes that it has completed."""
-    stats = storage.iostat(daemon, disk)
+    stats = iostat(daemon, disk)
     return stats["num_read_ops"] + stats["num_write_ops"]
 
 
