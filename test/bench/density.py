@@ -183,14 +183,14 @@ def beside_flood(*flood):
     return measure
 
 
-def held(vms):
+def held(vms, depth=1):
     def measure(bed, target):
         layout = layouts.Layout()
         disks = [layout.null(bed.disk_mib) for _ in range(vms)]
         with served(bed, target, layout.scsi(*disks)) as (daemon, sockets):
             for disk in disks:
                 daemon.rpc("bdev_set_qos_limit", name=disk, rw_ios_per_sec=HELD_IOPS)
-            report = bed.load("--depth", 1, *sockets)
+            report = bed.load("--depth", depth, *sockets)
         worst = max(abs(vm["iops"] / HELD_IOPS - 1) for vm in report["sockets"])
         return {
             "IOPS": report["total"]["iops"],
@@ -242,4 +242,5 @@ WORKLOADS = [
     raced("flood-deep", "a VM beside one at depth 128", beside_flood("--depth", 128)),
     raced("flood-large", "a VM beside one with 1 MiB reads", beside_flood("--size", "1m")),
     *(raced(f"held-{vms}", f"{vms} VMs held to 20,000 IOPS", held(vms)) for vms in (24, 48, 96)),
+    raced("held-96-depth-4", "the same at depth 4", held(96, depth=4)),
 ]

@@ -117,6 +117,13 @@ def features():
             )
 
 
+def files():
+    for place in "tmpfs", "disk":
+        for engine in "aio", "uring":
+            measure = load(on(layouts.file(engine, place)), *KINDS["write"])
+            yield cell("file", engine, place, f"writes to a file on {place}, {engine}", measure)
+
+
 def other_layouts():
     for depth in DEPTHS:
         measure = load(on(layouts.null), "--depth", depth)
@@ -129,4 +136,4 @@ def other_layouts():
             )
 
 
-WORKLOADS = [*shapes(), *guests(), *commands(), *features(), *other_layouts()]
+WORKLOADS = [*shapes(), *guests(), *commands(), *features(), *files(), *other_layouts()]
