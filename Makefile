@@ -20,9 +20,19 @@ SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude $(DPDK_CFLAGS) -march=x86-64-
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
-LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lresolv -lm
+LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lresolv -lsystemd -lm
 
 LEFT_OUT := $(if $(WITH_RBD),lib/bdev/no_rbd.c,lib/bdev/rbd%)
+# DPDK 24.11 has its logging in a library of its own.
+LIBS += $(filter -lrte_log,$(shell pkg-config --libs libdpdk))
+
+# $(call link,MORE_FLAGS)
+define link
+@mkdir -p $(@D)
+@echo "  LD $@"
+@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS) $(1)
+endef
+
 objects = $(patsubst %.c,$(OUT)/obj/%.o,$(filter-out $(LEFT_OUT),$(wildcard $(1))))
 PROGRAMS := $(patsubst src/%/main.c,$(OUT)/bin/%,$(wildcard src/*/main.c))
 UNIT_TESTS := $(patsubst test/unit/%.c,$(OUT)/test/%,$(wildcard test/unit/*_test.c))
@@ -50,14 +60,10 @@ $(LIBRARY) $(TEST_LIBRARY):
 	@rm -f $@ && $(AR) rcs $@ $^
 
 $(OUT)/bin/%: $$(call objects,src/$$*/*.c) $(LIBRARY)
-	@mkdir -p $(@D)
-	@echo "  LD $@"
-	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+	$(link)
 
 $(OUT)/test/%: $(OUT)/obj/test/unit/%.o $(TEST_LIBRARY) $(LIBRARY)
-	@mkdir -p $(@D)
-	@echo "  LD $@"
-	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS) -lcunit
+	$(call link,-lcunit)
 
 clean:
 	rm -rf $(addprefix build/,bin obj test release debug asan tsan fuzz)

@@ -25,6 +25,4 @@ $(OUT)/test/vscsid-traced: LIBS += -Wl,--wrap=memcpy,--wrap=memmove,--wrap=memse
 
 $(OUT)/test/vscsid-in-lockstep $(OUT)/test/vscsid-traced: $(call objects,src/vscsid/*.c) \
 		$(OUT)/obj/method_declarations.o $(TEST_LIBRARY) $(LIBRARY)
-	@mkdir -p $(@D)
-	@echo "  LD $@"
-	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)
+	$(link)

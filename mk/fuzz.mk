@@ -10,9 +10,7 @@ ifeq ($(FLAVOUR),fuzz)
 CC := clang
 
 $(OUT)/test/%_fuzz: $(OUT)/obj/test/fuzz/%_fuzz.o $(TEST_LIBRARY) $(LIBRARY)
-	@mkdir -p $(@D)
-	@echo "  LD $@"
-	@$(CC) $(BUILD_FLAGS) -fsanitize=fuzzer -o $@ $^ $(LIBS) -lcunit
+	$(call link,-fsanitize=fuzzer -lcunit)
 
 fuzz: $(FUZZERS:%=fuzz-%)
 

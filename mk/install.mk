@@ -1,8 +1,5 @@
 # `make install`, `make uninstall` and `make deb`. See doc/install.md.
 
-# DPDK 24.11 has its logging in a library of its own.
-LIBS += -lsystemd $(filter -lrte_log,$(shell pkg-config --libs libdpdk))
-
 prefix ?= $(or $(PREFIX),/usr/local)
 PYTHON ?= /usr/bin/python3
 

@@ -4,6 +4,4 @@ model-daemon: $(OUT)/test/vscsid-on-model
 
 $(OUT)/test/vscsid-on-model: $(call objects,test/guest/model_drive.c src/vscsid/*.c) \
 		$(OUT)/obj/method_declarations.o $(TEST_LIBRARY) $(LIBRARY)
-	@mkdir -p $(@D)
-	@echo "  LD $@"
-	@$(CC) $(BUILD_FLAGS) $(LDFLAGS) -o $@ $^ $(LIBS)
+	$(link)
