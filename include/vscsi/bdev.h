@@ -76,8 +76,7 @@ struct bdev_io {
 	union {
 		/* READ and WRITE on a device with protection. */
 		struct {
-			/* One a block; or none (count 0), and they are made and stripped for you.
-			 */
+			/* One a block. With none (count 0), the core makes and strips them. */
 			struct io_vec tuples;
 			uint32_t ref_tag; /* type 1: of the first block, the low half of `lba` */
 			uint16_t app_tag;

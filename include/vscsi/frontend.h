@@ -1,5 +1,4 @@
-/* The other end of a vhost-user socket: plays QEMU, and Linux's virtio-scsi or virtio-blk driver.
- */
+/* The other end of a vhost-user socket: plays QEMU, and Linux's virtio-scsi or -blk driver. */
 #pragma once
 
 #include <linux/virtio_ring.h>
@@ -10,8 +9,7 @@
 #define FRONTEND_SECTOR_BYTES  512
 #define FRONTEND_TUPLE_BYTES   8
 
-/* ---- A VM with one device. One thread at a time, which may differ from its queues' threads. ----
- */
+/* ---- A VM with one device. One thread at a time, which need not be its queues'. ---- */
 
 enum frontend_device {
 	FRONTEND_DETECT, /* blk if the back end has a configuration space, and else SCSI */

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <sched.h>
+#include <semaphore.h>
 
 #include "vscsi/util.h"
 
@@ -27,7 +28,9 @@ void control_pause(unsigned *round);
 	for (unsigned round_ = 0; !(condition);)                                                   \
 	control_pause(&round_)
 
-/* Control. Runs `run` every `period_ms` under the control lock, on its own thread. NULL: no thread.
+/*
+ * Control. Runs `run` every `period_ms` under the control lock, on a thread of its own. Returns
+ * NULL if that cannot be started.
  */
 struct routine *routine_start(const char *name, unsigned period_ms, void (*run)(void *), void *arg);
 void routine_stop(struct routine *routine); /* Control, waits. Not from `run` itself. */
@@ -92,6 +95,15 @@ void reactor_describe(unsigned reactor, struct reactor_info *info);
 
 /* From any thread. Never blocks. Messages from one sender arrive in order. */
 void reactor_post(unsigned reactor, struct message *message, void (*run)(struct message *));
+
+struct waiter {
+	struct message message;
+	sem_t woken;
+};
+
+/* From any thread but a reactor. Returns once `run`, or work that it starts, wakes the waiter. */
+void reactor_post_and_wait(unsigned reactor, struct waiter *waiter, void (*run)(struct message *));
+void waiter_wake(struct waiter *waiter); /* it may be gone when this returns */
 
 /*
  * From any thread but a reactor. Runs `run` between two passes and returns after it. This keeps

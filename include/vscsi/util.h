@@ -1,4 +1,4 @@
-/* Small things that every library uses: macros, errors, the log, socket paths. */
+/* Small things that every library uses: macros, errors, the log, socket paths, files. */
 #pragma once
 
 #include <errno.h>
@@ -46,6 +46,8 @@ static inline void prefetch_to_write(const void *address)
 }
 
 uint64_t monotonic_ns(void);
+bool is_zero(const void *memory, size_t bytes);
+void raise_limit(int resource); /* an RLIMIT_*, as far as this process may */
 
 /* For small control-plane objects: zeroed, aligned to a cache line, never NULL. Use free(). */
 void *xalloc(size_t bytes) __attribute__((malloc, returns_nonnull));
@@ -145,6 +147,11 @@ void log_line(struct log_site *site, enum log_level level, const char *format, .
  */
 int socket_path_claim(const char *path, struct error *error);
 void socket_path_release(const char *path, int claim); /* also removes the socket */
+
+void close_if_open(int fd); /* does nothing if `fd` is negative */
+
+/* The first line of a small file, without its newline. False if it is missing or empty. */
+bool file_read_line(const char *path, char *text, size_t size);
 
 /* Replaces a file whole, and durably: a crash leaves the old content or the new. Blocks. */
 int file_replace(const char *path, const void *content, size_t bytes, struct error *error);

@@ -1,6 +1,4 @@
 /* A request's way to the driver and back. */
-#include <semaphore.h>
-
 #include "core.h"
 
 #define WRITING_OPS                                                                                \
@@ -172,18 +170,17 @@ enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
 struct waited_io {
 	struct bdev_io io;
 	struct bdev *bdev;
-	struct message message;
-	sem_t finished;
+	struct waiter waiter;
 };
 
 static void wake_waiter(struct bdev_io *io)
 {
-	sem_post(&container_of(io, struct waited_io, io)->finished);
+	waiter_wake(&container_of(io, struct waited_io, io)->waiter);
 }
 
 static void submit_for_waiter(struct message *message)
 {
-	struct waited_io *waited = container_of(message, struct waited_io, message);
+	struct waited_io *waited = container_of(message, struct waited_io, waiter.message);
 
 	if (bdev_submit(bdev_channel(waited->bdev, reactor_self()), &waited->io) == BDEV_DONE)
 		wake_waiter(&waited->io);
@@ -194,11 +191,7 @@ enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io)
 	struct waited_io waited = { .io = *io, .bdev = bdev };
 
 	waited.io.done = wake_waiter;
-	sem_init(&waited.finished, 0, 0);
-	reactor_post(0, &waited.message, submit_for_waiter);
-	while (sem_wait(&waited.finished))
-		;
-	sem_destroy(&waited.finished);
+	reactor_post_and_wait(0, &waited.waiter, submit_for_waiter);
 	*io = waited.io;
 	return io->status;
 }

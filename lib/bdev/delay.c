@@ -33,8 +33,7 @@ static struct delay_disk *delay_of(struct bdev *bdev)
 	return container_of(bdev, struct delay_disk, filter.bdev);
 }
 
-/* Unless the two figures are equal, latencies scatter around the average, which reorders requests.
- */
+/* Unless p99 is the average, latencies scatter around the average, which reorders requests. */
 static uint64_t latency_ns(struct held *held)
 {
 	const uint64_t *latency_us = held->queue->latency_us;

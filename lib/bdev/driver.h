@@ -31,7 +31,9 @@ struct bdev_driver {
 	 */
 	bool stores_pi;
 
-	/* Control. Optional: without them the queue is the bdev. close_queue() is on the reactor.
+	/*
+	 * Optional: without them the queue is the bdev. open_queue() is Control, and close_queue()
+	 * runs on the reactor.
 	 */
 	void *(*open_queue)(struct bdev *bdev, unsigned reactor, struct error *error);
 	void (*close_queue)(void *queue);
@@ -65,8 +67,7 @@ int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);
 /* Gives a stacked device its base's geometry and promises, but no identity, size or limits. */
 void bdev_inherit(struct bdev *bdev, const struct bdev *base);
 
-/* A UUID that depends only on `parent` (which may be NULL) and the text. Stored: never change it.
- */
+/* A UUID from `parent` (which may be NULL) and the text alone. Stored: never change it. */
 void bdev_derive_uuid(uuid_t uuid, const uuid_t parent, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /* What bdev_set_instance() was given: the same after a restart, and unique among live daemons. */

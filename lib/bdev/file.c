@@ -1,5 +1,4 @@
 /* The aio and uring drivers: creating, growing and destroying their disks. */
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>

@@ -59,9 +59,6 @@ int file_probe(struct file_disk *disk, uint32_t block_size, struct error *error)
 
 void file_identify(const struct file_disk *disk, uuid_t uuid);
 
-/* A line of a small file, without its newline. False if it is missing or empty. */
-bool file_read_line(const char *path, char *text, size_t size);
-
 /* A sysfs attribute of a block device or, failing that, of the drive that it is a part of. */
 bool file_device_text(dev_t device, const char *attribute, char *text, size_t size);
 uint64_t file_device_number(dev_t device, const char *attribute); /* 0 if there is none */

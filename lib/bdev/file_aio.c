@@ -1,6 +1,5 @@
 /* The engine on Linux's native asynchronous I/O. */
 #include <libaio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "file.h"
@@ -92,8 +91,7 @@ static void submit(struct file_ring *common)
 {
 	struct aio_ring *ring = aio_ring_of(common);
 
-	/* The kernel stops at a transfer that it refuses, and says why only if that is the first.
-	 */
+	/* The kernel stops at a transfer that it refuses, and says why only if it comes first. */
 	for (unsigned next = 0; next < ring->staged;) {
 		int taken = io_submit(ring->context, ring->staged - next, &ring->pointers[next]);
 

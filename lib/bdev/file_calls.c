@@ -211,8 +211,7 @@ static enum bdev_status query_extent(struct file_disk *disk, struct bdev_io *io)
 
 enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io)
 {
-	/* A write past the end would grow the file again, and what was cut off would read as
-	 * zeroes. */
+	/* A write past the end would regrow the file, and the lost part would read as zeroes. */
 	if (io->device_lba + io->nblocks > file_blocks_now(disk))
 		return report_shrunk(disk);
 	switch (io->op) {

@@ -6,7 +6,6 @@
 #include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
@@ -21,19 +20,6 @@
 #define MOST_RANGE_BYTES (256 * MiB)
 
 /* ---- sysfs ---- */
-
-bool file_read_line(const char *path, char *text, size_t size)
-{
-	FILE *file = fopen(path, "re");
-
-	if (!file)
-		return false;
-	if (!fgets(text, size, file))
-		text[0] = 0;
-	fclose(file);
-	text[strcspn(text, "\n")] = 0;
-	return text[0];
-}
 
 bool file_device_text(dev_t device, const char *attribute, char *text, size_t size)
 {
@@ -136,8 +122,7 @@ static int probe_device(struct file_disk *disk, uint32_t block_size, struct erro
 
 /* ---- Files ---- */
 
-/* A guest may change a buffer while it is written, and a checksum made of it would then be wrong.
- */
+/* A guest may change a buffer while it is written, which would make its checksum wrong. */
 static bool has_checksums(const struct file_disk *disk, const struct statfs *mount)
 {
 	int flags = 0;

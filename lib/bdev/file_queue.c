@@ -243,8 +243,7 @@ void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
 	queue->disk = disk;
 	queue->ring = ring;
 	queue->nowait_flag[BDEV_READ] = RWF_NOWAIT;
-	/* In spite of it, a file's writer waits for a thaw, and for the journal to take the mtime.
-	 */
+	/* Even with RWF_NOWAIT, a write to a file waits for a thaw, and to journal its mtime. */
 	queue->nowait_flag[BDEV_WRITE] = file_is_device(disk) ? RWF_NOWAIT : 0;
 	return queue;
 }

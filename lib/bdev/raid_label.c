@@ -90,11 +90,6 @@ static int transfer(struct bdev *member, enum bdev_op op, uint64_t lba, void *ar
 		    op == BDEV_READ ? "read" : "write", member->name);
 }
 
-static bool is_zero(const uint8_t *bytes, size_t count)
-{
-	return bytes[0] == 0 && memcmp(bytes, bytes + 1, count - 1) == 0;
-}
-
 static enum content classify(const struct label *label, const uint8_t *area, size_t bytes)
 {
 	if (memcmp(label->magic, SPDK_MAGIC, sizeof(label->magic)) == 0)

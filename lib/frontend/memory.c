@@ -115,12 +115,6 @@ int frontend_memory_create(struct frontend *frontend, struct error *error)
 	return !result && config->dirty_log ? create_log(frontend, error) : result;
 }
 
-static void close_if_open(int fd)
-{
-	if (fd >= 0)
-		close(fd);
-}
-
 void frontend_memory_free(struct frontend *frontend)
 {
 	for (unsigned i = 0; frontend->rings && i < frontend->ring_count; i++) {

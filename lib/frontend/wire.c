@@ -46,8 +46,7 @@ int frontend_wire_open(struct wire *wire, const char *path, unsigned timeout_ms,
 
 void frontend_wire_close(struct wire *wire)
 {
-	if (wire->socket >= 0)
-		close(wire->socket);
+	close_if_open(wire->socket);
 	wire->socket = -1;
 }
 

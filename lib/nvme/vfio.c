@@ -1,9 +1,7 @@
 /* A PCI function, through VFIO. */
-#include <fcntl.h>
 #include <limits.h>
 #include <linux/pci_regs.h>
 #include <linux/vfio.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -104,10 +102,8 @@ static void close_function(struct nvme_function *function)
 
 	if (vfio->bar)
 		shared_map_close(vfio->bar);
-	if (vfio->fd >= 0)
-		close(vfio->fd);
-	if (vfio->request_fd >= 0)
-		close(vfio->request_fd);
+	close_if_open(vfio->fd);
+	close_if_open(vfio->request_fd);
 	nvme_vfio_leave(vfio->group);
 	free(vfio);
 }
@@ -127,12 +123,9 @@ static const struct nvme_function_ops vfio_ops = {
 static long read_attribute(const char *address, const char *name)
 {
 	char *path = xasprintf(PCI_DEVICES "/%s/%s", address, name);
-	FILE *file = fopen(path, "re");
 	char text[32];
-	long value = file && fgets(text, sizeof(text), file) ? strtol(text, NULL, 0) : -1;
+	long value = file_read_line(path, text, sizeof(text)) ? strtol(text, NULL, 0) : -1;
 
-	if (file)
-		fclose(file);
 	free(path);
 	return value;
 }

@@ -134,8 +134,7 @@ static void close_group(struct vfio_group *group)
 	LIST_REMOVE(group, link);
 	if (LIST_EMPTY(&groups))
 		dma_forget_iommu();
-	if (group->fd >= 0)
-		close(group->fd);
+	close_if_open(group->fd);
 	if (LIST_EMPTY(&groups) && container >= 0) {
 		close(container);
 		container = -1;

@@ -1,5 +1,4 @@
 /* The set of reactors: starting, stopping and addressing them. */
-#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -41,33 +40,42 @@ void reactor_post(unsigned reactor, struct message *message, void (*run)(struct 
 		eventfd_write(to->wake_fd, 1);
 }
 
+void reactor_post_and_wait(unsigned reactor, struct waiter *waiter, void (*run)(struct message *))
+{
+	sem_init(&waiter->woken, 0, 0);
+	reactor_post(reactor, &waiter->message, run);
+	while (sem_wait(&waiter->woken))
+		;
+	sem_destroy(&waiter->woken);
+}
+
+void waiter_wake(struct waiter *waiter)
+{
+	sem_post(&waiter->woken);
+}
+
 struct call {
-	struct message message;
+	struct waiter waiter;
 	void (*run)(void *);
 	void *arg;
-	sem_t finished;
 };
 
 static void run_call(struct message *message)
 {
-	struct call *call = container_of(message, struct call, message);
+	struct call *call = container_of(message, struct call, waiter.message);
 
 	if (call->run)
 		call->run(call->arg);
 	reactor_refresh_clock();
 	latency_settle();
-	sem_post(&call->finished);
+	waiter_wake(&call->waiter);
 }
 
 void reactor_call(unsigned reactor, void (*run)(void *), void *arg)
 {
 	struct call call = { .run = run, .arg = arg };
 
-	sem_init(&call.finished, 0, 0);
-	reactor_post(reactor, &call.message, run_call);
-	while (sem_wait(&call.finished))
-		;
-	sem_destroy(&call.finished);
+	reactor_post_and_wait(reactor, &call.waiter, run_call);
 }
 
 void reactors_call(void (*run)(void *), void *arg)

@@ -67,11 +67,8 @@ static bool is_id(json_object *id)
 static bool is_request(json_object *request)
 {
 	json_object *version = rpc_member(request, "jsonrpc");
-	const char *method = rpc_string(request, "method");
 
-	return method &&
-	       strlen(method) ==
-		       (size_t)json_object_get_string_len(rpc_member(request, "method")) &&
+	return rpc_is_c_string(rpc_member(request, "method")) &&
 	       (!version || !strcmp(rpc_text(version), "\"2.0\"")) &&
 	       is_id(rpc_member(request, "id"));
 }

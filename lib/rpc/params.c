@@ -38,12 +38,6 @@ static const struct type *find_type(const char *name)
 	return NULL;
 }
 
-static bool is_c_string(json_object *value)
-{
-	return json_object_is_type(value, json_type_string) &&
-	       strlen(json_object_get_string(value)) == (size_t)json_object_get_string_len(value);
-}
-
 static bool has_type(json_object *value, const struct type *type)
 {
 	uuid_t uuid;
@@ -51,12 +45,12 @@ static bool has_type(json_object *value, const struct type *type)
 	if (!json_object_is_type(value, type->json))
 		return false;
 	RPC_FOREACH(item, value) {
-		if (!is_c_string(item))
+		if (!rpc_is_c_string(item))
 			return false;
 	}
 	if (!strcmp(type->name, "uuid") && uuid_parse(json_object_get_string(value), uuid))
 		return false;
-	return type->json != json_type_string || is_c_string(value);
+	return type->json != json_type_string || rpc_is_c_string(value);
 }
 
 /* Scripts that divide send 131072.0. */

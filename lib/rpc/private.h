@@ -8,6 +8,8 @@
 /* The length of `text` without a last UTF-8 character that is cut short. */
 size_t rpc_whole_characters(const char *text, size_t bytes);
 
+bool rpc_is_c_string(json_object *value); /* a string with no NUL in it */
+
 /* A value as JSON on one line. It lasts as long as the value. */
 const char *rpc_text(json_object *value);
 

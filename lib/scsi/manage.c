@@ -41,7 +41,7 @@ static void change(const struct visit *visit, enum scsi_verdict (*edit)(struct s
 
 static bool has_settings(const struct scsi_state *state)
 {
-	return !is_zero((const uint8_t *)&state->settings, sizeof(state->settings));
+	return !is_zero(&state->settings, sizeof(state->settings));
 }
 
 /* The cache stays off if it was: a guest that has stopped flushing would not start again. */
@@ -258,7 +258,9 @@ enum scsi_tmf_result scsi_manage(struct scsi_port *port, enum scsi_tmf function,
 bool scsi_report_task_management(struct scsi_task *task)
 {
 	bool extended = task->cdb[2] & 0x80;
-	/* ABORT TASK, ABORT and CLEAR TASK SET, LU RESET, QUERY TASK; QUERY TASK SET, NEXUS RESET
+	/*
+	 * Byte 0: ABORT TASK, ABORT TASK SET, CLEAR TASK SET, LOGICAL UNIT RESET and QUERY TASK.
+	 * Byte 1: QUERY TASK SET and I_T NEXUS RESET.
 	 */
 	const uint8_t data[16] = { 0xdc, 0x03, 0, extended ? sizeof(data) - 4 : 0 };
 

@@ -3,7 +3,6 @@
 #include <isa-l/crc.h>
 #include <isa-l/crc64.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -44,15 +43,12 @@ void scsi_set_state_dir(const char *path)
 
 static void look_around(void)
 {
-	FILE *file = fopen(BOOT_ID_PATH, "re");
 	char text[UUID_STR_LEN];
 
-	if (!file || !fgets(text, sizeof(text), file) || uuid_parse(text, here.boot))
+	if (!file_read_line(BOOT_ID_PATH, text, sizeof(text)) || uuid_parse(text, here.boot))
 		log_warning(
 			"cannot read %s, so every reservation will outlast a reboot of this host",
 			BOOT_ID_PATH);
-	if (file)
-		fclose(file);
 	gethostname(here.host, sizeof(here.host) - 1);
 	uuid_generate_random(here.server);
 }
@@ -120,8 +116,7 @@ static int read_file(const char *path, struct state_file *file, struct error *er
 			error, EILSEQ,
 			"%s is damaged. Restore it, or delete it to drop the disk's reservations.",
 			path);
-	if (fd >= 0)
-		close(fd);
+	close_if_open(fd);
 	return rc;
 }
 
@@ -201,8 +196,7 @@ void scsi_state_await_saves(void)
 {
 	int lock = scsi_state_lock(NULL);
 
-	if (lock >= 0)
-		close(lock);
+	close_if_open(lock);
 }
 
 /* ---- Presence: a shared lock on one byte for each disk, all through one descriptor ---- */

@@ -136,7 +136,8 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	return lu;
 }
 
-struct scsi_lu *scsi_lu_of(const struct bdev *bdev)
+/* NULL if it has none. */
+static struct scsi_lu *unit_of(const struct bdev *bdev)
 {
 	if (!bdev->holder || bdev->holder->evict != evict)
 		return NULL;
@@ -146,7 +147,7 @@ struct scsi_lu *scsi_lu_of(const struct bdev *bdev)
 struct scsi_lu *scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity,
 			     struct error *error)
 {
-	struct scsi_lu *lu = scsi_lu_of(bdev);
+	struct scsi_lu *lu = unit_of(bdev);
 
 	if (lu && memcmp(&lu->identity, identity, sizeof(*identity)) != 0) {
 		error_set(error,

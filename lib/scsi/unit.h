@@ -18,7 +18,7 @@ enum scsi_gate {
 	GATE_STOPPED = 1 << 4,
 	GATE_READ_ONLY = 1 << 5,
 	GATE_WRITE_PROTECT = 1 << 6,
-	GATE_LOCKED = 1 << 7, /* some range is */
+	GATE_LOCKED = 1 << 7, /* the range lock is held */
 
 	HEED_RESERVE = GATE_ATTENTION | GATE_RESERVED,
 	HEED_AS_QUERY = HEED_RESERVE | GATE_NO_READS,
@@ -164,8 +164,6 @@ int scsi_identity_make(struct scsi_identity *identity, const struct scsi_lun_con
 		       struct error *error);
 
 /* ---- unit.c. All Control. ---- */
-
-struct scsi_lu *scsi_lu_of(const struct bdev *bdev); /* NULL if it has none */
 
 /* A reference to the device's unit, which is made if need be. */
 struct scsi_lu *scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity,

@@ -48,11 +48,6 @@ static inline void put64(uint8_t *field, uint64_t value)
 	memcpy(field, &value, sizeof(value));
 }
 
-static inline bool is_zero(const uint8_t *bytes, size_t count)
-{
-	return bytes[0] == 0 && memcmp(bytes, bytes + 1, count - 1) == 0;
-}
-
 /* ---- CDBs ---- */
 
 #define CDB_FUA		   0x08 /* in byte 1, as are the next two */

@@ -1,8 +1,9 @@
-/* The clock, allocation and error text. */
+/* The clock, allocation, error text and other small things. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "vscsi/util.h"
@@ -75,4 +76,21 @@ int name_check(const char *kind, const char *name, struct error *error)
 			return fail(error, EINVAL,
 				    "A %s name must not hold '/' or control characters.", kind);
 	return 0;
+}
+
+bool is_zero(const void *memory, size_t bytes)
+{
+	const uint8_t *first = memory;
+
+	return bytes == 0 || (*first == 0 && memcmp(first, first + 1, bytes - 1) == 0);
+}
+
+void raise_limit(int resource)
+{
+	struct rlimit limit;
+
+	if (getrlimit(resource, &limit) == 0) {
+		limit.rlim_cur = limit.rlim_max;
+		setrlimit(resource, &limit);
+	}
 }

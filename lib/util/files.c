@@ -1,4 +1,4 @@
-/* Files and folders that must survive a crash. */
+/* Reading small files, and making files and folders that survive a crash. */
 #include <fcntl.h>
 #include <libgen.h>
 #include <stdio.h>
@@ -9,14 +9,32 @@
 
 #include "vscsi/util.h"
 
+void close_if_open(int fd)
+{
+	if (fd >= 0)
+		close(fd);
+}
+
+bool file_read_line(const char *path, char *text, size_t size)
+{
+	FILE *file = fopen(path, "re");
+
+	if (!file)
+		return false;
+	if (!fgets(text, size, file))
+		text[0] = 0;
+	fclose(file);
+	text[strcspn(text, "\n")] = 0;
+	return text[0];
+}
+
 static bool sync_parent(const char *path)
 {
 	char *copy = xstrdup(path);
 	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	bool synced = fd >= 0 && fsync(fd) == 0;
 
-	if (fd >= 0)
-		close(fd);
+	close_if_open(fd);
 	free(copy);
 	return synced;
 }
@@ -45,8 +63,7 @@ int file_replace(const char *path, const void *content, size_t bytes, struct err
 		rc = fail(error, EIO, "Cannot write %s: %m.", path);
 		unlink(draft);
 	}
-	if (fd >= 0)
-		close(fd);
+	close_if_open(fd);
 	free(draft);
 	return rc;
 }

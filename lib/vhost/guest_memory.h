@@ -29,8 +29,7 @@ void guest_memory_clear(struct guest_memory *memory);
 /* Control, waits. Queues may be running. After a failure, requests go through bounce buffers. */
 int guest_memory_enable_dma(struct guest_memory *memory, struct error *error);
 
-/* Control. True if pinned pages have been discarded. New requests then go through bounce buffers.
- */
+/* Control. True if pinned pages have been discarded. New requests are then bounced. */
 bool guest_memory_notice_discards(struct guest_memory *memory);
 bool guest_memory_is_pinned_in_vain(const struct guest_memory *memory);
 

@@ -16,8 +16,7 @@ int inflight_create_file(struct vhost_inflight_area *area, struct error *error)
 	if (fd < 0 || ftruncate(fd, area->bytes) ||
 	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)) {
 		error_set(error, "Cannot create in-flight records: %m.");
-		if (fd >= 0)
-			close(fd);
+		close_if_open(fd);
 		return -ENOMEM;
 	}
 	return fd;

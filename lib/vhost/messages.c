@@ -242,8 +242,7 @@ static int set_vring_base(struct exchange *exchange)
 	struct session *session = exchange->session;
 	struct queue *queue = exchange->queue;
 	uint16_t base = exchange->payload->state.num;
-	/* After a pause it goes on where it stopped. QEMU has no other way to tell us of a reset.
-	 */
+	/* A paused queue goes on where it stopped. Another base is our only sign of a reset. */
 	bool reset = queue->has_run && base != queue->base && !session_is_running(session);
 
 	queue->base = base;

@@ -5,8 +5,7 @@
 #define FAR_FROM_MEMORY 0.2
 /* A queue that is idle now may not stay so. */
 #define LOAD_OF_BEING_THERE 0.05
-/* A move drains the queue and wakes another core, so it must gain this much, from a busy reactor.
- */
+/* A move drains the queue and wakes another core, so it must be worth that. */
 #define LEAST_GAIN 0.1
 #define BUSY	   0.5
 #define LEAST_LOAD 0.002 /* of a queue that is worth moving */

@@ -4,7 +4,6 @@
  */
 #include <linux/virtio_config.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "ctrlr.h"
 
@@ -45,7 +44,7 @@ bool session_is_running(const struct session *session)
 	return false;
 }
 
-bool session_is_migrating(const struct session *session)
+static bool is_migrating(const struct session *session)
 {
 	return session->features & BIT(VHOST_F_LOG_ALL);
 }
@@ -214,7 +213,7 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 		.device = ctrlr,
 		.features = session->features,
 		.mem = &session->memory.table,
-		.dirty_log = session_is_migrating(session) ? session->dirty_log : NULL,
+		.dirty_log = is_migrating(session) ? session->dirty_log : NULL,
 		.counters = &queue->counters,
 		.size = queue->size,
 		.base = queue->base,
@@ -234,7 +233,7 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 	if (find_records(session, &config, error))
 		return -EINVAL;
 	/* Without a log, it would write pages that the migration does not send again. */
-	if (session_is_migrating(session) && !session->dirty_log)
+	if (is_migrating(session) && !session->dirty_log)
 		return 0;
 
 	session_map_for_dma(session);
@@ -283,12 +282,6 @@ struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *conne
 	return ctrlr->session = session;
 }
 
-static void close_if_open(int fd)
-{
-	if (fd >= 0)
-		close(fd);
-}
-
 void session_close(struct session *session)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
@@ -296,7 +289,7 @@ void session_close(struct session *session)
 	session_stop_queues(session);
 	notify(session, DEVICE_SUSPENDED);
 	/* A VM lives on if it has migrated, or if it is the daemon that is leaving. */
-	if (!(session_is_migrating(session) && !session->resumed) && !ctrlr->daemon_leaving)
+	if (!(is_migrating(session) && !session->resumed) && !ctrlr->daemon_leaving)
 		notify(session, DEVICE_RESET);
 	guest_memory_clear(&session->memory);
 

@@ -260,8 +260,7 @@ static int take_connection(int vid)
 
 /* ---- Control ---- */
 
-/* Has the library connect to us, through a socket that is briefly beside `path`. Returns our end.
- */
+/* Has the library connect to us, by a socket that is briefly beside `path`. Returns our end. */
 static int open_doorbell(const char *path)
 {
 	static const struct rte_vhost_device_ops no_ops;

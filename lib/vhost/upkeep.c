@@ -1,6 +1,4 @@
 /* What a session needs done though its front end has not asked. */
-#include <string.h>
-
 #include "ctrlr.h"
 
 /* A queue that takes longer to drain has a slow disk, which must not hold up its other disks. */
@@ -30,11 +28,10 @@ static bool is_oddly_silent(const struct session *session)
  */
 static void check_sharing(struct session *session)
 {
-	static const uint8_t zeroes[PAGE_BYTES];
 	const struct mem_region *first = mem_find_guest(&session->memory.table, 0);
 
 	session->sharing_checked = true;
-	if (first && !memcmp(first->host, zeroes, MIN(first->bytes, sizeof(zeroes))))
+	if (first && is_zero(first->host, MIN(first->bytes, PAGE_BYTES)))
 		log_warning("%s: the VM has sent no request and its memory reads as blank, so that "
 			    "is probably not shared. Add share=on to QEMU's memory backend, or "
 			    "<access mode='shared'/> to libvirt's <memoryBacking>.",

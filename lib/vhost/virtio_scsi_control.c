@@ -49,7 +49,9 @@ static uint8_t manage(struct scsi_ctrlr *scsi, const struct virtio_scsi_ctrl_tmf
 		return VIRTIO_SCSI_S_BAD_TARGET;
 	if (tmf->subtype >= ARRAY_SIZE(functions))
 		return VIRTIO_SCSI_S_FUNCTION_REJECTED;
-	/* Before: it covers commands still in a ring. After: their answers come ahead of its own.
+	/*
+	 * Catching up before makes the function cover commands that are still in a ring. Catching
+	 * up after puts their answers ahead of its own.
 	 */
 	catch_up_request_queues(&scsi->ctrlr);
 	result = scsi_manage(scsi->port, functions[tmf->subtype], target, lun, tmf->tag);

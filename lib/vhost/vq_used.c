@@ -156,8 +156,8 @@ void vq_publish(struct vq *vq)
 		inflight_stage(records, staged[i].id);
 	}
 	ring_store(used->idx, index);
-	atomic_signal_fence(
-		memory_order_seq_cst); /* a crash must not find them crossed off first */
+	/* A crash must not find them crossed off first. */
+	atomic_signal_fence(memory_order_seq_cst);
 	for (unsigned i = 0; i < count; i++) {
 		inflight_end(records, staged[i].id);
 		vq->busy[staged[i].id] = false;

@@ -5,17 +5,6 @@
 
 #include "run.h"
 
-/* Each VM takes about a dozen. */
-static void allow_many_descriptors(void)
-{
-	struct rlimit limit;
-
-	if (!getrlimit(RLIMIT_NOFILE, &limit)) {
-		limit.rlim_cur = limit.rlim_max;
-		setrlimit(RLIMIT_NOFILE, &limit);
-	}
-}
-
 static int open_vms(struct run *run, struct error *error)
 {
 	const struct options *options = run->options;
@@ -43,7 +32,7 @@ int main(int argc, char **argv)
 	int result;
 
 	options_parse(&options, argc, argv);
-	allow_many_descriptors();
+	raise_limit(RLIMIT_NOFILE); /* each VM takes about a dozen */
 	run.vms = xalloc(options.socket_count * sizeof(*run.vms));
 	result = open_vms(&run, &error) ?: run_execute(&run, &error);
 	if (!result) {

@@ -176,8 +176,10 @@ static int check_named_devices(const struct config_plan *plan, const struct fore
 		const char *name = json_object_get_string(item);
 		uuid_t uuid;
 
-		/* A UUID may be that of any device, but SPDK saves names: a logical volume's is
-		 * one. */
+		/*
+		 * A UUID may be that of any device. But SPDK saves names, so in its files a UUID
+		 * is the name of a logical volume.
+		 */
 		if (rc || is_foreseen(foreseen, name) ||
 		    (!plan->saved_by_spdk && uuid_parse(name, uuid) == 0))
 			continue;

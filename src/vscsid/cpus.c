@@ -1,7 +1,6 @@
 #include "cpus.h"
 
 #include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -91,14 +90,10 @@ struct cpus_text cpus_format(const cpu_set_t *cpus)
 /* The kernel leaves these out of every process's affinity, and they are the best for reactors. */
 static void add_isolated(cpu_set_t *cpus)
 {
-	FILE *file = fopen(ISOLATED_LIST, "re");
 	char line[4096];
 
-	if (!file)
-		return;
-	if (fgets(line, sizeof(line), file))
-		add_list(line, "\n", cpus);
-	fclose(file);
+	if (file_read_line(ISOLATED_LIST, line, sizeof(line)))
+		add_list(line, "", cpus);
 }
 
 int cpus_reserve(cpu_set_t *for_reactors, struct error *error)

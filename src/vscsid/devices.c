@@ -1,6 +1,7 @@
 #include "devices.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -86,6 +87,14 @@ int device_created(struct bdev *bdev, struct rpc_call *call)
 	device_remember(bdev, call);
 	call->result = json_object_new_string(bdev->name);
 	return 0;
+}
+
+unsigned device_make_name(char name[NAME_BYTES], const char *stem, unsigned number)
+{
+	do
+		snprintf(name, NAME_BYTES, "%s%u", stem, number++);
+	while (bdev_find(name, NULL));
+	return number;
 }
 
 /* Its letters and digits, in lower case. Anything beyond ASCII is left out. */

@@ -41,6 +41,9 @@ void device_remember(struct bdev *bdev, struct rpc_call *call);
 /* Ends a create method: remembers `bdev` and answers with its name, or fails if it is NULL. */
 int device_created(struct bdev *bdev, struct rpc_call *call);
 
+/* Writes the first unused name of <stem><number> and up. Returns the number after its own. */
+unsigned device_make_name(char name[NAME_BYTES], const char *stem, unsigned number);
+
 /* The device that the parameter `key` names, or NULL. `driver` may be NULL for any. */
 struct bdev *device_named(struct rpc_call *call, const char *key, const char *driver);
 

@@ -24,16 +24,6 @@ static sigset_t stop_signals;
 static char *rpc_socket;
 static char socket_dir[PATH_MAX];
 
-static void raise_limit(int resource)
-{
-	struct rlimit limit;
-
-	if (getrlimit(resource, &limit) == 0) {
-		limit.rlim_cur = limit.rlim_max;
-		setrlimit(resource, &limit);
-	}
-}
-
 /* Before any thread starts, so that all inherit it. */
 static void take_over_signals(void)
 {

@@ -29,6 +29,5 @@ struct options {
 	bool always_poll;
 };
 
-/* Exits after --help, --version or a mistake. Sets up the log, the PCI filter and SPDK's defaults.
- */
+/* Exits after --help, --version or a mistake. Sets up the log, PCI filter and SPDK defaults. */
 void options_parse(int argc, char **argv, struct options *options);

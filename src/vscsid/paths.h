@@ -6,8 +6,7 @@
 /* Keeps symbolic links, which may be what makes a name last, as in /dev/disk/by-id. */
 char *path_absolute(const char *path);
 
-/* Resolves the folder, so that every spelling of a socket's path gives the same. NULL on failure.
- */
+/* Resolves the folder, so that all spellings of a socket's path agree. NULL on failure. */
 char *path_in_real_folder(const char *path, struct error *error);
 
 /* Makes its private folder too. scripts/rpc.py looks in the same places. NULL on failure. */

@@ -1,5 +1,4 @@
 /* RAM and null disks. */
-#include <stdio.h>
 
 #include "devices.h"
 
@@ -29,10 +28,9 @@ static int malloc_create(struct rpc_call *call)
 		return fail(&call->error, EINVAL,
 			    "Protection information needs both md_size 8 and dif_type 1 or 3. Give "
 			    "both, or neither.");
-	while (!config.name) {
-		snprintf(generated, sizeof(generated), "Malloc%u", number++);
-		if (!bdev_find(generated, NULL))
-			config.name = generated;
+	if (!config.name) {
+		number = device_make_name(generated, "Malloc", number);
+		config.name = generated;
 	}
 	rc = device_created(bdev_malloc_create(&config, &call->error), call);
 	if (rc == 0)

@@ -1,6 +1,5 @@
 /* Ceph: RBD images, and named ways to reach a cluster. */
 #include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -225,10 +224,9 @@ static struct bdev *create_through(json_object *reach, struct rpc_call *call)
 	unsigned number = next_number;
 	struct bdev *bdev;
 
-	while (!config.name) {
-		snprintf(default_name, sizeof(default_name), "Ceph%u", number++);
-		if (!bdev_find(default_name, NULL))
-			config.name = default_name;
+	if (!config.name) {
+		number = device_make_name(default_name, "Ceph", number);
+		config.name = default_name;
 	}
 	access.timeout_s = rpc_number(call->params, "timeout_sec") ?: access.timeout_s;
 	rpc_uuid(call->params, "uuid", config.uuid);

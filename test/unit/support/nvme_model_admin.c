@@ -114,7 +114,7 @@ static uint32_t set_feature(struct nvme_model *model, const uint32_t *dword)
 	return (model->granted_queues - 1) << 16 | (model->granted_queues + 2);
 }
 
-static bool is_zero(const uint8_t *memory, size_t bytes)
+static bool is_blank(const uint8_t *memory, size_t bytes)
 {
 	return memory && !memory[0] && !memcmp(memory, memory + 1, bytes - 1);
 }
@@ -131,7 +131,7 @@ static void create_queue(struct nvme_model *model, const uint32_t *dword, bool s
 		return;
 	model_require(model, ring.entries >= 2 && ring.entries <= model->config.queue_entries);
 	model_require(model, ring.iova % 4096 == 0);
-	model_require(model, is_zero(model_reach(model, ring.iova, bytes), bytes));
+	model_require(model, is_blank(model_reach(model, ring.iova, bytes), bytes));
 	/* Contiguous, with no interrupts. */
 	model_require(model, dword[11] == (submits ? id << 16 | 1U : 1U));
 	model_require(model, !model->sq[id].entries && !!model->cq[id].entries == submits);
