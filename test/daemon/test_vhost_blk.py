@@ -106,6 +106,12 @@ def test_serials_differ_and_last(daemon):
     assert serials() == before
 
 
+def test_the_serial_of_a_uuid_never_changes(daemon):
+    disk = daemon.malloc("disk", uuid="00112233-4455-6677-8899-aabbccddeeff")
+    with BlkFrontend(serve(daemon, disk)) as vm:
+        assert vm.serial() == b"aaaaeeeeaaaa66778899"
+
+
 @pytest.mark.parametrize("state", ["running", "paused", "disconnected"])
 def test_the_guest_hears_of_a_resize(daemon, tmp_path, state):
     path = tmp_path / "file"
