@@ -113,6 +113,7 @@ struct file_request {
 	int rw_flags;
 	uint64_t offset;
 	uint64_t sync_mark;
+	STAILQ_ENTRY(file_request) link; /* for the engine */
 	int refusal;
 	atomic_bool handed_over;
 };
@@ -132,6 +133,7 @@ extern const struct file_engine file_aio_engine, file_uring_engine;
 
 /* For an engine that has no threads of its own. `start` gets the request's message. */
 void file_start_on_helper(struct file_request *request, void (*start)(struct message *message));
+bool file_may_start_together(struct file_request *one, struct file_request *other);
 
 /* From reap(), with the bytes moved or -errno. */
 void file_request_ended(struct file_request *request, int64_t result);

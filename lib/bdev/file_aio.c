@@ -4,6 +4,8 @@
 
 #include "file.h"
 
+#define HELPER_BATCH 32
+
 /* What a context's handle points to. The kernel keeps this layout but exports no header for it. */
 struct event_ring {
 	unsigned id;
@@ -20,6 +22,7 @@ struct event_ring {
 struct aio_ring {
 	struct file_ring common;
 	io_context_t context;
+	STAILQ_HEAD(, file_request) for_helper;
 	unsigned staged;
 	struct iocb *pointers[FILE_RING_SLOTS];
 	struct iocb blocks[FILE_RING_SLOTS];
@@ -43,6 +46,7 @@ static struct file_ring *open_ring(struct error *error)
 	}
 	ring = xalloc(sizeof(*ring));
 	ring->context = context;
+	STAILQ_INIT(&ring->for_helper);
 	for (unsigned i = 0; i < FILE_RING_SLOTS; i++)
 		ring->pointers[i] = &ring->blocks[i];
 	return &ring->common;
@@ -61,45 +65,68 @@ static void describe(struct iocb *block, struct file_request *request)
 	};
 }
 
-/* Not a plain write: ext4 would keep the inode locked until that had reached the drive. */
+/* The kernel stops at a transfer that it refuses, and says why only if that is the first. */
+static void submit_blocks(io_context_t context, struct iocb **blocks, unsigned count)
+{
+	for (unsigned next = 0; next < count;) {
+		int taken = io_submit(context, count - next, &blocks[next]);
+
+		if (likely(taken > 0))
+			next += taken;
+		else
+			file_request_refused(blocks[next++]->data, -taken);
+	}
+}
+
+/* Not plain writes: ext4 would keep the inode locked until each had reached the drive. */
 static void submit_on_helper(struct message *message)
 {
 	struct file_request *request = container_of(message, struct file_request, message);
 	io_context_t context = aio_ring_of(request->ring)->context;
-	struct iocb block, *pointer = &block;
-	int rc;
+	struct iocb blocks[HELPER_BATCH], *pointers[HELPER_BATCH];
 
-	describe(&block, request);
-	/* Pairs with reap(), which may have the request before io_submit() returns. */
-	atomic_store_explicit(&request->handed_over, true, memory_order_release);
-	rc = io_submit(context, 1, &pointer);
-	if (rc < 0)
-		file_request_refused(request, -rc);
+	while (request) {
+		unsigned count = 0;
+
+		for (struct file_request *next; request && count < HELPER_BATCH; request = next) {
+			next = STAILQ_NEXT(request, link);
+			pointers[count] = &blocks[count];
+			describe(&blocks[count++], request);
+			/* Pairs with reap(), which may have it before io_submit() returns. */
+			atomic_store_explicit(&request->handed_over, true, memory_order_release);
+		}
+		submit_blocks(context, pointers, count);
+	}
+}
+
+static void send_to_helper(struct aio_ring *ring)
+{
+	if (STAILQ_EMPTY(&ring->for_helper))
+		return;
+	file_start_on_helper(STAILQ_FIRST(&ring->for_helper), submit_on_helper);
+	STAILQ_INIT(&ring->for_helper);
 }
 
 static void stage(struct file_ring *common, struct file_request *request)
 {
 	struct aio_ring *ring = aio_ring_of(common);
+	struct file_request *first = STAILQ_FIRST(&ring->for_helper);
 
-	if (request->rw_flags & RWF_NOWAIT)
+	if (request->rw_flags & RWF_NOWAIT) {
 		describe(&ring->blocks[ring->staged++], request);
-	else
-		file_start_on_helper(request, submit_on_helper);
+		return;
+	}
+	if (first && !file_may_start_together(first, request))
+		send_to_helper(ring);
+	STAILQ_INSERT_TAIL(&ring->for_helper, request, link);
 }
 
 static void submit(struct file_ring *common)
 {
 	struct aio_ring *ring = aio_ring_of(common);
 
-	/* The kernel stops at a transfer that it refuses, and says why only if it comes first. */
-	for (unsigned next = 0; next < ring->staged;) {
-		int taken = io_submit(ring->context, ring->staged - next, &ring->pointers[next]);
-
-		if (likely(taken > 0))
-			next += taken;
-		else
-			file_request_refused(ring->blocks[next++].data, -taken);
-	}
+	send_to_helper(ring);
+	submit_blocks(ring->context, ring->pointers, ring->staged);
 	ring->staged = 0;
 }
 

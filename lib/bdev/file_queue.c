@@ -86,14 +86,24 @@ static enum bdev_result give_to_helper(struct file_request *request)
 	return BDEV_QUEUED;
 }
 
+/* These are many and mostly quick, so that a whole batch should cost one wake-up. */
+static bool is_routine(struct file_request *request)
+{
+	return bdev_io_of_scratch(request)->op == BDEV_WRITE &&
+	       !file_is_device(request->queue->disk);
+}
+
+bool file_may_start_together(struct file_request *one, struct file_request *other)
+{
+	return one->queue == other->queue && is_routine(one) && is_routine(other);
+}
+
 void file_start_on_helper(struct file_request *request, void (*start)(struct message *message))
 {
 	struct file_disk *disk = request->queue->disk;
-	/* These are many and mostly quick, so that a whole batch should cost one wake-up. */
-	bool routine = bdev_io_of_scratch(request)->op == BDEV_WRITE && !file_is_device(disk);
 
-	strand_post(routine ? &disk->writers[request->ring->reactor % FILE_HELPERS]
-			    : least_busy_helper(disk),
+	strand_post(is_routine(request) ? &disk->writers[request->ring->reactor % FILE_HELPERS]
+					: least_busy_helper(disk),
 		    &request->message, start);
 }
 
