@@ -1,6 +1,8 @@
 """What idle VMs cost, how the daemon scales, and how it shares itself among VMs."""
 
+import os
 import statistics
+import subprocess
 import time
 
 from support.daemon import wait_until
@@ -64,6 +66,17 @@ def paced(rate):
         }
 
     return measure
+
+
+def wake_on_a_running_core(bed, target):
+    """A halted core takes long to wake, above all a virtual one, and that is not the daemon's."""
+    spin = ["chrt", "--idle", "0", "sh", "-c", "while :; do :; done"]
+    with subprocess.Popen(spin) as spinner:
+        try:
+            os.sched_setaffinity(spinner.pid, bed.cores[:1])
+            return paced(100)(bed, target)
+        finally:
+            spinner.kill()
 
 
 def busy_vm(others_connected):
@@ -134,11 +147,21 @@ def cost_per_disk(count):
 
 
 def on_reactors(count):
-    """Large reads and a load that sleeps, as the load may have no core of its own."""
+    """Checking CRCs is work for the core alone. The load sleeps, as it may have no core."""
 
     def measure(bed, target):
-        with served(bed, target, layouts.serving(bed, layouts.ram), count) as (_, sockets):
-            flags = "--queues", 4, "--size", "256k", "--depth", 8, "--completion", "sleep"
+        with served(bed, target, layouts.serving(bed, layouts.protected()), count) as (_, sockets):
+            flags = (
+                "--queues",
+                4,
+                "--size",
+                "256k",
+                "--span",
+                "4m",
+                "--protection",
+                "--completion",
+                "sleep",
+            )
             report = run_perf("--time", bed.seconds, *flags, *sockets)
         return {"MiB/s": report["total"]["mib_per_s"]}
 
@@ -217,6 +240,7 @@ WORKLOADS = [
     raced("idle-nvme", "the same on a drive", idle_vms(layouts.nvme), needs=("nvme",)),
     Workload("idle-nvme-model", "the same on the model of a drive", idle_on_the_model),
     raced("wake", "requests 10 ms apart, each of which ends a sleep", paced(100)),
+    Workload("wake-no-halt", "the same if the core never halts", wake_on_a_running_core),
     raced("kicks", "20,000 IOPS at depth 1", paced(20_000)),
     Workload(
         "busy-beside-idle",
@@ -233,7 +257,7 @@ WORKLOADS = [
     ),
     Workload(
         "two-reactors",
-        "one VM with four queues, 256 KiB reads of a RAM disk",
+        "one VM with four queues, 256 KiB reads of a small protected RAM disk",
         on_reactors(2),
         baseline=("one reactor", on_reactors(1)),
     ),

@@ -4,6 +4,7 @@ import functools
 
 from . import cells, layouts
 from .cells import DEPTHS, SIZES, bytes_text, load, several
+from .speed import iops
 
 cell = functools.partial(cells.cell, "sweep")
 
@@ -120,7 +121,8 @@ def features():
 def files():
     for place in "tmpfs", "disk":
         for engine in "aio", "uring":
-            measure = load(on(layouts.file(engine, place)), *KINDS["write"])
+            # Fresh daemons, as only one at a time may write the file.
+            measure = iops(layouts.file(engine, place), *KINDS["write"])
             yield cell("file", engine, place, f"writes to a file on {place}, {engine}", measure)
 
 
