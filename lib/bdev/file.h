@@ -102,6 +102,7 @@ struct file_ring {
 	struct poller poller;
 	unsigned reactor;
 	unsigned slots_used;
+	unsigned unsubmitted; /* that the reactor starts itself */
 };
 
 /* A READ or WRITE as the kernel takes it. It lives in the request's scratch space. */

@@ -10,6 +10,8 @@
 #define MOST_SLOTS_PER_DISK (FILE_RING_SLOTS / 4)
 /* Hung disks could fill the ring between them. The others then get this depth from helpers. */
 #define ASSURED_DEPTH 4
+/* The kernel holds a batch back until it has prepared the last request, and the drive idles. */
+#define MOST_PER_SUBMISSION 4
 
 struct file_queue {
 	struct file_disk *disk;
@@ -159,12 +161,18 @@ void file_request_refused(struct file_request *request, int errnum)
 	reactor_post(request->ring->reactor, &request->message, end_refused);
 }
 
+static void submit_staged(struct file_ring *ring)
+{
+	ring->unsubmitted = 0;
+	ring->engine->submit(ring);
+}
+
 static enum poll_result poll_ring(struct poller *poller)
 {
 	struct file_ring *ring = container_of(poller, struct file_ring, poller);
 	bool progress;
 
-	ring->engine->submit(ring);
+	submit_staged(ring);
 	progress = ring->engine->reap(ring);
 	if (ring->slots_used == 0)
 		return POLL_DONE;
@@ -190,7 +198,10 @@ static enum bdev_result start_in_ring(struct file_queue *queue, struct file_requ
 	request->fd = disk->fd;
 	request->offset = io->device_lba * disk->bdev.block_size;
 	request->rw_flags = queue->nowait_flag[io->op] | (io->flags & BDEV_FUA ? RWF_DSYNC : 0);
+	ring->unsubmitted += queue->nowait_flag[io->op] != 0;
 	ring->engine->stage(ring, request);
+	if (ring->unsubmitted == MOST_PER_SUBMISSION)
+		submit_staged(ring);
 	return BDEV_QUEUED;
 }
 

@@ -18,13 +18,16 @@ static struct io_uring *uring_of(struct file_ring *ring)
 static struct file_ring *open_ring(struct error *error)
 {
 	struct uring_ring *ring = xalloc(sizeof(*ring));
-	int rc = io_uring_queue_init(FILE_RING_SLOTS, &ring->uring, 0);
+	/* Or the kernel interrupts the reactor for each completion, which halves its rate. */
+	int rc = io_uring_queue_init(FILE_RING_SLOTS, &ring->uring,
+				     IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG);
 	unsigned most_workers[2] = { FILE_RING_SLOTS, 0 };
 
 	if (rc) {
 		error_set(error,
 			  "Cannot set up io_uring: %s. Allow it (see the sysctl "
-			  "kernel.io_uring_disabled and any seccomp filter), or use an aio disk.",
+			  "kernel.io_uring_disabled and any seccomp filter; it needs Linux 5.19), "
+			  "or use an aio disk.",
 			  strerror(-rc));
 		free(ring);
 		return NULL;
@@ -52,11 +55,13 @@ static void stage(struct file_ring *ring, struct file_request *request)
 	io_uring_sqe_set_data(entry, request);
 }
 
-/* What the kernel does not take stays in the ring for the next pass. */
+/* Also lets the kernel post completions. What it does not take waits for the next pass. */
 static void submit(struct file_ring *ring)
 {
-	if (io_uring_sq_ready(uring_of(ring)))
-		io_uring_submit(uring_of(ring));
+	struct io_uring *uring = uring_of(ring);
+
+	if (io_uring_sq_ready(uring) || IO_URING_READ_ONCE(*uring->sq.kflags) & IORING_SQ_TASKRUN)
+		io_uring_submit(uring);
 }
 
 static bool reap(struct file_ring *ring)
