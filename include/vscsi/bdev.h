@@ -201,6 +201,30 @@ enum bdev_status bdev_flush(struct bdev *bdev);
 /* Not on a reactor, and without the control lock. Submits `io` and waits for it. */
 enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io);
 
+/* ---- States ---- */
+
+/* From best to worst. */
+enum bdev_state {
+	BDEV_ONLINE,
+	BDEV_STALLED,	  /* its storage does not answer, or is being reset */
+	BDEV_FULL,	  /* its storage has no room */
+	BDEV_UNLINKED,	  /* its file has been deleted or replaced */
+	BDEV_LOST_WRITES, /* writes that had completed may be gone */
+	BDEV_FAILED,	  /* all of its I/O fails */
+	BDEV_STATE_COUNT,
+};
+
+const char *bdev_state_name(enum bdev_state state); /* "online", "lost_writes", ... */
+
+struct bdev_condition {
+	enum bdev_state state;
+	struct bdev *source; /* the device itself, or the one under it that is at fault */
+	const char *reason;  /* lasts until the control lock is given up; empty while online */
+};
+
+/* Control. The worst state of the device and of those under it. */
+struct bdev_condition bdev_condition(struct bdev *bdev);
+
 /* ---- Statistics ---- */
 
 struct bdev_stats {

@@ -80,7 +80,8 @@ struct bdev_core {
 	struct cutter_memory *cutter_memory;
 	struct bdev_histograms histograms;
 	counter_t *buckets;
-	struct bdev_chan chans[]; /* one for each reactor */
+	char *reasons[BDEV_STATE_COUNT]; /* NULL for a state that it is not in */
+	struct bdev_chan chans[];	 /* one for each reactor */
 };
 
 /* channel.c. A request passes the throttle, is admitted, is cut if it must be, and is issued. */
@@ -88,6 +89,9 @@ int bdev_channels_open(struct bdev *bdev, struct error *error);
 void bdev_channels_close(struct bdev *bdev);
 enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
+
+/* state.c */
+void bdev_states_free(struct bdev_core *core);
 
 /* shape.c */
 bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io);

@@ -64,6 +64,14 @@ int bdev_check_unused(const char *name, const uuid_t uuid, struct error *error);
 /* Control. Tells the holder too. Fails if the device would shrink. */
 int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);
 
+/*
+ * Control. A device can be in several states at once. The reason is a sentence that names the
+ * cause and the cure. Entering and leaving are logged, once each.
+ */
+void bdev_enter_state(struct bdev *bdev, enum bdev_state state, const char *format, ...)
+	PRINTF_LIKE(3, 4);
+void bdev_leave_state(struct bdev *bdev, enum bdev_state state);
+
 /* Gives a stacked device its base's geometry and promises, but no identity, size or limits. */
 void bdev_inherit(struct bdev *bdev, const struct bdev *base);
 

@@ -302,6 +302,7 @@ bool bdev_delete(struct bdev *bdev)
 	log_debug(LOG_BDEV, "%s: deleted", bdev->name);
 	bdev_channels_close(bdev);
 	bdev->driver->destroy(bdev);
+	bdev_states_free(core);
 	free(core);
 	deletions_under_way--;
 	return flushed;

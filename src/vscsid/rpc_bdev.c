@@ -17,9 +17,22 @@ static void add_io_types(const struct bdev *bdev, json_object *types)
 	rpc_add_bool(types, "copy", !bdev->read_only);
 }
 
+static void add_state(struct bdev *bdev, json_object *entry)
+{
+	struct bdev_condition condition = bdev_condition(bdev);
+
+	rpc_add_string(entry, "state", bdev_state_name(condition.state));
+	if (condition.source == bdev)
+		rpc_add_string(entry, "reason", condition.reason);
+	else
+		rpc_add_format(entry, "reason", "Under it, '%s': %s", condition.source->name,
+			       condition.reason);
+}
+
 static void describe(struct bdev *bdev, json_object *entry)
 {
 	rpc_add_string(entry, "name", bdev->name);
+	add_state(bdev, entry);
 	rpc_add_uuid(rpc_add_array(entry, "aliases"), NULL, bdev->uuid);
 	rpc_add_string(entry, "product_name", bdev_product_name(bdev));
 	rpc_add_number(entry, "block_size", bdev->block_size);
