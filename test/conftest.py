@@ -37,3 +37,9 @@ def host():
     """Makes loop devices and file systems. Name it before a daemon, so that it outlasts that."""
     with contextlib.closing(Host()) as made:
         yield made
+
+
+@pytest.fixture(params=["aio", "uring"])
+def engine(request):
+    """A test that names it runs with each way of serving a file."""
+    return request.param

@@ -12,7 +12,6 @@ from support.storage import (
     MIB,
     array,
     attach,
-    both_engines,
     faulty,
     flush_count,
     image,
@@ -81,7 +80,6 @@ def after_power_cut(backing, name):
     ).stdout
 
 
-@both_engines
 @pytest.mark.parametrize("sector_bytes", [512, 4096], ids=["direct", "cached"])
 def test_what_was_acknowledged_survives_a_power_cut(host, daemon, engine, sector_bytes):
     backing = image(host.memory / "backing", 16)

@@ -19,7 +19,6 @@ from support.storage import (
     WRITE_PROTECTED,
     allocated_bytes,
     attach,
-    both_engines,
     content,
     first_extent,
     frozen,
@@ -72,7 +71,6 @@ def test_bad_files_are_refused_with_the_cure(host, daemon):
     assert (listing(daemon)["block_size"], listing(daemon)["num_blocks"]) == (4096, 2048)
 
 
-@both_engines
 def test_direct_io_is_used_where_the_block_size_allows(host, daemon, engine):
     folder = host.ext4(sector_bytes=4096)
     serve(daemon, engine, image(folder / "large"), "large", block_size=4096)
@@ -89,7 +87,6 @@ def test_direct_io_is_used_where_the_block_size_allows(host, daemon, engine):
     assert iostat(daemon, "small")["bytes_bounced"] == 0
 
 
-@both_engines
 @file_systems
 def test_unmap_frees_space_and_reads_as_zeroes(host, daemon, engine, file_system):
     path = image(folder_on(host, file_system) / "disk")
@@ -127,7 +124,6 @@ def test_a_file_system_without_holes_promises_none(host, daemon):
         assert vm.read(0, 16) == DATA[:512] + bytes(4096) + DATA[4608:8192]
 
 
-@both_engines
 def test_block_device(host, daemon, engine):
     backing = image(host.memory / "backing")
     device = host.loop(backing)
@@ -160,7 +156,6 @@ def test_read_only_media_give_read_only_disks(host, daemon):
             vm.flush(target=target)
 
 
-@both_engines
 @file_systems
 def test_a_full_file_system_recovers(host, daemon, engine, file_system):
     folder = folder_on(host, file_system)
@@ -181,7 +176,6 @@ def test_a_full_file_system_recovers(host, daemon, engine, file_system):
         assert vm.read(0, 2048) == DATA[MIB : 2 * MIB]
 
 
-@both_engines
 @pytest.mark.parametrize("medium", ["tmpfs", "ext4", "device"])
 def test_size_changes(host, daemon, engine, medium):
     backing = image((host.ext4() if medium == "ext4" else host.memory) / "disk", 2)
@@ -232,7 +226,6 @@ def test_copy_is_left_to_the_kernel(host, daemon):
     assert iostat(daemon, "from")["bytes_read"] == 0
 
 
-@both_engines
 def test_hung_disks_do_not_hold_up_their_reactor(host, start_daemon, engine):
     """Enough of them to fill the ring that they share with a healthy one."""
     daemon = start_daemon(reactors=1)
@@ -260,7 +253,6 @@ def test_hung_disks_do_not_hold_up_their_reactor(host, start_daemon, engine):
         assert all(reply.ok for reply in wait_all(writes))
 
 
-@both_engines
 @pytest.mark.parametrize("trouble", ["frozen", "on a hung drive"])
 def test_a_stuck_file_system_does_not_hold_up_the_reactor(host, start_daemon, engine, trouble):
     daemon = start_daemon(reactors=1)

@@ -1,1 +1,1 @@
-"""What the tests and benchmarks share."""
+"""What tests share. Benchmarks, the demo and guests use it too, and they have no pytest."""

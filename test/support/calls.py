@@ -1,4 +1,4 @@
-"""RPC calls that tests with and without guests share. It needs no pytest, as guests import it."""
+"""RPC calls that tests with and without guests share."""
 
 from .daemon import wait_until
 

@@ -10,8 +10,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from .daemon import RpcError
 from .frontend import ScsiFrontend
 
@@ -19,8 +17,6 @@ KIB, MIB = 1 << 10, 1 << 20
 FUA = 0x08
 READ_ERROR, WRITE_ERROR = (3, 0x11, 0), (3, 0x0C, 0)
 NO_SPACE, WRITE_PROTECTED = (7, 0x27, 7), (7, 0x27, 0)
-
-both_engines = pytest.mark.parametrize("engine", ["aio", "uring"])
 
 
 def run(*command):
@@ -140,9 +136,11 @@ def listing(daemon, name="disk"):
 
 def refusal(call, *args, **params):
     """The message with which the daemon refuses that."""
-    with pytest.raises(RpcError) as refused:
-        call(*args, **params)
-    return refused.value.message
+    try:
+        result = call(*args, **params)
+    except RpcError as error:
+        return error.message
+    raise AssertionError(f"the call succeeded with {result}")
 
 
 def attach(daemon, *disks, **options):
