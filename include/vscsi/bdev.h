@@ -187,6 +187,12 @@ struct bdev *bdev_next(struct bdev *previous); /* in order of creation; NULL sta
 const char *bdev_driver_name(const struct bdev *bdev);	/* "malloc", "aio", ... */
 const char *bdev_product_name(const struct bdev *bdev); /* "Malloc disk", ... */
 
+/* Control. The devices that it is stacked on, from 0; NULL after the last. */
+struct bdev *bdev_base(struct bdev *bdev, unsigned index);
+
+/* For the log of a holder that is evicted. */
+#define BDEV_GONE_UNDER_VM "is deleted while the VM is connected, so the VM's I/O to it will fail"
+
 /* Control. Release only when no request of yours is left. */
 int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error);
 void bdev_release(struct bdev *bdev);

@@ -36,7 +36,8 @@ struct rpc_call {
 
 struct rpc_handler {
 	const char *method;
-	int (*run)(struct rpc_call *call); /* Control; may wait. 0, or -errno with `error` set. */
+	/* Control; may wait. 0, or -errno with `error` set. -EINVAL yields to `error.errnum`. */
+	int (*run)(struct rpc_call *call);
 };
 
 /* `handlers` must last. */
@@ -56,7 +57,10 @@ json_object *rpc_declarations(void);		  /* by method */
 json_object *rpc_declaration(const char *method); /* NULL if there is no such method */
 json_object *rpc_declared_param(const char *method, const char *name);
 
-/* Control. Both return 0 or an error code. rpc_run() checks first, and may wait. */
+/*
+ * Control. Both return 0 or an error code, and leave in `error.errnum` the errno, if the failure
+ * has one. rpc_run() checks first, and may wait.
+ */
 int rpc_check(struct rpc_call *call);
 int rpc_run(struct rpc_call *call);
 

@@ -50,6 +50,9 @@ int scsi_port_remove(struct scsi_port *port, unsigned target, int lun,
 const struct scsi_lun_config *scsi_port_next(struct scsi_port *port,
 					     const struct scsi_lun_config *previous);
 
+/* How many of its commands have failed, not counting those that a guest expects to. */
+uint64_t scsi_port_failures(const struct scsi_port *port);
+
 /* Waits. The initiator is about to send commands, perhaps having migrated from another daemon. */
 void scsi_port_resume(struct scsi_port *port);
 

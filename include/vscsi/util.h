@@ -78,10 +78,19 @@ static inline void counter_add(counter_t *counter, uint64_t amount)
  */
 struct error {
 	char text[512];
+	int errnum; /* from fail(), for a caller that gets only NULL; 0 after error_set() */
 };
 
 void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
-#define fail(error, errnum, ...) (error_set(error, __VA_ARGS__), -(errnum))
+
+static inline int error_set_errnum(struct error *error, int errnum)
+{
+	if (error)
+		error->errnum = errnum;
+	return -errnum;
+}
+
+#define fail(error, errnum, ...) (error_set(error, __VA_ARGS__), error_set_errnum(error, errnum))
 
 /* Names become paths, log text and keys: 1 to 127 printable bytes, no '/', not "." or "..". */
 #define NAME_BYTES 128

@@ -62,8 +62,9 @@ struct vhost_info {
 	uint32_t coalescing_delay_us;
 	uint32_t coalescing_iops;
 	bool connected;
-	unsigned session_id;  /* counts this controller's connections, from 0 */
-	unsigned queue_count; /* one more than the highest queue that the front end has named */
+	unsigned session_id;	  /* counts this controller's connections, from 0 */
+	unsigned queue_count;	  /* one more than the highest queue that the front end has named */
+	uint64_t failed_requests; /* of all its VMs so far, without their probing */
 };
 
 struct vhost_queue_info {

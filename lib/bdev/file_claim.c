@@ -252,8 +252,9 @@ static int explain(const struct attempt *attempt, enum obstacle obstacle, struct
 			    "seconds. Check that storage, and try again once it responds.",
 			    path, PREDECESSOR_PATIENCE_S);
 	rival = describe_rival(attempt, obstacle);
-	error_set(error, "%s is %s. Stop that use, or pass `shared` if both are meant to have it.",
-		  path, rival);
+	fail(error, EBUSY,
+	     "%s is %s. Stop that use, or pass `shared` if both are meant to have it.", path,
+	     rival);
 	free(rival);
 	return -EBUSY;
 }

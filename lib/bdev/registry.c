@@ -61,8 +61,8 @@ struct bdev *bdev_find(const char *name, struct error *error)
 	if (!found && uuid_parse(name, key.uuid) == 0)
 		found = tfind(&key, &by_uuid, compare_uuids);
 	if (!found) {
-		error_set(error, "There is no block device named '%s'. bdev_get_bdevs lists them.",
-			  name);
+		fail(error, ENODEV,
+		     "There is no block device named '%s'. bdev_get_bdevs lists them.", name);
 		return NULL;
 	}
 	return *found;
@@ -84,6 +84,11 @@ const char *bdev_driver_name(const struct bdev *bdev)
 const char *bdev_product_name(const struct bdev *bdev)
 {
 	return bdev->driver->product;
+}
+
+struct bdev *bdev_base(struct bdev *bdev, unsigned index)
+{
+	return bdev->driver->base ? bdev->driver->base(bdev, index) : NULL;
 }
 
 /* ---- Arriving ---- */

@@ -64,9 +64,9 @@ static void *map_hugetlbfs(size_t bytes, struct error *error)
 	memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	close(fd);
 	if (memory == MAP_FAILED) {
-		error_set(error,
-			  "There are not %" PRIu64 " MiB of free hugepages. Raise vm.nr_hugepages.",
-			  bytes / MiB);
+		fail(error, ENOMEM,
+		     "There are not %" PRIu64 " MiB of free hugepages. Raise vm.nr_hugepages.",
+		     bytes / MiB);
 		return NULL;
 	}
 	return memory;
@@ -79,8 +79,8 @@ static void *map_transparent(size_t bytes, struct error *error)
 	size_t lead = -(uintptr_t)padded % hugepage_bytes;
 
 	if (padded == MAP_FAILED) {
-		error_set(error, "This host cannot give %" PRIu64 " MiB of memory. Ask for less.",
-			  bytes / MiB);
+		fail(error, ENOMEM,
+		     "This host cannot give %" PRIu64 " MiB of memory. Ask for less.", bytes / MiB);
 		return NULL;
 	}
 	if (lead)

@@ -1,6 +1,7 @@
 /* JSON-RPC's requests, notifications and batches, and their replies. */
 #include <malloc.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "private.h"
@@ -25,6 +26,21 @@ static json_object *new_error(json_object *id, int code, const char *reason)
 	rpc_add_number(error, "code", code);
 	rpc_add(error, "message",
 		json_object_new_string_len(reason, rpc_whole_characters(reason, strlen(reason))));
+	return reply;
+}
+
+/* SPDK's message is the errno's text, and some of its clients look for those words. */
+static json_object *new_call_error(json_object *id, int code, const struct error *error)
+{
+	const char *words = error->errnum ? strerrordesc_np(error->errnum) : NULL;
+	char *message;
+	json_object *reply;
+
+	if (!words)
+		return new_error(id, code, error->text);
+	message = xasprintf("%s: %s", words, error->text);
+	reply = new_error(id, code, message);
+	free(message);
 	return reply;
 }
 
@@ -110,7 +126,7 @@ static json_object *serve(struct rpc_stream *stream, json_object *request)
 		call.params = rpc_add_object(request, "params");
 	rc = run_and_commit(stream, &call);
 	if (json_object_object_get_ex(request, "id", NULL)) {
-		reply = rc ? new_error(id, rc, call.error.text) : new_reply(id);
+		reply = rc ? new_call_error(id, rc, &call.error) : new_reply(id);
 		if (rc == 0 && call.result)
 			rpc_add(reply, "result", json_object_get(call.result));
 		else if (rc == 0)

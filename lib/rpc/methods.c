@@ -119,7 +119,10 @@ int rpc_check(struct rpc_call *call)
 	}
 	if (rpc_bool(declaration, "tuning"))
 		return 0;
-	return rpc_check_params(declaration, call) ? RPC_INVALID_PARAMS : 0;
+	if (rpc_check_params(declaration, call) == 0)
+		return 0;
+	call->error.errnum = EINVAL;
+	return RPC_INVALID_PARAMS;
 }
 
 int rpc_run(struct rpc_call *call)
@@ -138,6 +141,9 @@ int rpc_run(struct rpc_call *call)
 		return 0;
 	json_object_put(call->result);
 	call->result = NULL;
+	if (rc == -EINVAL && call->error.errnum)
+		rc = -call->error.errnum;
+	call->error.errnum = -rc;
 	if (rpc_member(declaration, "error_code"))
 		return rpc_number(declaration, "error_code");
 	return rc == -EINVAL ? RPC_INVALID_PARAMS : rc;

@@ -83,8 +83,8 @@ bool scsi_reply_sense(struct scsi_task *task, enum scsi_verdict verdict);
 /* ---- report.c: lines for the log ---- */
 
 void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict) COLD;
-void scsi_report_overrun(const struct scsi_task *task) COLD;
-void scsi_report_absent(const struct scsi_port *port, unsigned target, unsigned lun,
+void scsi_report_abandoned(const struct scsi_task *task) COLD;
+void scsi_report_absent(struct scsi_port *port, unsigned target, unsigned lun,
 			const struct scsi_task *task) COLD;
 
 /* ---- data.c ---- */

@@ -258,9 +258,14 @@ void scsi_remove_everywhere(struct scsi_lu *lu)
 	struct scsi_nexus_list withdrawn = TAILQ_HEAD_INITIALIZER(withdrawn);
 	struct scsi_nexus *nexus;
 
-	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
-		if (!nexus->leaving)
-			withdraw(nexus, &withdrawn);
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
+		if (nexus->leaving)
+			continue;
+		if (nexus->port->connected)
+			log_warning("%s: disk %s " BDEV_GONE_UNDER_VM, nexus->port->name,
+				    lu->bdev->name);
+		withdraw(nexus, &withdrawn);
+	}
 	drain_and_free(&withdrawn);
 }
 

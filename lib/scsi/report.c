@@ -1,10 +1,11 @@
-/* The log's line for a command that has not ended well: the VM, the disk, and the cause. */
+/* Logs and counts a command that has not ended well. The line has the VM, disk and cause. */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "command.h"
 
-#define ANY_CODE 0xffff
+#define ANY_CODE	       0xffff
+#define OPCODE_TEST_UNIT_READY 0x00
 
 struct cause {
 	uint32_t verdict; /* with ANY_CODE, all that are left of its sense key */
@@ -78,6 +79,19 @@ static struct command_text describe(const uint8_t *cdb)
 	return command;
 }
 
+uint64_t scsi_port_failures(const struct scsi_port *port)
+{
+	return port->failures;
+}
+
+/* Guests poll with TEST UNIT READY, and a cluster's nodes contend for reservations. */
+static bool is_failure(const uint8_t *cdb, enum scsi_verdict verdict, enum log_level level)
+{
+	if (verdict == RESERVATION_CONFLICT)
+		return transfer_name(cdb[0]);
+	return level <= LOG_LEVEL_WARNING && cdb[0] != OPCODE_TEST_UNIT_READY;
+}
+
 void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict)
 {
 	/* One for each level, so that a guest's probing cannot crowd out its errors. */
@@ -88,6 +102,8 @@ void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict
 	/* No guest probes with these. */
 	if (transfer_name(task->cdb[0]) && (verdict | ANY_CODE) == (INVALID_OPCODE | ANY_CODE))
 		level = LOG_LEVEL_WARNING;
+	if (is_failure(task->cdb, verdict, level))
+		task->path->nexus->port->failures++;
 	if (log_get_level() < level) {
 		if (!log_flag_is_set(LOG_SCSI))
 			return;
@@ -100,19 +116,26 @@ void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict
 		 verdict & 0xff);
 }
 
-void scsi_report_overrun(const struct scsi_task *task)
+void scsi_report_abandoned(const struct scsi_task *task)
 {
-	log_warning("%s: disk %s: %s failed: the guest's buffer is too short",
-		    task->path->nexus->port->name, scsi_bdev(task)->name, describe(task->cdb).text);
+	struct scsi_port *port = task->path->nexus->port;
+
+	if (task->outcome == SCSI_OVERRUN || task->outcome == SCSI_NO_TARGET)
+		port->failures++;
+	if (task->outcome == SCSI_OVERRUN)
+		log_warning("%s: disk %s: %s failed: the guest's buffer is too short", port->name,
+			    scsi_bdev(task)->name, describe(task->cdb).text);
 }
 
-void scsi_report_absent(const struct scsi_port *port, unsigned target, unsigned lun,
+void scsi_report_absent(struct scsi_port *port, unsigned target, unsigned lun,
 			const struct scsi_task *task)
 {
-	if (transfer_name(task->cdb[0]))
+	if (transfer_name(task->cdb[0])) {
+		port->failures++;
 		log_warning("%s: target %u, LUN %u: %s failed: there is no such disk", port->name,
 			    target, lun, describe(task->cdb).text);
-	else
+	} else {
 		log_debug(LOG_SCSI, "%s: target %u, LUN %u: %s finds no disk", port->name, target,
 			  lun, describe(task->cdb).text);
+	}
 }

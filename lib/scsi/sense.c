@@ -128,9 +128,9 @@ COLD bool scsi_fail_io(struct scsi_task *task)
 
 bool scsi_abandon(struct scsi_task *task, enum scsi_outcome outcome)
 {
-	if (outcome == SCSI_OVERRUN && task->path)
-		scsi_report_overrun(task);
 	task->outcome = outcome;
+	if (task->path)
+		scsi_report_abandoned(task);
 	task->residual_bytes = task->data.bytes;
 	return true;
 }

@@ -135,6 +135,8 @@ struct scsi_port {
 	unsigned leaving_count;
 	bool connected;
 	bool running; /* its commands may come */
+
+	alignas(CACHE_LINE) _Atomic uint64_t failures; /* reactors add to it */
 };
 
 static inline struct scsi_target *scsi_find_target(struct scsi_port *port, unsigned target)

@@ -59,6 +59,7 @@ void error_set(struct error *error, const char *format, ...)
 	va_start(args, format);
 	vsnprintf(fresh.text, sizeof(fresh.text), format, args);
 	va_end(args);
+	fresh.errnum = 0;
 	*error = fresh;
 }
 

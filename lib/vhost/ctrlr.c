@@ -33,8 +33,8 @@ struct vhost_ctrlr *vhost_find(const char *name, struct error *error)
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (!strcmp(ctrlr->name, name))
 			return ctrlr;
-	error_set(error, "There is no controller named '%s'. vhost_get_controllers lists them.",
-		  name);
+	fail(error, ENODEV, "There is no controller named '%s'. vhost_get_controllers lists them.",
+	     name);
 	return NULL;
 }
 
@@ -138,6 +138,7 @@ int vhost_set_coalescing(struct vhost_ctrlr *ctrlr, uint32_t delay_us, uint32_t 
 void vhost_describe(struct vhost_ctrlr *ctrlr, struct vhost_info *info)
 {
 	const struct session *session = ctrlr->session;
+	const struct scsi_port *port = vhost_scsi_port(ctrlr);
 
 	*info = (struct vhost_info){
 		.name = ctrlr->name,
@@ -149,6 +150,7 @@ void vhost_describe(struct vhost_ctrlr *ctrlr, struct vhost_info *info)
 		.connected = session != NULL,
 		.session_id = session ? session->id : 0,
 		.queue_count = session ? session->queue_count : 0,
+		.failed_requests = ctrlr->failed_requests + (port ? scsi_port_failures(port) : 0),
 	};
 }
 

@@ -48,6 +48,9 @@ struct vhost_ctrlr {
 	struct session *session;
 	struct message upkeep;
 	bool upkeep_posted;
+
+	/* Reactors add to it. A SCSI controller's port counts the commands that reach it. */
+	alignas(CACHE_LINE) _Atomic uint64_t failed_requests;
 };
 
 #define NO_REACTOR (-1)
@@ -106,6 +109,12 @@ static inline struct vq *ctrlr_vq(const struct vhost_ctrlr *ctrlr, unsigned inde
 	const struct session *session = ctrlr->session;
 
 	return session && index < session->queue_count ? session->queues[index]->vq : NULL;
+}
+
+/* On a reactor. */
+static inline void ctrlr_count_failure(const struct vq *vq)
+{
+	((struct vhost_ctrlr *)vq->config.device)->failed_requests++;
 }
 
 /* So that a drain need not wait for rate limits. */

@@ -113,6 +113,15 @@ static void let_go(struct bdev_holder *holder)
 	blk->held = NULL;
 }
 
+static void evict(struct bdev_holder *holder)
+{
+	struct blk_ctrlr *blk = container_of(holder, struct blk_ctrlr, holder);
+
+	if (blk->serving && blk->ctrlr.session)
+		log_warning("%s: disk %s " BDEV_GONE_UNDER_VM, blk->ctrlr.name, blk->held->name);
+	let_go(holder);
+}
+
 static void destroy(struct vhost_ctrlr *ctrlr)
 {
 	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
@@ -148,7 +157,7 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 	struct blk_ctrlr *blk = xalloc(sizeof(*blk));
 
 	blk->holder =
-		(struct bdev_holder){ "the blk controller", blk->ctrlr.name, note_change, let_go };
+		(struct bdev_holder){ "the blk controller", blk->ctrlr.name, note_change, evict };
 	if (ctrlr_init(&blk->ctrlr, &blk_type, name, cpus, error) ||
 	    bdev_hold(bdev, &blk->holder, error)) {
 		free(blk);

@@ -31,6 +31,7 @@ static COLD void fail_io(struct blk_request *blk_request)
 		       "%s: disk %s: %s of %u block%s at %" PRIu64 " failed: %s", vm, disk,
 		       bdev_op_name(io->op), io->nblocks, io->nblocks == 1 ? "" : "s", io->lba,
 		       cause);
+	ctrlr_count_failure(blk_request->request.vq);
 	respond(blk_request,
 		io->status == BDEV_UNSUPPORTED ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR, 0);
 }
@@ -51,6 +52,8 @@ static COLD void refuse(struct blk_request *blk_request, const struct blk_ctrlr 
 			    blk->read_only && type != VIRTIO_BLK_T_IN
 				    ? "the disk is read-only"
 				    : "it is malformed, or not of whole blocks");
+	if (status != VIRTIO_BLK_S_UNSUPP)
+		ctrlr_count_failure(blk_request->request.vq);
 	respond(blk_request, status, 0);
 }
 

@@ -96,6 +96,7 @@ static inline void start_command(struct command *command, struct scsi_port *port
 	if (unlikely((out_bytes && in_bytes) || pi_bytes > out_bytes + in_bytes)) {
 		log_warning("%s: a command failed: it has data both ways, or more tuples than data",
 			    request->vq->config.name);
+		ctrlr_count_failure(request->vq);
 		vq_take(request, out_bytes);
 		command->response = vq_take(request, RESPONSE_BYTES);
 		respond(command, VIRTIO_SCSI_S_FAILURE, 0, 0, out_bytes + in_bytes);

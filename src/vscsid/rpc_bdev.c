@@ -29,6 +29,14 @@ static void add_state(struct bdev *bdev, json_object *entry)
 			       condition.reason);
 }
 
+static void add_bases(struct bdev *bdev, json_object *names)
+{
+	const struct bdev *base;
+
+	for (unsigned i = 0; (base = bdev_base(bdev, i)); i++)
+		rpc_add_string(names, NULL, base->name);
+}
+
 static void describe(struct bdev *bdev, json_object *entry)
 {
 	rpc_add_string(entry, "name", bdev->name);
@@ -46,6 +54,8 @@ static void describe(struct bdev *bdev, json_object *entry)
 		rpc_add_bool(entry, "md_interleave", false);
 		rpc_add_number(entry, "dif_type", bdev->pi_type);
 	}
+	if (bdev_base(bdev, 0))
+		add_bases(bdev, rpc_add_array(entry, "stacked_on"));
 	qos_describe(bdev, entry);
 	rpc_add_bool(entry, "claimed", bdev->holder);
 	if (bdev->holder)

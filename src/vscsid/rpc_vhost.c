@@ -15,9 +15,9 @@ static struct scsi_port *port_named(struct rpc_call *call)
 	struct vhost_ctrlr *ctrlr = controller_named(call);
 
 	if (ctrlr && !vhost_scsi_port(ctrlr))
-		error_set(&call->error,
-			  "'%s' is a blk controller, which has no targets. Use a SCSI controller.",
-			  rpc_string(call->params, "ctrlr"));
+		fail(&call->error, EINVAL,
+		     "'%s' is a blk controller, which has no targets. Use a SCSI controller.",
+		     rpc_string(call->params, "ctrlr"));
 	return ctrlr ? vhost_scsi_port(ctrlr) : NULL;
 }
 
@@ -110,7 +110,7 @@ static int add_target(struct rpc_call *call)
 	};
 
 	if (!config.bdev)
-		return -ENODEV;
+		return port ? -ENODEV : -call->error.errnum;
 	spdk_default_lun_identity(call, config.bdev->name);
 	config.serial = rpc_string(call->params, "serial");
 	config.wwn = rpc_string(call->params, "wwn");
@@ -134,7 +134,7 @@ static int remove_target(struct rpc_call *call)
 	int lun = rpc_member(call->params, "lun") ? rpc_number(call->params, "lun") : SCSI_ALL_LUNS;
 
 	if (!port)
-		return -ENODEV;
+		return -call->error.errnum;
 	return scsi_port_remove(port, rpc_number(call->params, "scsi_target_num"), lun,
 				&call->error);
 }

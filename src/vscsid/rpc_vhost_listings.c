@@ -102,6 +102,7 @@ static void describe_controller(struct vhost_ctrlr *ctrlr, unsigned first_id, js
 	rpc_add_number(entry, "delay_base_us", info.coalescing_delay_us);
 	rpc_add_number(entry, "iops_threshold", info.coalescing_iops);
 	rpc_add_string(entry, "socket", info.socket_path);
+	rpc_add_number(entry, "failed_requests", info.failed_requests);
 	sessions = rpc_add_array(entry, "sessions");
 	if (info.connected)
 		describe_session(ctrlr, &info, rpc_add_object(sessions, NULL));

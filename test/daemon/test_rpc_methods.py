@@ -109,6 +109,7 @@ def test_listings(furnished):
         "delay_base_us": 0,
         "iops_threshold": 0,
         "socket": str(furnished.socket("vm").resolve()),
+        "failed_requests": 0,
         "sessions": [],
         "backend_specific": {"scsi": [target | {"luns": [{"id": 0, "bdev_name": "used"}]}]},
     }

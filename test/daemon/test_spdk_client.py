@@ -1,6 +1,7 @@
 """SPDK's own client against the daemon, and its command lines against ours."""
 
 import argparse
+import errno
 import importlib
 import json
 import pkgutil
@@ -94,3 +95,39 @@ def test_tuning_batches_and_failures_in_scripts(start_daemon, client):
 def test_the_other_options_are_refused_by_name(words):
     done = subprocess.run([*OUR_RPC, *words, "bdev_get_bdevs"], capture_output=True, text=True)
     assert done.returncode == 1 and f"option {words[0]} is not supported" in done.stderr
+
+
+def test_errors_have_spdks_words_and_codes(daemon):
+    """Ubicloud goes by the code, or if that is -32602 by the words."""
+    daemon.controller("scsi", daemon.malloc("used"))
+    aio = {"name": "aio", "filename": daemon.image("aio.img")}
+    blk = {"ctrlr": "blk", "dev_name": "aio"}
+    target = {"ctrlr": "scsi", "scsi_target_num": 0}
+    daemon.rpc("bdev_aio_create", **aio)
+    daemon.rpc("vhost_create_blk_controller", **blk)
+    raid = {"name": "used", "raid_level": "concat", "base_bdevs": [daemon.malloc("free")]}
+    exists, absent, busy = "File exists", "No such device", "Device or resource busy"
+    invalid = "Invalid argument"
+    for method, params, code, words in [
+        ("vhost_create_blk_controller", blk, -32602, exists),
+        ("vhost_create_blk_controller", blk | {"ctrlr": "new"}, -32602, busy),
+        ("vhost_create_blk_controller", {"ctrlr": "new", "dev_name": "none"}, -32602, absent),
+        ("vhost_create_scsi_controller", {"ctrlr": "scsi"}, -32602, exists),
+        ("vhost_create_scsi_controller", {"ctrlr": 1}, -32602, invalid),
+        ("vhost_delete_controller", {"ctrlr": "none"}, -32602, absent),
+        ("vhost_scsi_controller_add_target", target | {"bdev_name": "free"}, -32602, exists),
+        ("vhost_scsi_controller_remove_target", target | {"scsi_target_num": 1}, -32602, absent),
+        ("vhost_scsi_controller_remove_target", target | {"ctrlr": "none"}, -32602, absent),
+        ("vhost_scsi_controller_remove_target", target | {"ctrlr": "blk"}, -32602, invalid),
+        ("bdev_aio_create", aio, -errno.EEXIST, exists),
+        ("bdev_aio_create", aio | {"name": "new"}, -errno.EBUSY, busy),
+        ("bdev_aio_create", {"name": "new", "filename": "/none"}, -errno.ENOENT, "No such file"),
+        ("bdev_aio_delete", {"name": "none"}, -errno.ENODEV, absent),
+        ("bdev_error_create", {"base_name": "used"}, -errno.EBUSY, busy),
+        ("bdev_raid_create", raid, -errno.EEXIST, exists),
+        ("bdev_set_qos_limit", {"name": "none", "rw_ios_per_sec": 0}, -errno.ENODEV, absent),
+    ]:
+        error = daemon.error(method, **params)
+        spdks, _, ours = error.message.partition(": ")
+        assert (error.code, spdks[: len(words)]) == (code, words), error
+        assert ours.endswith("."), error
