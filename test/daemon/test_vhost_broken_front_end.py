@@ -25,6 +25,7 @@ from support.frontend import (
 from support.frontend_device import INFLIGHT
 from support.frontend_memory import USER_BASE, SharedFile
 from support.frontend_protocol import HEADER, NO_FD, VERSION, u64, vring_state
+from support.usage import is_asleep
 from support.vhost import leaving_nothing, neighbour, pattern
 
 SIZE = 8 * MIB
@@ -189,10 +190,16 @@ def test_a_call_eventfd_that_is_made_to_block_later(host, vm):
     vm.hang_up()
 
 
-def test_a_kick_that_is_never_taken_back_does_not_keep_the_queue_polled(vm):
-    for _ in range(1000):
-        vm.queues[0].kick()
-    wait_until(lambda: vm.queues[0].armed, "the queue to go idle")
+def test_a_kick_that_is_never_taken_back_does_not_keep_the_reactor_awake(start_daemon):
+    daemon = start_daemon(reactors=1)  # with no neighbour to keep it awake
+    (reactor,) = daemon.rpc("framework_get_reactors")["reactors"]
+    with ScsiFrontend(daemon.controller("vm", daemon.malloc("disk"))) as vm:
+        vm.read(0, 1)
+        for _ in range(1000):
+            vm.queues[0].kick()
+        wait_until(lambda: is_asleep(reactor["tid"]), "the reactor to sleep")
+        assert vm.queues[0].armed
+        vm.read(0, 1)
 
 
 def test_memory_in_a_file_on_disk(daemon):
@@ -258,19 +265,29 @@ def test_records_that_shrink(vm):
     vm.connection.wait_closed()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_corrupt_records(vm, version):
-    chance, stride = random.Random(version), vm.inflight.size // 3
+def corrupt_records(vm, chance, version):
+    vm.inflight.map[:] = chance.randbytes(vm.inflight.size)
+    for ring in range(3):
+        struct.pack_into("<H", vm.inflight.map, ring * (vm.inflight.size // 3) + 8, version)
+
+
+def test_corrupt_records_cost_no_more_than_a_reset(vm):
+    chance = random.Random(1)
     for _ in range(10):
         vm.hang_up()
+        corrupt_records(vm, chance, version=1)
+        vm.reconnect()
         vm.inflight.map[:] = chance.randbytes(vm.inflight.size)
-        for ring in range(3):
-            struct.pack_into("<H", vm.inflight.map, ring * stride + 8, version)
-        with contextlib.suppress(Disconnected):
-            vm.reconnect()
-            assert version == 1, "records of an unknown version were taken"
-            vm.inflight.map[:] = chance.randbytes(vm.inflight.size)
-            vm.stop()
+        vm.reset()
+        vm.read(0, 1)
+
+
+def test_records_of_an_unknown_version(daemon, vm):
+    vm.hang_up()
+    corrupt_records(vm, random.Random(2), version=2)
+    with pytest.raises(Disconnected):
+        vm.reconnect()
+    wait_until(lambda: "records have the unknown version 2" in daemon.log(), "the reason")
 
 
 @pytest.mark.parametrize("sent", [5, HEADER.size, HEADER.size + 3])

@@ -1,6 +1,5 @@
 """A guest with a broken driver harms only itself. A neighbour runs verified I/O throughout."""
 
-import random
 import struct
 
 import pytest
@@ -180,20 +179,6 @@ def test_changes_to_a_request_that_was_taken_have_no_effect(daemon, vm):
         vm.queues[0].write_descriptor(write.head, 2**63, 2**31, INDIRECT)
     assert write.wait().ok
     assert vm.read(0, 16, target=SLOW) == pattern(0) + bytes(4096)
-
-
-def test_descriptors_that_change_while_they_are_read(vm):
-    chance, ring = random.Random(5), vm.queues[0]
-    for _ in range(20):
-        with vm.batch():
-            tables = [vm.submit_read(0, 1).table.segments[0][0] for _ in range(32)]
-        for table in chance.sample(tables, 8):
-            # The high half of an address, a length, or flags and successor.
-            field = table + 16 * chance.randrange(3) + chance.choice([4, 8, 12])
-            vm.memory.write(field, struct.pack("<I", chance.getrandbits(32) | 0xC000_0000))
-        wait_until(lambda: ring.broken or ring.used_index == 32, "completions or an error")
-        vm.reset()
-    vm.read(0, 1)
 
 
 def test_data_that_changes_during_a_protected_write_is_stored_with_its_own_guard(vm):

@@ -27,6 +27,11 @@ def cpu_seconds(pid):
     return (time.clock_gettime_ns(clock.value) - model_ns) / 1e9
 
 
+def is_asleep(tid):
+    """Never true of a thread that spins, even if it is waiting for a core."""
+    return "State:\tS" in Path(f"/proc/{tid}/status").read_text()
+
+
 def descriptors(pid):
     """What each is open on, by number."""
     targets = {}
