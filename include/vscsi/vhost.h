@@ -34,7 +34,7 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 
 int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error);
 
-/* Waits. Fails while a VM is connected. A SCSI controller's disks are removed from it. */
+/* Waits. Fails while a connected VM has a disk. A SCSI controller's disks are removed from it. */
 int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error);
 
 struct vhost_ctrlr *vhost_find(const char *name, struct error *error); /* `error` may be NULL */
@@ -45,6 +45,12 @@ struct scsi_port *vhost_scsi_port(struct vhost_ctrlr *ctrlr);
 
 /* NULL for a SCSI controller, or once the device has been deleted. */
 struct bdev *vhost_blk_device(struct vhost_ctrlr *ctrlr, bool *read_only);
+
+/*
+ * Gives a disk to a blk controller that has lost its own. While a VM is connected, the disk must
+ * have the old one's block size, be no smaller, and take writes and discards if the old one did.
+ */
+int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error *error);
 
 /* Before vhost_start(). Until it is set, it reads as NULL, and comes from the device's UUID. */
 int vhost_blk_set_serial(struct vhost_ctrlr *ctrlr, const char *serial, struct error *error);

@@ -105,7 +105,8 @@ static void destroy(struct vhost_ctrlr *ctrlr)
 
 int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error)
 {
-	if (ctrlr->session && connection_is_alive(ctrlr->session->connection))
+	if (ctrlr->session && connection_is_alive(ctrlr->session->connection) &&
+	    ctrlr->type->next_disk(ctrlr, &(const void *){ NULL }))
 		return fail(error, EBUSY,
 			    "A VM is connected to '%s'. Stop the VM, or unplug its device, first.",
 			    ctrlr->name);

@@ -35,7 +35,7 @@ static void read_config(struct vhost_ctrlr *ctrlr, uint8_t bytes[VHOST_CONFIG_BY
 	const struct bdev *bdev = blk->serving;
 	struct virtio_blk_config config = {
 		.seg_max = MAX_DATA_SEGMENTS,
-		.blk_size = BLK_SECTOR_BYTES,
+		.blk_size = blk->block_size,
 		.num_queues = MAX_QUEUES,
 		.max_discard_sectors = BLK_MAX_RANGE_SECTORS,
 		.max_discard_seg = 1,
@@ -47,7 +47,6 @@ static void read_config(struct vhost_ctrlr *ctrlr, uint8_t bytes[VHOST_CONFIG_BY
 		uint32_t block_sectors = bdev->block_size / BLK_SECTOR_BYTES;
 
 		config.capacity = bdev->nblocks * block_sectors;
-		config.blk_size = bdev->block_size;
 		config.min_io_size = bdev->physical_block_size / bdev->block_size;
 		config.physical_block_exp = __builtin_ctz(config.min_io_size);
 		config.alignment_offset = bdev->aligned_lba;
@@ -109,6 +108,7 @@ static void let_go(struct bdev_holder *holder)
 		return;
 	note_change(holder);
 	control_wait_until(is_drained(blk));
+	blk->nblocks = blk->held->nblocks;
 	bdev_release(blk->held);
 	blk->held = NULL;
 }
@@ -151,6 +151,18 @@ static void make_serial(char serial[VIRTIO_BLK_ID_BYTES], const uuid_t uuid)
 	memcpy(serial, text, VIRTIO_BLK_ID_BYTES);
 }
 
+static void serve(struct blk_ctrlr *blk, struct bdev *bdev)
+{
+	if (!blk->ctrlr.session) {
+		blk->read_only = blk->asked_read_only || bdev->read_only;
+		blk->can_discard = bdev->can_unmap && !blk->read_only;
+		blk->block_size = bdev->block_size;
+	}
+	if (!blk->serial_chosen)
+		make_serial(blk->serial, bdev->uuid);
+	blk->serving = blk->held = bdev;
+}
+
 struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, struct bdev *bdev,
 				     bool read_only, struct error *error)
 {
@@ -163,12 +175,48 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 		free(blk);
 		return NULL;
 	}
-	blk->serving = blk->held = bdev;
-	blk->read_only = read_only || bdev->read_only;
-	blk->can_discard = bdev->can_unmap && !blk->read_only;
-	make_serial(blk->serial, bdev->uuid);
+	blk->asked_read_only = read_only;
+	serve(blk, bdev);
 	ctrlr_publish(&blk->ctrlr);
 	return &blk->ctrlr;
+}
+
+/* How the disk falls short of what the connected VM was told, or NULL. */
+static const char *shortfall(const struct blk_ctrlr *blk, const struct bdev *bdev)
+{
+	if (bdev->block_size != blk->block_size)
+		return "has another block size";
+	if (bdev->nblocks < blk->nblocks)
+		return "is smaller";
+	if (bdev->read_only && !blk->read_only)
+		return "is read-only";
+	return blk->can_discard && !bdev->can_unmap ? "cannot discard" : NULL;
+}
+
+int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error *error)
+{
+	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
+	int rc;
+
+	if (ctrlr->type != &blk_type)
+		return fail(error, EINVAL,
+			    "'%s' is a SCSI controller. Use vhost_scsi_controller_add_target.",
+			    ctrlr->name);
+	if (blk->held)
+		return fail(error, EBUSY, "The controller '%s' has the disk '%s' already.",
+			    ctrlr->name, blk->held->name);
+	if (ctrlr->session && shortfall(blk, bdev))
+		return fail(error, EINVAL,
+			    "'%s' cannot replace the disk that the VM on '%s' knows: it %s. Stop "
+			    "the VM, or unplug its device, first.",
+			    bdev->name, ctrlr->name, shortfall(blk, bdev));
+	rc = bdev_hold(bdev, &blk->holder, error);
+	if (rc)
+		return rc;
+	serve(blk, bdev);
+	if (ctrlr->session)
+		note_change(&blk->holder);
+	return 0;
 }
 
 int vhost_blk_set_serial(struct vhost_ctrlr *ctrlr, const char *serial, struct error *error)

@@ -13,8 +13,12 @@ struct blk_ctrlr {
 	struct bdev *_Atomic serving; /* NULL from when the device is being taken away */
 	struct bdev *held;	      /* until no request is left on it */
 	struct bdev_holder holder;
+	bool asked_read_only;
+	/* What a VM is told. It outlasts the disk, and the next disk must live up to it. */
 	bool read_only;
 	bool can_discard;
+	uint32_t block_size;
+	uint64_t nblocks;
 	bool config_changed; /* since the front end last read it */
 	bool change_announced;
 	bool serial_chosen;

@@ -139,8 +139,8 @@ def test_requests_fail_once_the_disk_is_deleted(daemon):
             daemon.rpc("vhost_delete_controller", ctrlr="vm-disk")
         daemon.rpc("bdev_malloc_delete", name="disk")
         assert vm.submit_read(0, 8).wait().status == IO_ERROR
-        vm.hang_up()
-    daemon.rpc("vhost_delete_controller", ctrlr="vm-disk")
+        daemon.rpc("vhost_delete_controller", ctrlr="vm-disk")
+        vm.connection.wait_closed()
 
 
 @pytest.mark.parametrize("header, status", [(15, 1), (16, 0)], ids=["short-header", "no-status"])
