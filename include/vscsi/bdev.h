@@ -33,6 +33,7 @@ enum bdev_io_flag {
 	BDEV_CHECK_GUARD = 1 << 2, /* these three matter only on a device with protection */
 	BDEV_CHECK_REF_TAG = 1 << 3,
 	BDEV_CHECK_APP_TAG = 1 << 4,
+	BDEV_CHILD = 1 << 7, /* private: `parent` is set */
 };
 
 enum bdev_status {
@@ -97,7 +98,8 @@ struct bdev_io {
 		uint32_t mismatch_byte; /* the result of a BDEV_MISCOMPARE */
 	};
 
-	uint64_t scratch[10]; /* for whoever holds the request now; see bdev_io_scratch() */
+	uint64_t scratch[10];	/* for whoever holds the request now; see bdev_io_scratch() */
+	struct bdev_io *parent; /* see bdev_io_set_parent() */
 };
 
 enum bdev_result {
@@ -241,6 +243,8 @@ struct bdev_stats {
 	} op[BDEV_OP_COUNT];
 	uint64_t errors;
 	uint64_t bounced_bytes;
+	/* Waits at a rate limit, its own or that of a device under it. */
+	uint64_t throttled_requests, throttled_ns;
 };
 
 enum bdev_stats_part {

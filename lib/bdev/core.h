@@ -60,6 +60,7 @@ struct bdev_chan {
 	struct bdev_limits limits; /* with every "no limit" spelled as a number */
 	counter_t errors;
 	counter_t bounced_bytes;
+	counter_t throttled_requests, throttled_ns;
 	struct poller retry;
 	struct cutter cutter;
 	struct throttle throttle;
@@ -120,6 +121,11 @@ void bdev_histograms_close(struct bdev *bdev);
 void bdev_pi_generate(const struct bdev *bdev, struct bdev_io *io);
 enum bdev_status bdev_pi_verify(const struct bdev *bdev, struct bdev_io *io);
 void bdev_pi_retag(const struct bdev *bdev, struct bdev_io *io, uint32_t ref_tag);
+
+static inline struct bdev_io *bdev_io_parent(const struct bdev_io *io)
+{
+	return io->flags & BDEV_CHILD ? io->parent : NULL;
+}
 
 static inline bool bdev_op_has_data(enum bdev_op op)
 {

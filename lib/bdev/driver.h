@@ -98,6 +98,16 @@ static inline enum bdev_result bdev_done(struct bdev_io *io, enum bdev_status st
  */
 enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64_t lba);
 
+/*
+ * A request that a driver makes on behalf of another must name it, after its flags are set and
+ * before it is submitted. That is how the core finds whose request is waiting.
+ */
+static inline void bdev_io_set_parent(struct bdev_io *child, struct bdev_io *parent)
+{
+	child->flags |= BDEV_CHILD;
+	child->parent = parent;
+}
+
 /* For a COPY: the device at the bottom of any splits, and the LBA there. */
 struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba);
 

@@ -81,6 +81,7 @@ static enum bdev_result send_proxy(struct error_queue *queue, struct bdev_io *io
 	*proxy = (struct proxy){ .io = *io, .original = io, .queue = queue };
 	proxy->io.lba = io->device_lba;
 	proxy->io.done = proxy_done;
+	bdev_io_set_parent(&proxy->io, io);
 	queue->depth++;
 	if (corruption) {
 		proxy->corrupt_offset = corruption->corrupt_offset;

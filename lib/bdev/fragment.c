@@ -276,6 +276,7 @@ static void start_fragment(struct bdev_chan *chan, struct fragment *fragment,
 	io->done = finish_fragment;
 	io->chan = chan;
 	io->origin = NULL;
+	bdev_io_set_parent(io, parent);
 	progress->unfinished++;
 	/* The first extent is the whole answer. */
 	progress->started_blocks = io->op == BDEV_QUERY_EXTENT

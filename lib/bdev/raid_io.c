@@ -107,6 +107,7 @@ static void start_spread(struct spread *spread, struct bdev_io *parent)
 		if (share->io.nblocks == 0 && parent->op != BDEV_FLUSH)
 			continue;
 		spread->unfinished++;
+		bdev_io_set_parent(&share->io, parent);
 		if (bdev_submit(queue->members[i], &share->io) == BDEV_DONE)
 			share_done(&share->io);
 	}

@@ -22,6 +22,8 @@ static void add_channel(struct bdev_stats *stats, const struct bdev_chan *chan)
 	}
 	stats->errors += counter_read(&chan->errors);
 	stats->bounced_bytes += counter_read(&chan->bounced_bytes);
+	stats->throttled_requests += counter_read(&chan->throttled_requests);
+	stats->throttled_ns += counter_read(&chan->throttled_ns);
 }
 
 void bdev_get_stats(struct bdev *bdev, int reactor, struct bdev_stats *stats)
@@ -64,8 +66,11 @@ static void reset_here(void *arg)
 
 	for (unsigned op = 0; op < BDEV_OP_COUNT; op++)
 		reset_op(&chan->counters[op], reset->parts);
-	if (reset->parts & BDEV_STATS_TOTALS)
+	if (reset->parts & BDEV_STATS_TOTALS) {
 		counter_set(&chan->bounced_bytes, 0);
+		counter_set(&chan->throttled_requests, 0);
+		counter_set(&chan->throttled_ns, 0);
+	}
 	if (reset->parts & BDEV_STATS_ERRORS)
 		counter_set(&chan->errors, 0);
 }

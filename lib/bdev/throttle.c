@@ -22,7 +22,29 @@ struct bdev_budget {
 	LIST_HEAD(, budget_user) users;
 };
 
+/* In the scratch space of a request that is at a limit. */
+struct hold {
+	uint64_t since_ns;
+};
+
 /* ---- On a reactor ---- */
+
+static void count_at(struct bdev_chan *chan, uint64_t requests, uint64_t waited_ns)
+{
+	counter_add(&chan->throttled_requests, requests);
+	counter_add(&chan->throttled_ns, waited_ns);
+}
+
+/* At the device with the limit, and at those above it that the request was submitted to. */
+static void count_wait(const struct bdev_io *io, uint64_t requests, uint64_t waited_ns)
+{
+	struct bdev_chan *limited = io->chan;
+
+	count_at(limited, requests, waited_ns);
+	for (; io; io = bdev_io_parent(io))
+		if (io->origin && io->origin != limited)
+			count_at(io->origin, requests, waited_ns);
+}
 
 /* Returns when `amount` may be spent. */
 static uint64_t draw(struct rate *rate, uint64_t *credit, uint64_t amount)
@@ -103,6 +125,8 @@ enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
 		return bdev_done(io, BDEV_UNSUPPORTED);
 	if (STAILQ_EMPTY(&lane->held) && !must_wait(lane, io))
 		return bdev_admit(chan, io);
+	bdev_io_scratch(io, struct hold)->since_ns = reactor_now_ns();
+	count_wait(io, 1, 0);
 	STAILQ_INSERT_TAIL(&lane->held, io, link);
 	return BDEV_QUEUED;
 }
@@ -124,6 +148,7 @@ static void release(struct lane *lane, bool all)
 		timer_stop(&lane->timer);
 	while ((io = STAILQ_FIRST(&going))) {
 		STAILQ_REMOVE_HEAD(&going, link);
+		count_wait(io, 0, reactor_now_ns() - bdev_io_scratch(io, struct hold)->since_ns);
 		if (bdev_admit(lane->chan, io) == BDEV_DONE)
 			bdev_complete(io, io->status);
 	}

@@ -45,6 +45,8 @@ static void add_stats(struct bdev *bdev, int reactor, bool histograms, json_obje
 		rpc_add_number(entry, op_keys[i].min, op->min_ns);
 	}
 	rpc_add_number(entry, "bytes_bounced", stats.bounced_bytes);
+	rpc_add_number(entry, "throttled_ops", stats.throttled_requests);
+	rpc_add_number(entry, "throttled_ns", stats.throttled_ns);
 	if (histograms)
 		add_histograms(bdev, reactor, rpc_add_object(entry, "latency_histograms"));
 	entry = rpc_add_object(entry, "io_error");
