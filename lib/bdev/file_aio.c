@@ -4,7 +4,8 @@
 
 #include "file.h"
 
-#define HELPER_BATCH 32
+#define HELPER_BATCH	 32
+#define EVENT_RING_MAGIC 0xa10a10a1
 
 /* What a context's handle points to. The kernel keeps this layout but exports no header for it. */
 struct event_ring {
@@ -33,6 +34,14 @@ static struct aio_ring *aio_ring_of(struct file_ring *ring)
 	return container_of(ring, struct aio_ring, common);
 }
 
+static bool has_known_layout(io_context_t context)
+{
+	const struct event_ring *events = (const struct event_ring *)context;
+
+	return events->magic == EVENT_RING_MAGIC && events->incompatible_features == 0 &&
+	       events->header_bytes == sizeof(*events);
+}
+
 static struct file_ring *open_ring(struct error *error)
 {
 	io_context_t context = NULL;
@@ -42,6 +51,12 @@ static struct file_ring *open_ring(struct error *error)
 	if (rc) {
 		error_set(error, "Cannot set up asynchronous I/O: %s. %s", strerror(-rc),
 			  rc == -EAGAIN ? "Raise the sysctl fs.aio-max-nr." : "Use a uring disk.");
+		return NULL;
+	}
+	if (!has_known_layout(context)) {
+		io_destroy(context);
+		error_set(error, "This kernel's ring of AIO events has an unknown layout. Use a "
+				 "uring disk.");
 		return NULL;
 	}
 	ring = xalloc(sizeof(*ring));
