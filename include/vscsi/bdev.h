@@ -307,6 +307,7 @@ struct bdev_memory_config {
 	uint32_t block_size;
 	uint32_t physical_block_size; /* 0 means block_size */
 	uint8_t pi_type;	      /* malloc only */
+	bool overcommit;	      /* malloc only: RAM disks may together exceed the memory */
 };
 
 struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct error *error);
@@ -331,6 +332,7 @@ struct bdev_file_config {
 	uint32_t block_size; /* 0: a block device's own, or 512 for a file */
 	bool read_only;
 	bool shared; /* other processes or disks may write it too */
+	bool raw;    /* whatever its first bytes look like */
 };
 
 struct bdev *bdev_file_create(const struct bdev_file_config *config,

@@ -7,6 +7,9 @@
 
 /* ---- Our own memory ---- */
 
+/* The host's memory in bytes, or the limit of our control group if that is less. */
+uint64_t mem_limit(void);
+
 /* Bulk memory comes from this hugetlbfs mount from now on, not from transparent hugepages. */
 int mem_use_huge_dir(const char *path, struct error *error);
 
@@ -17,6 +20,15 @@ void mem_unreserve(void *memory, size_t bytes);
 /* Zeroed memory on hugepages where possible, committed as it is touched. For RAM disks. */
 void *mem_bulk_alloc(size_t bytes, struct error *error);
 void mem_bulk_free(void *memory, size_t bytes);
+
+/* It comes from hugetlbfs: it is set aside at once, and even a read commits it. */
+bool mem_bulk_is_reserved(void);
+
+/* Keeps what is committed of it out of swap. False if the host has swap and does not allow that. */
+bool mem_bulk_lock(void *memory, size_t bytes);
+
+/* Commits any range of it ahead of its use. It blocks. */
+void mem_bulk_commit(void *memory, size_t bytes);
 
 /* Zeroes any range of it, and commits no memory to do so. */
 void mem_bulk_zero(void *memory, size_t bytes);

@@ -88,6 +88,9 @@ static int open_disk(struct file_disk *disk, const struct bdev_file_config *conf
 	rc = file_claim(disk, config->shared, error);
 	if (rc == 0)
 		rc = file_probe(disk, config->block_size, error);
+	/* A guest that has had the file may have written anything to it. */
+	if (rc == 0 && !config->raw && !file_was_served(disk))
+		rc = file_check_raw(disk, error);
 	if (rc == 0)
 		rc = count_blocks(disk, &nblocks, error);
 	if (rc)

@@ -57,6 +57,12 @@ pid_t file_find_writer(const char *real_path);
 /* Chooses the access, and fills in the geometry, limits and promises. */
 int file_probe(struct file_disk *disk, uint32_t block_size, struct error *error);
 
+/* Refuses an image in a container format, such as qcow2. */
+int file_check_raw(const struct file_disk *disk, struct error *error);
+
+/* Whether this very file carries the identity that file_identify() leaves on it. */
+bool file_was_served(const struct file_disk *disk);
+
 void file_identify(const struct file_disk *disk, uuid_t uuid);
 
 /* A sysfs attribute of a block device or, failing that, of the drive that it is a part of. */

@@ -53,6 +53,15 @@ static void identify_file(const char *real_path, uuid_t uuid)
 	setxattr(real_path, ATTRIBUTE, record, strlen(record), 0);
 }
 
+bool file_was_served(const struct file_disk *disk)
+{
+	char record[RECORD_BYTES] = "";
+	uuid_t uuid;
+
+	return fgetxattr(disk->fd, ATTRIBUTE, record, sizeof(record) - 1) > 0 &&
+	       parse_record(record, disk->status.st_ino, uuid);
+}
+
 static bool identify_drive(dev_t device, uuid_t uuid)
 {
 	static const char *const attributes[] = { "dm/uuid", "md/uuid", "wwid", "device/wwid" };

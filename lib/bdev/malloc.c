@@ -4,6 +4,7 @@
  * cost.
  */
 #include <immintrin.h>
+#include <inttypes.h>
 #include <isa-l/mem_routines.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,13 +21,18 @@
 struct ram_disk {
 	struct bdev bdev;
 	uint8_t *data;
-	uint64_t *tuples; /* inverted, so that untouched memory reads as the escape value */
+	uint64_t *tuples;	 /* inverted, so that untouched memory reads as the escape value */
+	_Atomic bool *committed; /* by hugepage; a wrong entry costs only time */
 	struct strand slow_work;
 };
+
+static uint64_t promised_bytes; /* to all RAM disks; Control */
 
 struct ram_queue {
 	struct ram_disk *disk;
 	uint8_t *data;
+	const _Atomic bool *committed;
+	bool any_use_commits;
 	unsigned block_shift;
 	struct bdev_io_queue small_reads, small_changes;
 	struct bdev_io_queue large;
@@ -198,18 +204,72 @@ static enum poll_result make_copies(struct poller *poller)
 	return STAILQ_EMPTY(&queue->large) ? POLL_DONE : POLL_PROGRESS;
 }
 
+static inline enum bdev_result queue_copy(struct ram_queue *queue, struct bdev_io *io)
+{
+	struct bdev_io_queue *list = length_of(queue, io) > SMALL_BYTES ? &queue->large
+				     : io->op == BDEV_READ		? &queue->small_reads
+									: &queue->small_changes;
+
+	STAILQ_INSERT_TAIL(list, io, link);
+	poller_wake(&queue->poller);
+	return BDEV_QUEUED;
+}
+
+/* ---- Committing memory. The kernel zeroes a whole hugepage, and may first have to free one. ----
+ */
+
+static inline size_t first_hugepage(const struct ram_queue *queue, const struct bdev_io *io)
+{
+	return (io->device_lba << queue->block_shift) / MEM_HUGEPAGE_BYTES;
+}
+
+static inline size_t last_hugepage(const struct ram_queue *queue, const struct bdev_io *io)
+{
+	return ((io->device_lba + io->nblocks - 1) << queue->block_shift) / MEM_HUGEPAGE_BYTES;
+}
+
+static inline bool would_commit(const struct ram_queue *queue, const struct bdev_io *io)
+{
+	if (io->op != BDEV_WRITE && !queue->any_use_commits)
+		return false;
+	for (size_t i = first_hugepage(queue, io); i <= last_hugepage(queue, io); i++)
+		if (unlikely(!atomic_load_explicit(&queue->committed[i], memory_order_relaxed)))
+			return true;
+	return false;
+}
+
+static void commit(const struct ram_queue *queue, const struct bdev_io *io)
+{
+	size_t blocks_each = MEM_HUGEPAGE_BYTES >> queue->block_shift;
+	struct ram_disk *disk = queue->disk;
+
+	for (size_t i = first_hugepage(queue, io); i <= last_hugepage(queue, io); i++) {
+		if (disk->committed[i])
+			continue;
+		mem_bulk_commit(disk->data + i * MEM_HUGEPAGE_BYTES, MEM_HUGEPAGE_BYTES);
+		if (disk->tuples)
+			mem_bulk_commit(disk->tuples + i * blocks_each,
+					blocks_each * BDEV_PI_BYTES);
+		disk->committed[i] = true;
+	}
+}
+
 /* ---- What takes too long for a reactor ---- */
 
-struct errand {
+struct slow_request {
 	struct message message;
-	struct ram_disk *disk;
+	struct ram_queue *queue;
 	unsigned reactor;
 };
 
-static void discard(struct ram_disk *disk, const struct bdev_io *io)
+static void discard(const struct ram_queue *queue, const struct bdev_io *io)
 {
+	struct ram_disk *disk = queue->disk;
 	size_t block_size = disk->bdev.block_size;
 
+	for (size_t i = first_hugepage(queue, io); i <= last_hugepage(queue, io); i++)
+		if (disk->committed[i])
+			disk->committed[i] = false;
 	mem_bulk_discard(disk->data + io->device_lba * block_size, io->nblocks * block_size);
 	if (disk->tuples)
 		mem_bulk_discard(disk->tuples + io->device_lba,
@@ -234,50 +294,56 @@ static void find_extent(const struct ram_disk *disk, struct bdev_io *io)
 	io->extent.allocated = allocated;
 }
 
-static void finish_errand(struct message *message)
+static inline bool is_copy(const struct ram_queue *queue, const struct bdev_io *io)
 {
-	bdev_complete(bdev_io_of_scratch(message), BDEV_OK);
+	return likely(io->op <= BDEV_WRITE) ||
+	       (clears(io) && length_of(queue, io) < MEM_HUGEPAGE_BYTES);
 }
 
-static void run_errand(struct message *message)
+static void return_from_worker(struct message *message)
 {
-	struct errand *errand = container_of(message, struct errand, message);
-	struct bdev_io *io = bdev_io_of_scratch(errand);
+	struct ram_queue *queue = container_of(message, struct slow_request, message)->queue;
+	struct bdev_io *io = bdev_io_of_scratch(message);
 
-	if (io->op == BDEV_QUERY_EXTENT)
-		find_extent(errand->disk, io);
+	if (is_copy(queue, io))
+		queue_copy(queue, io);
 	else
-		discard(errand->disk, io);
-	reactor_post(errand->reactor, message, finish_errand);
+		bdev_complete(io, BDEV_OK);
 }
 
-static COLD enum bdev_result submit_other(struct ram_disk *disk, struct bdev_io *io)
+static void run_on_worker(struct message *message)
 {
-	struct errand *errand = bdev_io_scratch(io, struct errand);
+	struct slow_request *request = container_of(message, struct slow_request, message);
+	struct bdev_io *io = bdev_io_of_scratch(request);
+
+	if (is_copy(request->queue, io))
+		commit(request->queue, io);
+	else if (io->op == BDEV_QUERY_EXTENT)
+		find_extent(request->queue->disk, io);
+	else
+		discard(request->queue, io);
+	reactor_post(request->reactor, message, return_from_worker);
+}
+
+static COLD enum bdev_result submit_other(struct ram_queue *queue, struct bdev_io *io)
+{
+	struct slow_request *request = bdev_io_scratch(io, struct slow_request);
 
 	if (io->op == BDEV_FLUSH || io->op == BDEV_COPY)
 		return bdev_done(io, io->op == BDEV_FLUSH ? BDEV_OK : BDEV_UNSUPPORTED);
-	errand->disk = disk;
-	errand->reactor = reactor_self();
-	strand_post(&disk->slow_work, &errand->message, run_errand);
+	request->queue = queue;
+	request->reactor = reactor_self();
+	strand_post(&queue->disk->slow_work, &request->message, run_on_worker);
 	return BDEV_QUEUED;
 }
 
 /* ---- The driver ---- */
 
-static enum bdev_result ram_submit(void *arg, struct bdev_io *io)
+static enum bdev_result ram_submit(void *queue, struct bdev_io *io)
 {
-	struct ram_queue *queue = arg;
-	size_t bytes = length_of(queue, io);
-	struct bdev_io_queue *list = bytes > SMALL_BYTES   ? &queue->large
-				     : io->op == BDEV_READ ? &queue->small_reads
-							   : &queue->small_changes;
-
-	if (unlikely(io->op > BDEV_WRITE) && (!clears(io) || bytes >= MEM_HUGEPAGE_BYTES))
-		return submit_other(queue->disk, io);
-	STAILQ_INSERT_TAIL(list, io, link);
-	poller_wake(&queue->poller);
-	return BDEV_QUEUED;
+	if (unlikely(!is_copy(queue, io) || would_commit(queue, io)))
+		return submit_other(queue, io);
+	return queue_copy(queue, io);
 }
 
 static void *ram_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
@@ -286,6 +352,8 @@ static void *ram_open_queue(struct bdev *bdev, unsigned reactor, struct error *e
 
 	queue->disk = container_of(bdev, struct ram_disk, bdev);
 	queue->data = queue->disk->data;
+	queue->committed = queue->disk->committed;
+	queue->any_use_commits = mem_bulk_is_reserved();
 	queue->block_shift = __builtin_ctz(bdev->block_size);
 	queue->poller.poll = make_copies;
 	STAILQ_INIT(&queue->small_reads);
@@ -302,16 +370,43 @@ static void ram_close_queue(void *arg)
 	free(queue);
 }
 
+static size_t data_bytes(const struct bdev *bdev)
+{
+	return bdev->nblocks * bdev->block_size;
+}
+
+static size_t tuple_bytes(const struct bdev *bdev)
+{
+	return bdev->pi_type ? bdev->nblocks * BDEV_PI_BYTES : 0;
+}
+
+static size_t hugepage_count(const struct bdev *bdev)
+{
+	return howmany(data_bytes(bdev), MEM_HUGEPAGE_BYTES);
+}
+
+static void free_disk(struct ram_disk *disk)
+{
+	if (disk->data)
+		mem_bulk_free(disk->data, data_bytes(&disk->bdev));
+	if (disk->tuples)
+		mem_bulk_free(disk->tuples, tuple_bytes(&disk->bdev));
+	if (disk->committed)
+		mem_unreserve(disk->committed, hugepage_count(&disk->bdev));
+	free(disk);
+}
+
 static void ram_destroy(struct bdev *bdev)
 {
 	struct ram_disk *disk = container_of(bdev, struct ram_disk, bdev);
+	uint64_t bytes = data_bytes(bdev) + tuple_bytes(bdev);
 
 	control_wait_until(strand_is_idle(&disk->slow_work));
-	if (disk->data)
-		mem_bulk_free(disk->data, bdev->nblocks * bdev->block_size);
-	if (disk->tuples)
-		mem_bulk_free(disk->tuples, bdev->nblocks * BDEV_PI_BYTES);
-	free(disk);
+	/* Giving back many GiB takes seconds. */
+	control_unlock();
+	free_disk(disk);
+	control_lock();
+	promised_bytes -= bytes;
 }
 
 static const struct bdev_driver ram_driver = {
@@ -324,29 +419,78 @@ static const struct bdev_driver ram_driver = {
 	.destroy = ram_destroy,
 };
 
+/* Or one guest could fill its disk and have the kernel kill the daemon. */
+static bool fits_in_memory(const struct bdev *bdev, struct error *error)
+{
+	uint64_t bytes = promised_bytes + data_bytes(bdev) + tuple_bytes(bdev), limit = mem_limit();
+
+	if (bytes <= limit || mem_bulk_is_reserved())
+		return true;
+	error_set(error,
+		  "RAM disks would hold %" PRIu64 " MiB together, but the host or the daemon's "
+		  "control group has %" PRIu64
+		  " MiB of memory. Ask for less, or pass `overcommit`.",
+		  howmany(bytes, MiB), limit / MiB);
+	return false;
+}
+
 static bool allocate(struct ram_disk *disk, struct error *error)
 {
 	const struct bdev *bdev = &disk->bdev;
 
-	disk->data = mem_bulk_alloc(bdev->nblocks * bdev->block_size, error);
-	if (!disk->data || !bdev->pi_type)
-		return disk->data;
-	disk->tuples = mem_bulk_alloc(bdev->nblocks * BDEV_PI_BYTES, error);
+	disk->data = mem_bulk_alloc(data_bytes(bdev), error);
+	if (disk->data)
+		disk->committed = mem_reserve(hugepage_count(bdev), error);
+	if (!disk->committed || !bdev->pi_type)
+		return disk->committed;
+	disk->tuples = mem_bulk_alloc(tuple_bytes(bdev), error);
 	return disk->tuples;
+}
+
+static void keep_out_of_swap(struct ram_disk *disk)
+{
+	const struct bdev *bdev = &disk->bdev;
+
+	if (!mem_bulk_lock(disk->data, data_bytes(bdev)) ||
+	    (disk->tuples && !mem_bulk_lock(disk->tuples, tuple_bytes(bdev))))
+		log_warning(
+			"%s may be swapped out, and other VMs would then wait for it: raise the "
+			"daemon's limit on locked memory",
+			bdev->name);
+}
+
+static int publish(struct ram_disk *disk, const struct bdev_memory_config *config,
+		   struct error *error)
+{
+	struct bdev *bdev = &disk->bdev;
+	bool fits = fits_in_memory(bdev, error);
+	int rc;
+
+	if ((!fits && !config->overcommit) || !allocate(disk, error))
+		return -ENOMEM;
+	bdev->unmap_granularity = MEM_HUGEPAGE_BYTES / bdev->block_size;
+	/* Nothing outlives a crash, so no write is ever found half done after one. */
+	bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;
+	rc = bdev_register(bdev, config->name, error);
+	if (rc)
+		return rc;
+	promised_bytes += data_bytes(bdev) + tuple_bytes(bdev);
+	if (fits)
+		keep_out_of_swap(disk);
+	else
+		log_warning("%s overcommits memory: guests that fill their RAM disks can have the "
+			    "daemon swapped out or killed",
+			    bdev->name);
+	return 0;
 }
 
 struct bdev *bdev_malloc_create(const struct bdev_memory_config *config, struct error *error)
 {
 	struct ram_disk *disk = xalloc(sizeof(*disk));
-	struct bdev *bdev = &disk->bdev;
 
-	if (memory_disk_describe(bdev, &ram_driver, config, error) == 0 && allocate(disk, error)) {
-		bdev->unmap_granularity = MEM_HUGEPAGE_BYTES / bdev->block_size;
-		/* Nothing outlives a crash, so no write is ever found half done after one. */
-		bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;
-		if (bdev_register(bdev, config->name, error) == 0)
-			return bdev;
-	}
-	ram_destroy(bdev);
+	if (memory_disk_describe(&disk->bdev, &ram_driver, config, error) == 0 &&
+	    publish(disk, config, error) == 0)
+		return &disk->bdev;
+	free_disk(disk);
 	return NULL;
 }

@@ -5,6 +5,7 @@
 #include <linux/magic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -108,6 +109,27 @@ void mem_bulk_free(void *memory, size_t bytes)
 	munmap(memory, roundup(bytes, hugepage_bytes));
 }
 
+bool mem_bulk_is_reserved(void)
+{
+	return huge_dir >= 0;
+}
+
+bool mem_bulk_lock(void *memory, size_t bytes)
+{
+	struct sysinfo host;
+
+	return huge_dir >= 0 ||
+	       mlock2(memory, roundup(bytes, hugepage_bytes), MLOCK_ONFAULT) == 0 ||
+	       (sysinfo(&host) == 0 && host.totalswap == 0);
+}
+
+void mem_bulk_commit(void *memory, size_t bytes)
+{
+	size_t lead = (uintptr_t)memory % PAGE_BYTES;
+
+	madvise((uint8_t *)memory - lead, lead + bytes, MADV_POPULATE_WRITE);
+}
+
 void mem_bulk_zero(void *memory, size_t bytes)
 {
 	for (uint8_t *at = memory, *end = at + bytes; at < end;) {
@@ -127,7 +149,8 @@ void mem_bulk_discard(void *memory, size_t bytes)
 	uint8_t *start = memory;
 
 	/* hugetlbfs pages are kept: one given back might not be there for the next write. */
-	if (huge_dir >= 0 || madvise(start + lead, whole, MADV_DONTNEED))
+	if (huge_dir >= 0 || (madvise(start + lead, whole, MADV_DONTNEED) &&
+			      madvise(start + lead, whole, MADV_DONTNEED_LOCKED)))
 		whole = 0;
 	mem_bulk_zero(start, lead);
 	mem_bulk_zero(start + lead + whole, bytes - lead - whole);

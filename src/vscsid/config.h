@@ -22,6 +22,12 @@ int config_load(const char *text, size_t bytes, json_object *passed_over, struct
 /* Control, waits. As rpc_run(), for a client that may be replaying what SPDK saved. */
 int config_run_call(struct rpc_call *call);
 
+/* Whether the call comes from a configuration that the daemon loads, or that a client replays. */
+static inline bool config_is_source_of(const struct rpc_call *call)
+{
+	return call->afterwards || rpc_member(call->notes, "tuned");
+}
+
 /* Without the control lock. */
 int config_load_file(const char *path, struct error *error);
 int config_check_file(const char *path, struct error *error);

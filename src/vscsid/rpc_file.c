@@ -1,6 +1,7 @@
 /* Files and kernel block devices, through Linux AIO or io_uring. */
 #include <stdlib.h>
 
+#include "config.h"
 #include "devices.h"
 #include "paths.h"
 
@@ -14,12 +15,15 @@ static int create(struct rpc_call *call, enum bdev_file_engine engine)
 		.block_size = rpc_number(call->params, "block_size"),
 		.read_only = rpc_bool(call->params, "readonly"),
 		.shared = rpc_bool(call->params, "shared"),
+		.raw = rpc_member(call->params, "format") || config_is_source_of(call),
 	};
 	struct bdev *bdev;
 
 	rpc_uuid(call->params, "uuid", config.uuid);
 	bdev = bdev_file_create(&config, &call->error);
 	rpc_add_string(call->params, "filename", path);
+	/* From now on its first bytes are the guest's. */
+	rpc_add_string(call->params, "format", "raw");
 	if (bdev)
 		rpc_add_number(call->params, "block_size", bdev->block_size);
 	free(path);

@@ -1,5 +1,6 @@
 /* RAM and null disks. */
 
+#include "config.h"
 #include "devices.h"
 
 static struct bdev_memory_config read_config(json_object *params)
@@ -28,6 +29,13 @@ static int malloc_create(struct rpc_call *call)
 		return fail(&call->error, EINVAL,
 			    "Protection information needs both md_size 8 and dif_type 1 or 3. Give "
 			    "both, or neither.");
+	if (config.pi_type && rpc_bool(call->params, "md_interleave"))
+		return fail(&call->error, EINVAL,
+			    "Protection information is kept apart from the data. Leave "
+			    "md_interleave out.");
+	/* A saved call has a UUID. Its disk was accepted once, and must start again. */
+	config.overcommit = rpc_bool(call->params, "overcommit") ||
+			    (config_is_source_of(call) && !uuid_is_null(config.uuid));
 	if (!config.name) {
 		number = device_make_name(generated, "Malloc", number);
 		config.name = generated;

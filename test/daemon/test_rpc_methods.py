@@ -51,7 +51,7 @@ def luns(daemon, controller):
         ("bdev_malloc_create", DISK | {"name": "free"}, "free"),
         ("bdev_malloc_create", DISK | {"md_size": 8}, "both md_size 8 and dif_type"),
         ("bdev_malloc_create", DISK | {"md_size": 8, "dif_type": 2}, "'dif_type'"),
-        ("bdev_malloc_create", DISK | {"md_interleave": True}, "not support 'md_interleave'"),
+        ("bdev_malloc_create", DISK | {"dif_pi_format": 1}, "not support 'dif_pi_format'"),
         ("bdev_malloc_delete", {"name": "null"}, "driver of 'null' is null"),
         ("bdev_malloc_delete", {"name": "nonesuch"}, "nonesuch"),
         ("bdev_null_resize", {"name": "null", "new_size": 1}, "null"),

@@ -44,3 +44,12 @@ def descriptors(pid):
 def shared_mappings(pid):
     """Its mappings of memfds: guest memory, dirty logs and in-flight regions."""
     return re.findall(r"/memfd:.*", Path(f"/proc/{pid}/maps").read_text())
+
+
+def reactor_work(daemon):
+    """What the first reactor's own thread has had the kernel do: page faults, and I/O by /proc."""
+    tid = daemon.rpc("framework_get_reactors")["reactors"][0]["tid"]
+    task = Path(f"/proc/{daemon.pid}/task/{tid}")
+    counts = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
+    counts["faults"] = (task / "stat").read_text().rpartition(")")[2].split()[7]
+    return {name: int(count) for name, count in counts.items()}
