@@ -7,7 +7,8 @@
 #include "ctrlr.h"
 #include "placement.h"
 
-#define PERIOD_NS (500 * NS_PER_MS)
+#define PERIOD_NS	(500 * NS_PER_MS)
+#define PERIODS_TO_STAY 20
 
 static struct placement_reactor reactors[MAX_REACTORS];
 static uint64_t measured_busy_ns[MAX_REACTORS];
@@ -94,6 +95,13 @@ void balance_place(struct vhost_ctrlr *ctrlr, struct queue *queue, const void *r
 	queue->reactor = placement_choose(reactors, reactor_count(), &newcomer);
 }
 
+/* Or it would be chosen and paused in every period, and a queue that can move never would be. */
+void balance_call_off_move(struct queue *queue)
+{
+	queue->reactor = queue->vq->config.reactor;
+	queue->periods_to_stay = PERIODS_TO_STAY;
+}
+
 static void measure_reactors(uint64_t period_ns)
 {
 	for (unsigned i = 0; i < reactor_count(); i++) {
@@ -117,6 +125,9 @@ static void measure_queues(struct placement_queue *queues, unsigned count)
 
 		queues[i] = describe(at.ctrlr, queue);
 		queues[i].load = (double)(work - queue->weighed_work);
+		queues[i].stays = queue->periods_to_stay;
+		if (queues[i].stays && work != queue->weighed_work)
+			queue->periods_to_stay--;
 		queue->weighed_work = work;
 		reactor_work[queue->reactor] += queues[i].load;
 	}

@@ -76,7 +76,8 @@ struct queue {
 	int kick_fd, call_fd, error_fd;
 	int reactor; /* where it runs, or is to run */
 	int memory_node;
-	uint64_t weighed_work; /* `counters.work` when load was last measured */
+	uint64_t weighed_work;	  /* `counters.work` when load was last measured */
+	unsigned periods_to_stay; /* of those in which it has work, after a move was called off */
 	struct stall_watch watch;
 };
 
@@ -146,4 +147,5 @@ int session_handle(struct session *session, struct vhost_message *message, struc
 
 /* balance.c */
 void balance_place(struct vhost_ctrlr *ctrlr, struct queue *queue, const void *ring);
+void balance_call_off_move(struct queue *queue);
 void balance_tick(void);

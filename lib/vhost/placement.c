@@ -56,7 +56,7 @@ void placement_rebalance(struct placement_reactor *reactors, unsigned reactor_co
 			      (to->load + queue->load + distance(to, queue));
 		bool comes_nearer = distance(to, queue) < distance(from, queue);
 
-		if (queue->load < LEAST_LOAD || gain < LEAST_GAIN ||
+		if (queue->stays || queue->load < LEAST_LOAD || gain < LEAST_GAIN ||
 		    (from->load < BUSY && !comes_nearer))
 			continue;
 		from->load -= queue->load;

@@ -17,6 +17,7 @@ struct placement_queue {
 	int memory_node;
 	double load;
 	unsigned reactor;
+	bool stays; /* whatever a move would gain */
 };
 
 /* For a queue that is starting. */

@@ -68,7 +68,7 @@ static void keep_up(struct session *session)
 
 		if (is_misplaced(queue) &&
 		    !session_try_stop_queue(session, queue, monotonic_ns() + MOVE_PATIENCE_NS))
-			queue->reactor = queue->vq->config.reactor;
+			balance_call_off_move(queue);
 	}
 	if (session_start_queues(session, true, &error))
 		session_drop(session, error.text);

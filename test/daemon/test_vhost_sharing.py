@@ -73,25 +73,46 @@ def test_no_interrupt_is_missed_as_the_guest_falls_asleep(daemon, flags):
 def keep_busy(vm, queues):
     """Starts WRITE SAMEs that take the reactor far longer than the rest of a round takes us."""
     fill, block = "93 00 0000000000001000 00010000 00 00", pattern(0, 512)
-    return [vm.submit(fill, data_out=block, queue=q) for q in queues * 16]
+    return [vm.submit(fill, data_out=block, queue=q) for q in queues * (32 // len(queues))]
+
+
+def pair_on_one_reactor(daemon):
+    placed = queue_reactors(daemon, "vm")
+    return [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
+
+
+def work_until_parted(daemon, vm, pair):
+    """Only the first has a backlog, so the second drains in time on a machine of any speed."""
+
+    def work_and_look():
+        seed = next(seeds)
+        writes = [vm.submit_write(8 * q, pattern(seed + q), queue=q) for q in pair]
+        writes += keep_busy(vm, pair[:1])
+        assert all(reply.ok for reply in wait_all(writes))
+        assert all(vm.read(8 * q, 8, queue=q) == pattern(seed + q) for q in pair)
+        placed = queue_reactors(daemon, "vm")
+        return placed[pair[0]] != placed[pair[1]]
+
+    seeds = itertools.count(0, 10)
+    wait_until(work_and_look, "a queue to move")
+    work_and_look()
 
 
 @pytest.mark.threads
 def test_busy_queues_on_one_reactor_are_parted_as_they_run(daemon):
-    def work_and_look():
-        seed = next(seeds)
-        writes = [vm.submit_write(8 * q, pattern(seed + q), queue=q) for q in pair]
-        writes += keep_busy(vm, pair)
-        assert all(reply.ok for reply in wait_all(writes))
-        assert all(vm.read(8 * q, 8, queue=q) == pattern(seed + q) for q in pair)
-        return len({queue_reactors(daemon, "vm")[q] for q in pair}) == 2
-
-    seeds = itertools.count(0, 10)
     with ScsiFrontend(daemon.controller("vm", daemon.malloc("disk", 64)), queues=3) as vm:
-        placed = queue_reactors(daemon, "vm")
-        pair = [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
-        wait_until(work_and_look, "a queue to move")
-        work_and_look()
+        work_until_parted(daemon, vm, pair_on_one_reactor(daemon))
+
+
+@pytest.mark.threads
+def test_a_queue_that_cannot_drain_lets_another_move(daemon):
+    slow = delayed(daemon, daemon.malloc("hung"))
+    socket = daemon.controller("vm", daemon.malloc("disk", 64), slow)
+    with ScsiFrontend(socket, queues=3) as vm, hanging(daemon, slow):
+        pair = pair_on_one_reactor(daemon)
+        held = vm.submit_read(0, 1, target=1, queue=pair[0])
+        work_until_parted(daemon, vm, pair)
+        assert not held.done()
 
 
 def test_a_queue_that_cannot_drain_for_a_move_goes_on_serving(daemon):
@@ -99,7 +120,7 @@ def test_a_queue_that_cannot_drain_for_a_move_goes_on_serving(daemon):
     socket = daemon.controller("vm", daemon.malloc("disk", 64), slow)
     with ScsiFrontend(socket, queues=3) as vm, hanging(daemon, slow):
         placed = queue_reactors(daemon, "vm")
-        pair = [q for q in range(3) if placed.count(placed[q]) >= 2][:2]
+        pair = pair_on_one_reactor(daemon)
         held = [vm.submit_read(0, 1, target=1, queue=q) for q in pair]
         three_balancing_periods = time.monotonic() + 1.6
         while time.monotonic() < three_balancing_periods:

@@ -20,14 +20,14 @@ static void boot(void)
 static void put(unsigned index, unsigned reactor, double load, const cpu_set_t *allowed,
 		int drive_node)
 {
-	queues[index] = (struct placement_queue){ allowed, drive_node, -1, load, reactor };
+	queues[index] = (struct placement_queue){ allowed, drive_node, -1, load, reactor, false };
 	reactors[reactor].load += load;
 	reactors[reactor].queue_count++;
 }
 
 static unsigned start(const cpu_set_t *allowed, int drive_node, int memory_node)
 {
-	struct placement_queue queue = { allowed, drive_node, memory_node, 0, 0 };
+	struct placement_queue queue = { allowed, drive_node, memory_node, 0, 0, false };
 	unsigned reactor = placement_choose(reactors, CORES, &queue);
 
 	reactors[reactor].queue_count++;
@@ -86,6 +86,16 @@ static void a_lone_or_light_queue_stays(void)
 	CU_ASSERT(queues[0].reactor == 0 && queues[1].reactor == 1 && queues[2].reactor == 1);
 }
 
+static void another_moves_in_place_of_one_that_stays(void)
+{
+	boot();
+	put(0, 0, 0.5, &everywhere, -1);
+	put(1, 0, 0.5, &everywhere, -1);
+	queues[0].stays = true;
+	placement_rebalance(reactors, CORES, queues, 2);
+	CU_ASSERT(queues[0].reactor == 0 && queues[1].reactor != 0);
+}
+
 static void a_queue_goes_home_when_there_is_room(void)
 {
 	boot();
@@ -121,6 +131,7 @@ int main(void)
 		TEST(a_full_node_spills_over),
 		TEST(the_mask_binds_whatever_the_load),
 		TEST(a_lone_or_light_queue_stays),
+		TEST(another_moves_in_place_of_one_that_stays),
 		TEST(a_queue_goes_home_when_there_is_room),
 		TEST(random_loads_settle_with_no_reactor_overloaded),
 		CU_TEST_INFO_NULL,
