@@ -151,8 +151,9 @@ struct bdev {
 	/* Set by the driver before it registers the device, and constant from then on. */
 	const struct bdev_driver *driver;
 	char name[NAME_BYTES];
-	uuid_t uuid;		      /* the same whenever and wherever this storage is served */
-	uint32_t block_size;	      /* a power of two from 512 to 4096 */
+	uuid_t uuid;	     /* the same whenever and wherever this storage is served */
+	uuid_t storage;	     /* tells it from any other storage, whatever UUID the user gave */
+	uint32_t block_size; /* a power of two from 512 to 4096 */
 	uint32_t physical_block_size; /* 0 means block_size */
 	uint32_t aligned_lba;	      /* the first block that starts a physical block */
 	uint32_t unmap_granularity;   /* in blocks; 0 means 1 */

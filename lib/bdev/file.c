@@ -96,9 +96,8 @@ static int open_disk(struct file_disk *disk, const struct bdev_file_config *conf
 	if (rc)
 		return rc;
 	bdev->nblocks = nblocks;
-	if (uuid_is_null(config->uuid))
-		file_identify(disk, bdev->uuid);
-	else
+	file_identify(disk);
+	if (!uuid_is_null(config->uuid))
 		uuid_copy(bdev->uuid, config->uuid);
 	return 0;
 }

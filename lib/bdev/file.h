@@ -63,7 +63,8 @@ int file_check_raw(const struct file_disk *disk, struct error *error);
 /* Whether this very file carries the identity that file_identify() leaves on it. */
 bool file_was_served(const struct file_disk *disk);
 
-void file_identify(const struct file_disk *disk, uuid_t uuid);
+/* Sets `bdev.uuid` and `bdev.storage`. */
+void file_identify(struct file_disk *disk);
 
 /* A sysfs attribute of a block device or, failing that, of the drive that it is a part of. */
 bool file_device_text(dev_t device, const char *attribute, char *text, size_t size);

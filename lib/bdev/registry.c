@@ -175,6 +175,8 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	if (rc || (rc = bdev_check_geometry(bdev, error)) != 0)
 		return rc;
 	memmove(bdev->name, name, strlen(name) + 1);
+	if (uuid_is_null(bdev->storage))
+		uuid_copy(bdev->storage, bdev->uuid);
 	bdev->physical_block_size = bdev->physical_block_size ?: bdev->block_size;
 	bdev->unmap_granularity = bdev->unmap_granularity ?: 1;
 
