@@ -25,8 +25,7 @@ struct device_type {
 	const struct vq_handler *(*handler)(unsigned queue);
 	/* Its disks in turn. `*cursor` starts as NULL. */
 	struct bdev *(*next_disk)(struct vhost_ctrlr *ctrlr, const void **cursor);
-	void (*read_config)(struct vhost_ctrlr *ctrlr,
-			    uint8_t config[VHOST_CONFIG_BYTES]); /* optional */
+	void (*read_config)(struct vhost_ctrlr *ctrlr, uint8_t config[VHOST_CONFIG_BYTES]);
 	void (*notify)(struct vhost_ctrlr *ctrlr, enum device_event event);
 	void (*destroy)(struct vhost_ctrlr *ctrlr); /* waits */
 };
@@ -67,7 +66,7 @@ struct queue {
 	struct vq *vq; /* while it runs */
 	struct vhost_vring_addr address;
 	uint16_t size;
-	uint16_t base;
+	uint16_t base; /* as reported to the front end, and from it */
 	bool has_address;
 	bool has_run;
 	bool started; /* from its kick descriptor until GET_VRING_BASE */
@@ -96,6 +95,7 @@ struct session {
 	struct vhost_inflight_area inflight_area;
 	_Atomic bool shares_lost; /* the log or the records */
 	int backend_fd;
+	int state_fd; /* from which the device's saved state is being loaded */
 	unsigned queue_count;
 	struct queue *queues[MAX_QUEUES]; /* all below `queue_count` exist */
 };

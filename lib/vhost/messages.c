@@ -1,8 +1,9 @@
-/* What each vhost-user message means. Any fault in one ends the connection. */
+/* What each vhost-user message means. One that breaks the protocol ends the connection. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/virtio_config.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -13,9 +14,11 @@
 	 BIT(VIRTIO_RING_F_EVENT_IDX) | BIT(VHOST_F_PROTOCOL_FEATURES) | BIT(VIRTIO_F_VERSION_1))
 #define COMMON_PROTOCOL_FEATURES                                                                   \
 	(BIT(VHOST_PROTOCOL_MQ) | BIT(VHOST_PROTOCOL_LOG_SHMFD) | BIT(VHOST_PROTOCOL_REPLY_ACK) |  \
-	 BIT(VHOST_PROTOCOL_INFLIGHT_SHMFD) | BIT(VHOST_PROTOCOL_MEM_SLOTS))
+	 BIT(VHOST_PROTOCOL_INFLIGHT_SHMFD) | BIT(VHOST_PROTOCOL_MEM_SLOTS) |                      \
+	 BIT(VHOST_PROTOCOL_DEVICE_STATE))
 
 #define REPLIED		    1
+#define MMIO_CONFIG_OFFSET  0x100
 #define MEMORY_HEADER_BYTES offsetof(union vhost_payload, memory.regions)
 #define CONFIG_HEADER_BYTES offsetof(union vhost_payload, config.bytes)
 
@@ -37,6 +40,13 @@ static int reply_u64(struct exchange *exchange, uint64_t value)
 {
 	exchange->payload->u64 = value;
 	return reply(exchange, sizeof(value));
+}
+
+/* For a message with no reply of its own. */
+static int acknowledge(struct exchange *exchange, bool failed)
+{
+	return exchange->message->header.flags & VHOST_FLAG_NEED_REPLY ? reply_u64(exchange, failed)
+								       : 0;
 }
 
 static int ignore(struct exchange *exchange)
@@ -152,11 +162,12 @@ static int replace_map(struct exchange *exchange, struct shared_map **map, uint6
 	return 0;
 }
 
+/* The protocol gives the reply no content. QEMU takes any, and rust-vmm wants the request's. */
 static int set_log_base(struct exchange *exchange)
 {
 	return replace_map(exchange, &exchange->session->dirty_log,
 			   exchange->payload->log.file_offset, exchange->payload->log.bytes)
-		       ?: reply(exchange, 0);
+		       ?: reply(exchange, sizeof(exchange->payload->log));
 }
 
 /* ---- In-flight records ---- */
@@ -267,8 +278,11 @@ static int set_vring_enable(struct exchange *exchange)
 {
 	exchange->queue->enabled = exchange->payload->state.num;
 	exchange->queue->awaits_enable = false;
-	if (!exchange->queue->enabled)
+	if (!exchange->queue->enabled) {
 		session_stop_queue(exchange->session, exchange->queue);
+		/* cloud-hypervisor may say no more than this before its VM runs on another host. */
+		session_suspend_if_stopped(exchange->session);
+	}
 	return 0;
 }
 
@@ -342,22 +356,85 @@ static int set_backend_req_fd(struct exchange *exchange)
 	return 0;
 }
 
-static int get_config(struct exchange *exchange)
+static int check_config_size(struct exchange *exchange)
+{
+	uint32_t size = exchange->payload->config.size, sent = exchange->message->header.size;
+
+	return sent == CONFIG_HEADER_BYTES + size
+		       ? 0
+		       : fail(exchange->error, EINVAL,
+			      "%u bytes of configuration cannot be in a message of %u.", size,
+			      sent);
+}
+
+/* The bytes that the message is about, within `window`. NULL if they lie outside it. */
+static const uint8_t *find_config(struct exchange *exchange, uint8_t window[VHOST_CONFIG_WINDOW])
 {
 	struct vhost_ctrlr *ctrlr = exchange->session->ctrlr;
-	uint32_t offset = exchange->payload->config.offset, size = exchange->payload->config.size;
-	uint8_t config[VHOST_CONFIG_BYTES] = { 0 };
+	uint64_t offset = exchange->payload->config.offset;
 
-	if (!ctrlr->type->read_config)
-		return fail(exchange->error, EINVAL,
-			    "This is a SCSI controller. Attach it with vhost-user-scsi-pci.");
-	if (offset > sizeof(config) || size > sizeof(config) - offset ||
-	    exchange->message->header.size != CONFIG_HEADER_BYTES + size)
-		return fail(exchange->error, EINVAL,
-			    "There are no %u bytes of configuration at offset %u.", size, offset);
-	ctrlr->type->read_config(ctrlr, config);
-	memcpy(exchange->payload->config.bytes, config + offset, size);
+	if (offset + exchange->payload->config.size > VHOST_CONFIG_WINDOW)
+		return NULL;
+	ctrlr->type->read_config(ctrlr, window);
+	/* Until 2026, cloud-hypervisor asked for the start by its offset in an MMIO device. */
+	return offset == MMIO_CONFIG_OFFSET ? window : window + offset;
+}
+
+static int get_config(struct exchange *exchange)
+{
+	uint8_t window[VHOST_CONFIG_WINDOW] = { 0 };
+	const uint8_t *config;
+
+	if (check_config_size(exchange))
+		return -EINVAL;
+	config = find_config(exchange, window);
+	if (!config)
+		return reply(exchange, 0); /* which means failure */
+	memcpy(exchange->payload->config.bytes, config, exchange->payload->config.size);
 	return REPLIED;
+}
+
+/* crosvm passes on whatever its guest writes. No field can change. */
+static int set_config(struct exchange *exchange)
+{
+	uint32_t offset = exchange->payload->config.offset, size = exchange->payload->config.size;
+	uint8_t window[VHOST_CONFIG_WINDOW] = { 0 };
+	const uint8_t *config;
+
+	if (check_config_size(exchange))
+		return -EINVAL;
+	config = find_config(exchange, window);
+	if (config && !memcmp(exchange->payload->config.bytes, config, size))
+		return 0;
+	log_warning("%s: the guest cannot change its device's configuration at offset %u",
+		    exchange->session->ctrlr->name, offset);
+	return acknowledge(exchange, true);
+}
+
+/* ---- Snapshots ---- */
+
+/* A stopped device has no state outside its rings and its disks, so what is saved is empty. */
+static int set_device_state_fd(struct exchange *exchange)
+{
+	uint32_t direction = exchange->payload->transfer.direction;
+	bool failed = direction > VHOST_STATE_LOAD ||
+		      exchange->payload->transfer.phase != VHOST_STATE_STOPPED;
+
+	if (!failed && direction == VHOST_STATE_LOAD)
+		swap_fd(exchange->message, &exchange->session->state_fd);
+	return reply_u64(exchange, VHOST_STATE_NO_FD | failed);
+}
+
+static int check_device_state(struct exchange *exchange)
+{
+	struct session *session = exchange->session;
+	int bytes = 0;
+
+	if (session->state_fd >= 0 && !ioctl(session->state_fd, FIONREAD, &bytes) && bytes)
+		log_error("%s: the VM's snapshot is refused, as another kind of back end made it",
+			  session->ctrlr->name);
+	swap_fd(exchange->message, &session->state_fd);
+	return reply_u64(exchange, bytes != 0);
 }
 
 /* ---- Dispatch ---- */
@@ -407,11 +484,14 @@ static const struct message_type types[] = {
 	TYPE(SET_VRING_ENABLE, set_vring_enable, STATE, QUEUE_IN_STATE),
 	TYPE(SET_BACKEND_REQ_FD, set_backend_req_fd, 0, NEEDS_FD),
 	TYPE(GET_CONFIG, get_config, CONFIG_HEADER_BYTES, 0),
+	TYPE(SET_CONFIG, set_config, CONFIG_HEADER_BYTES, 0),
 	TYPE(GET_INFLIGHT_FD, get_inflight_fd, INFLIGHT, 0),
 	TYPE(SET_INFLIGHT_FD, set_inflight_fd, INFLIGHT, STOPS_ALL | NEEDS_FD),
 	TYPE(GET_MAX_MEM_SLOTS, get_max_mem_slots, 0, 0),
 	TYPE(ADD_MEM_REG, add_mem_reg, ONE_REGION, STOPS_ALL | NEEDS_FD | CHANGES_MEMORY),
 	TYPE(REM_MEM_REG, rem_mem_reg, ONE_REGION, STOPS_ALL | MAY_HAVE_FDS | CHANGES_MEMORY),
+	TYPE(SET_DEVICE_STATE_FD, set_device_state_fd, U64, NEEDS_FD),
+	TYPE(CHECK_DEVICE_STATE, check_device_state, 0, 0),
 };
 
 static int check_form(const struct vhost_message *message, struct error *error)
@@ -462,8 +542,8 @@ int session_handle(struct session *session, struct vhost_message *message, struc
 	rc = type->handle(&exchange);
 	if (rc < 0 || session_start_queues(session, type->traits & CHANGES_MEMORY, error))
 		return -EPROTO;
-	if (rc != REPLIED && (message->header.flags & VHOST_FLAG_NEED_REPLY))
-		rc = reply_u64(&exchange, 0);
+	if (rc != REPLIED)
+		rc = acknowledge(&exchange, false);
 	message->header.flags = VHOST_FLAG_VERSION | VHOST_FLAG_REPLY;
 	return rc;
 }

@@ -26,11 +26,14 @@ enum vhost_request {
 	REQUEST_SET_VRING_ENABLE = 18,
 	REQUEST_SET_BACKEND_REQ_FD = 21,
 	REQUEST_GET_CONFIG = 24,
+	REQUEST_SET_CONFIG = 25,
 	REQUEST_GET_INFLIGHT_FD = 31,
 	REQUEST_SET_INFLIGHT_FD = 32,
 	REQUEST_GET_MAX_MEM_SLOTS = 36,
 	REQUEST_ADD_MEM_REG = 37,
 	REQUEST_REM_MEM_REG = 38,
+	REQUEST_SET_DEVICE_STATE_FD = 42,
+	REQUEST_CHECK_DEVICE_STATE = 43,
 };
 
 #define VHOST_BACKEND_CONFIG_CHANGE 2
@@ -52,12 +55,19 @@ enum vhost_protocol_feature {
 	VHOST_PROTOCOL_CONFIG = 9,
 	VHOST_PROTOCOL_INFLIGHT_SHMFD = 12,
 	VHOST_PROTOCOL_MEM_SLOTS = 15,
+	VHOST_PROTOCOL_DEVICE_STATE = 19,
 };
 
 #define VHOST_VRING_INDEX_MASK 0xff
 #define VHOST_VRING_NO_FD      0x100
-#define VHOST_MAX_FDS	       8
+#define VHOST_MAX_FDS	       32 /* QEMU sends up to 8, but rust-vmm and crosvm more */
+#define VHOST_MAX_PAYLOAD      4096
 #define VHOST_CONFIG_BYTES     256
+#define VHOST_CONFIG_WINDOW    4096 /* how far rust-vmm and crosvm may ask for configuration */
+
+#define VHOST_STATE_LOAD    1 /* a direction; 0 is to save */
+#define VHOST_STATE_STOPPED 0 /* the only phase */
+#define VHOST_STATE_NO_FD   0x100
 
 struct vhost_header {
 	uint32_t request;
@@ -97,8 +107,12 @@ union vhost_payload {
 		uint32_t offset;
 		uint32_t size;
 		uint32_t flags;
-		uint8_t bytes[VHOST_CONFIG_BYTES];
+		uint8_t bytes[VHOST_MAX_PAYLOAD - 3 * sizeof(uint32_t)];
 	} config;
+	struct {
+		uint32_t direction;
+		uint32_t phase;
+	} transfer;
 };
 
 struct vhost_message {

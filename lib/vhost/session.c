@@ -216,7 +216,6 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 		.dirty_log = is_migrating(session) ? session->dirty_log : NULL,
 		.counters = &queue->counters,
 		.size = queue->size,
-		.base = queue->base,
 		.call_fd = queue->call_fd,
 		.kick_fd = queue->kick_fd,
 		.error_fd = queue->error_fd,
@@ -241,6 +240,9 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 		session->resumed = true;
 		notify(session, DEVICE_RESUMING);
 	}
+	/* Both of those wait, and the daemon may have hung up meanwhile. */
+	if (ctrlr->daemon_leaving)
+		return 0;
 	if (queue->reactor == NO_REACTOR)
 		balance_place(ctrlr, queue, config.used);
 	config.reactor = queue->reactor;
@@ -277,7 +279,7 @@ struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *conne
 	session->ctrlr = ctrlr;
 	session->connection = connection;
 	session->id = ctrlr->sessions_so_far++;
-	session->backend_fd = -1;
+	session->backend_fd = session->state_fd = -1;
 	log_notice("%s: a VM has connected", ctrlr->name);
 	return ctrlr->session = session;
 }
@@ -285,11 +287,12 @@ struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *conne
 void session_close(struct session *session)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
+	bool has_migrated = is_migrating(session) && !session->resumed;
 
 	session_stop_queues(session);
-	notify(session, DEVICE_SUSPENDED);
+	session_suspend_if_stopped(session);
 	/* A VM lives on if it has migrated, or if it is the daemon that is leaving. */
-	if (!(is_migrating(session) && !session->resumed) && !ctrlr->daemon_leaving)
+	if (!has_migrated && !ctrlr->daemon_leaving)
 		notify(session, DEVICE_RESET);
 	guest_memory_clear(&session->memory);
 
@@ -307,9 +310,10 @@ void session_close(struct session *session)
 		shared_map_close(session->dirty_log);
 	if (session->inflight)
 		shared_map_close(session->inflight);
-	/* The front end can queue descriptors in it whose closing waits. */
+	/* The front end can queue descriptors in these whose closing waits. */
 	control_unlock();
 	close_if_open(session->backend_fd);
+	close_if_open(session->state_fd);
 	control_lock();
 	free(session);
 	log_notice("%s: the VM has disconnected", ctrlr->name);

@@ -78,16 +78,27 @@ static void note_change(struct bdev_holder *holder)
 	announce_change(blk);
 }
 
+static void check_block_size(const struct blk_ctrlr *blk)
+{
+	if (virtio_blk_hides_block_size(blk, blk->ctrlr.session->features))
+		log_error("%s: the disk has %u-byte blocks, but the VM has not negotiated BLK_SIZE "
+			  "and takes them to be 512 bytes. Its requests for part of a block will "
+			  "fail. Give it a disk with 512-byte blocks",
+			  blk->ctrlr.name, blk->block_size);
+}
+
 static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
 {
 	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
 
-	if (event == DEVICE_RESUMING)
+	if (event == DEVICE_RESUMING) {
 		blk->change_announced = false;
-	else if (event == DEVICE_RECONNECTED)
+		check_block_size(blk);
+	} else if (event == DEVICE_RECONNECTED) {
 		note_change(&blk->holder);
-	else if (event == DEVICE_TICK)
+	} else if (event == DEVICE_TICK) {
 		announce_change(blk);
+	}
 }
 
 static bool is_drained(struct blk_ctrlr *blk)

@@ -30,4 +30,10 @@ static inline struct blk_ctrlr *blk_ctrlr_of(struct vhost_ctrlr *ctrlr)
 	return container_of(ctrlr, struct blk_ctrlr, ctrlr);
 }
 
+/* Firecracker never offers its guest the feature. */
+static inline bool virtio_blk_hides_block_size(const struct blk_ctrlr *blk, uint64_t features)
+{
+	return blk->block_size != BLK_SECTOR_BYTES && !(features & BIT(VIRTIO_BLK_F_BLK_SIZE));
+}
+
 extern const struct vq_handler virtio_blk_handler;

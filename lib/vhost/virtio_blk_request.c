@@ -36,6 +36,16 @@ static COLD void fail_io(struct blk_request *blk_request)
 		io->status == BDEV_UNSUPPORTED ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR, 0);
 }
 
+static const char *refusal_cause(const struct blk_request *blk_request, const struct blk_ctrlr *blk,
+				 uint32_t type)
+{
+	if (blk->read_only && type != VIRTIO_BLK_T_IN)
+		return "the disk is read-only";
+	if (virtio_blk_hides_block_size(blk, blk_request->request.vq->config.features))
+		return "it is not of whole blocks, whose size the VM has not negotiated";
+	return "it is malformed, or not of whole blocks";
+}
+
 /* For a request that does not reach the disk. */
 static COLD void refuse(struct blk_request *blk_request, const struct blk_ctrlr *blk,
 			const struct bdev *bdev, uint32_t type, uint8_t status)
@@ -49,9 +59,7 @@ static COLD void refuse(struct blk_request *blk_request, const struct blk_ctrlr 
 			 bdev->name, type);
 	else
 		log_warning("%s: disk %s: a request of type %u failed: %s", vm, bdev->name, type,
-			    blk->read_only && type != VIRTIO_BLK_T_IN
-				    ? "the disk is read-only"
-				    : "it is malformed, or not of whole blocks");
+			    refusal_cause(blk_request, blk, type));
 	if (status != VIRTIO_BLK_S_UNSUPP)
 		ctrlr_count_failure(blk_request->request.vq);
 	respond(blk_request, status, 0);

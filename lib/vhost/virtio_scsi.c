@@ -24,6 +24,25 @@ static struct bdev *next_disk(struct vhost_ctrlr *ctrlr, const void **cursor)
 	return lun ? lun->bdev : NULL;
 }
 
+/* QEMU keeps this itself, with the same values. crosvm asks us. */
+static void read_config(struct vhost_ctrlr *ctrlr, uint8_t bytes[VHOST_CONFIG_BYTES])
+{
+	static const struct virtio_scsi_config config = {
+		/* crosvm takes GET_QUEUE_NUM's answer to include the control and event queues. */
+		.num_queues = MAX_QUEUES - 2 * SCSI_FIRST_REQUEST_QUEUE,
+		.seg_max = 126,
+		.max_sectors = 0xffff,
+		.cmd_per_lun = 128,
+		.event_info_size = sizeof(struct virtio_scsi_event),
+		.sense_size = VIRTIO_SCSI_SENSE_SIZE,
+		.cdb_size = VIRTIO_SCSI_CDB_SIZE,
+		.max_target = 255,
+		.max_lun = 16383,
+	};
+
+	memcpy(bytes, &config, sizeof(config));
+}
+
 static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
 {
 	struct scsi_ctrlr *scsi = scsi_ctrlr_of(ctrlr);
@@ -66,6 +85,7 @@ static const struct device_type scsi_type = {
 	.features = features,
 	.handler = handler,
 	.next_disk = next_disk,
+	.read_config = read_config,
 	.notify = notify,
 	.destroy = destroy,
 };

@@ -8,12 +8,16 @@
 #include "vscsi/latency.h"
 #include "vscsi/mem.h"
 
-#define VQ_MAX_SIZE	      4096
-#define VQ_MAX_SEGMENTS	      8192 /* of one request */
-#define VQ_INLINE_SEGMENTS    144  /* enough for Linux; longer chains borrow a long list */
-#define VQ_LONG_LISTS	      8
-#define VQ_SPARE_SEGMENTS     8 /* for vq_take() to split into */
-#define VQ_LONG_LIST_SEGMENTS (VQ_MAX_SEGMENTS + VQ_SPARE_SEGMENTS)
+#define VQ_MAX_SIZE	  32768
+#define VQ_MAX_DEPTH	  4096 /* requests in flight; more wait in the ring */
+#define VQ_MAX_SEGMENTS	  8192 /* of one request */
+#define VQ_SPARE_SEGMENTS 8    /* at the end of each list, for vq_take() to split into */
+
+/* A chain moves to a longer list of segments whenever it outgrows one. */
+#define VQ_INLINE_SEGMENTS 144	/* inside the request: enough for Linux */
+#define VQ_LONG_SEGMENTS   1040 /* one for each request: enough for Windows */
+#define VQ_HUGE_SEGMENTS   (VQ_MAX_SEGMENTS + VQ_SPARE_SEGMENTS)
+#define VQ_HUGE_LISTS	   8 /* shared by the queue's requests */
 
 /* The first member of each device's own request. */
 struct vq_request {
@@ -28,7 +32,7 @@ struct vq_request {
 	uint32_t writable_bytes;
 	uint16_t head;
 	uint16_t descriptor_count;
-	bool has_long_list;
+	bool has_long_list; /* or a huge one */
 	SLIST_ENTRY(vq_request) link;
 };
 
@@ -64,7 +68,6 @@ struct vq_config {
 	const struct shared_map *dirty_log; /* NULL unless the VM is migrating */
 	struct vq_counters *counters;
 	uint16_t size;
-	uint16_t base;
 	int call_fd; /* each may be -1, and stays the caller's */
 	int kick_fd;
 	int error_fd;
@@ -112,10 +115,10 @@ struct vq {
 	} coalescer;
 
 	/* All in one reservation, which costs only what is touched. */
-	uint8_t *fresh_requests;
+	uint8_t *requests, *fresh_requests, *requests_end;
 	size_t request_stride;
-	struct iovec *long_lists;
-	uint8_t free_long_lists; /* a bit for each */
+	struct iovec *long_lists, *huge_lists;
+	uint8_t free_huge_lists; /* a bit for each */
 	size_t reserved_bytes;
 };
 
@@ -133,7 +136,7 @@ bool vq_has_work(struct vq *vq);
 /* True if no request is outstanding between two passes. */
 bool vq_is_idle(struct vq *vq);
 
-/* After a drain. Returns the index that the next vq is to start from. */
+/* After a drain. Returns the index of the first request that was not taken. */
 uint16_t vq_free(struct vq *vq);
 
 void vq_set_eventfds(struct vq *vq, int call_fd, int error_fd);
@@ -141,7 +144,7 @@ void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing);
 
 /*
  * Starts what the guest has posted, and shows it what has finished. Some requests may have to wait
- * for a long list: all have started once the `started` counter has reached what this returns.
+ * for room: all have started once the `started` counter has reached what this returns.
  */
 uint64_t vq_catch_up(struct vq *vq);
 

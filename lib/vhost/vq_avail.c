@@ -105,12 +105,14 @@ static inline void prefetch_indirect_table(struct vq *vq, uint16_t head)
 		prefetch_to_read(table);
 }
 
-/* There is one for each head, and a head is taken only once. */
+/* NULL if VQ_MAX_DEPTH are in flight. */
 static inline struct vq_request *spare_request(struct vq *vq)
 {
 	if (unlikely(SLIST_EMPTY(&vq->free_requests))) {
 		struct vq_request *fresh = (struct vq_request *)vq->fresh_requests;
 
+		if (vq->fresh_requests == vq->requests_end)
+			return NULL;
 		vq->fresh_requests += vq->request_stride;
 		fresh->vq = vq;
 		vq_use_inline_segments(fresh);
@@ -139,6 +141,8 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 		return NULL;
 	}
 	request = spare_request(vq);
+	if (unlikely(!request))
+		return NULL;
 	request->head = head;
 	request->taken_ns = reactor_now_ns();
 	if (unlikely(!vq_read_chain(vq, request))) {

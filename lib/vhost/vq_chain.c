@@ -25,22 +25,36 @@ static inline bool broken(struct vq *vq, const char *why)
 	return false;
 }
 
-static COLD bool borrow_long_list(struct vq *vq, struct vq_request *request, size_t count)
+static void move_to_list(struct vq_request *request, struct iovec *list, size_t length)
 {
-	struct iovec *list;
-	unsigned index;
-
-	if (request->has_long_list)
-		return broken(vq, "a request has too many segments");
-	if (!vq->free_long_lists)
-		return false;
-	index = __builtin_ctz(vq->free_long_lists);
-	vq->free_long_lists &= ~BIT(index);
-	list = vq->long_lists + (size_t)index * VQ_LONG_LIST_SEGMENTS;
-	memcpy(list, request->segments, count * sizeof(*list));
+	memcpy(list, request->segments, (request->limit - request->segments) * sizeof(*list));
 	request->segments = list;
-	request->limit = list + VQ_MAX_SEGMENTS;
+	request->limit = list + length - VQ_SPARE_SEGMENTS;
 	request->has_long_list = true;
+}
+
+static bool has_huge_list(const struct vq_request *request)
+{
+	return request->segments >= request->vq->huge_lists;
+}
+
+/* For a request whose list is full. False if it broke the queue, or must wait. */
+static COLD bool grow_list(struct vq *vq, struct vq_request *request)
+{
+	size_t index;
+
+	if (!request->has_long_list) {
+		index = ((uint8_t *)request - vq->requests) / vq->request_stride;
+		move_to_list(request, vq->long_lists + index * VQ_LONG_SEGMENTS, VQ_LONG_SEGMENTS);
+		return true;
+	}
+	if (has_huge_list(request))
+		return broken(vq, "a request has too many segments");
+	if (!vq->free_huge_lists)
+		return false;
+	index = __builtin_ctz(vq->free_huge_lists);
+	vq->free_huge_lists &= ~BIT(index);
+	move_to_list(request, vq->huge_lists + index * VQ_HUGE_SEGMENTS, VQ_HUGE_SEGMENTS);
 	return true;
 }
 
@@ -48,7 +62,8 @@ void vq_return_long_list(struct vq_request *request)
 {
 	struct vq *vq = request->vq;
 
-	vq->free_long_lists |= BIT((request->segments - vq->long_lists) / VQ_LONG_LIST_SEGMENTS);
+	if (has_huge_list(request))
+		vq->free_huge_lists |= BIT((request->segments - vq->huge_lists) / VQ_HUGE_SEGMENTS);
 	vq_use_inline_segments(request);
 }
 
@@ -68,7 +83,7 @@ static COLD struct iovec *add_pieces(struct vq *vq, struct vq_request *request, 
 		if (end == request->limit) {
 			size_t count = end - request->segments;
 
-			if (!borrow_long_list(vq, request, count))
+			if (!grow_list(vq, request))
 				return NULL;
 			end = request->segments + count;
 		}

@@ -13,7 +13,9 @@ static size_t lay_out(struct vq *vq, const struct vq_config *config)
 	size_t busy = replay + config->size * sizeof(*vq->replay);
 	size_t records = roundup(busy + config->size, CACHE_LINE);
 	size_t requests = records + (config->records ? 0 : inflight_queue_bytes(config->size));
-	size_t long_lists = requests + config->size * stride;
+	size_t depth = MIN(config->size, VQ_MAX_DEPTH);
+	size_t long_lists = requests + depth * stride;
+	size_t huge_lists = long_lists + depth * VQ_LONG_SEGMENTS * sizeof(struct iovec);
 
 	if (vq) {
 		uint8_t *start = (uint8_t *)vq;
@@ -23,12 +25,14 @@ static size_t lay_out(struct vq *vq, const struct vq_config *config)
 		vq->busy = start + busy;
 		/* Private records where the front end keeps none, so that requests need not ask. */
 		vq->config.records = config->records ?: (inflight_t *)(start + records);
-		vq->fresh_requests = start + requests;
+		vq->requests = vq->fresh_requests = start + requests;
+		vq->requests_end = start + long_lists;
 		vq->request_stride = stride;
 		vq->long_lists = (struct iovec *)(start + long_lists);
-		vq->free_long_lists = BIT(VQ_LONG_LISTS) - 1;
+		vq->huge_lists = (struct iovec *)(start + huge_lists);
+		vq->free_huge_lists = BIT(VQ_HUGE_LISTS) - 1;
 	}
-	return long_lists + sizeof(struct iovec) * VQ_LONG_LISTS * VQ_LONG_LIST_SEGMENTS;
+	return huge_lists + sizeof(struct iovec) * VQ_HUGE_LISTS * VQ_HUGE_SEGMENTS;
 }
 
 static bool is_polled(const struct vq *vq)
@@ -44,9 +48,7 @@ static int recover(struct vq *vq, struct error *error)
 
 	if (count < 0)
 		return count;
-	vq->ever_used = had_records || vq->used_index != 0;
-	/* QEMU reads its base as the socket closes, and a stopping daemon completes more after. */
-	vq->next_avail = had_records ? vq->used_index : vq->config.base;
+	vq->ever_used |= had_records;
 	if (is_polled(vq)) {
 		vq->replay_count = count;
 		vq->next_avail += count;
@@ -84,7 +86,14 @@ struct vq *vq_start(const struct vq_config *config, struct error *error)
 	vq->reserved_bytes = lay_out(vq, config);
 	vq->source = (struct source){ .ops = &vq_source_ops, .eventfd = config->kick_fd };
 	vq_used_init(vq);
-	if (recover(vq, error)) {
+	/*
+	 * Every request that was ever taken is in the used ring or in the records, so these say
+	 * where to go on. The front end's base does not: cloud-hypervisor's can lie past requests
+	 * that nobody has taken, and QEMU's before those that a stopping daemon has finished.
+	 */
+	vq->next_avail = vq->seen_avail = vq->used_index;
+	vq->ever_used = vq->used_index != 0;
+	if (config->records && recover(vq, error)) {
 		mem_unreserve(vq, bytes);
 		return NULL;
 	}

@@ -13,7 +13,6 @@ from support.daemon import BIN, Daemon, wait_until
 from support.frontend import (
     MIB,
     PAGE,
-    BlkFrontend,
     Connection,
     Disconnected,
     Message,
@@ -49,7 +48,7 @@ MALFORMED = {
     "message-0": (0, b""),
     "unknown-message": (1000, b""),
     "message-of-a-network-device": (19, u64(0)),
-    "payload-of-a-page": (Message.SET_FEATURES, bytes(4096)),
+    "payload-of-over-a-page": (Message.SET_FEATURES, bytes(4097)),
     **{
         f"short-{name.lower()}": (Message[name], bytes(3))
         for name in (
@@ -67,7 +66,7 @@ MALFORMED = {
     "packed-rings": (Message.SET_FEATURES, u64(1 << 34)),
     "postcopy": (Message.SET_PROTOCOL_FEATURES, u64(1 << 8)),
     "uncalled-for-descriptors": (Message.GET_FEATURES, b"", *[EVENT] * 8),
-    "too-many-descriptors": (Message.SET_MEM_TABLE, table((0, SIZE, 0)), *[MEMORY] * 20),
+    "too-many-descriptors": (Message.SET_MEM_TABLE, table((0, SIZE, 0)), *[MEMORY] * 40),
     "channel-that-is-no-socket": (Message.SET_BACKEND_REQ_FD, b"", EVENT),
     "queue-1000": (Message.SET_VRING_NUM, vring_state(1000, 128)),
     "descriptors-for-queue-1000": (Message.SET_VRING_NUM, vring_state(1000, 128), *[EVENT] * 8),
@@ -102,7 +101,7 @@ MALFORMED = {
     "enormous-records": (Message.GET_INFLIGHT_FD, INFLIGHT.pack(0, 0, 65535, 32768)),
     "short-records": (Message.SET_INFLIGHT_FD, INFLIGHT.pack(64, 4 * MIB, 3, 128), MEMORY),
     "records-for-too-few": (Message.SET_INFLIGHT_FD, INFLIGHT.pack(MIB, 4 * MIB, 2, 128), MEMORY),
-    "configuration-of-scsi": (Message.GET_CONFIG, struct.pack("<III", 0, 4, 0) + bytes(4)),
+    "configuration-cut-short": (Message.GET_CONFIG, struct.pack("<III", 0, 200, 0) + bytes(8)),
 }
 
 
@@ -110,7 +109,6 @@ MALFORMED = {
 def host():
     with Daemon() as daemon, neighbour(daemon) as check_neighbour:
         daemon.controller("vm", daemon.malloc("disk"))
-        daemon.rpc("vhost_create_blk_controller", ctrlr="blk", dev_name=daemon.malloc("blk"))
         daemon.controller("newcomer", daemon.malloc("new"))
         yield daemon, check_neighbour
 
@@ -149,13 +147,6 @@ def test_a_malformed_message_ends_the_connection(vm, name):
 def test_another_version_of_the_protocol(vm):
     vm.connection.send(Message.GET_FEATURES, flags=2)
     vm.connection.wait_closed()
-
-
-@pytest.mark.parametrize("offset, size", [(250, 8), (2**32 - 4, 8), (0, 200)])
-def test_configuration_that_is_not_there(daemon, offset, size):
-    with BlkFrontend(daemon.socket("blk")) as vm:
-        vm.connection.send(Message.GET_CONFIG, struct.pack("<III", offset, size, 0) + bytes(8))
-        vm.connection.wait_closed()
 
 
 def test_notifiers_that_are_pipes(vm):

@@ -2,8 +2,8 @@
 
 import pytest
 from support.daemon import Daemon
-from support.frontend import MIB, BlkFrontend, Feature, Response, ScsiFrontend, Shape
-from support.vhost import file_disk, pattern
+from support.frontend import MIB, BlkFrontend, Feature, Response, ScsiFrontend, Shape, wait_all
+from support.vhost import delayed, file_disk, hanging, pattern, wait_in_flight
 
 SHAPES = {
     **{f"offset-{offset}": (8192, Shape(offset=offset)) for offset in (1, 4, 8, 511)},
@@ -59,6 +59,17 @@ def test_shape(sockets, name):
             check_both_ways(vm, data, shape, target=target)
     with BlkFrontend(sockets[1]) as vm:
         check_both_ways(vm, data, shape)
+
+
+def test_a_whole_ring_of_windows_largest_requests_is_in_flight_at_once(daemon):
+    disk, data = delayed(daemon, daemon.malloc("disk")), pattern(0, 513 * 512)
+    shape = Shape(segments=[512] * 513)
+    with ScsiFrontend(daemon.controller("vm", disk), ring_size=32) as vm:
+        with hanging(daemon, disk):
+            writes = [vm.submit_write(513 * n, data[n:] + data[:n], shape=shape) for n in range(32)]
+            wait_in_flight(daemon, "vm", 32)
+        assert all(reply.ok for reply in wait_all(writes))
+        assert vm.read(0, 513 * 32) == b"".join(data[n:] + data[:n] for n in range(32))
 
 
 def test_indirect_tables_work_though_they_were_not_negotiated(sockets):

@@ -255,7 +255,7 @@ static void a_batch_gets_one_interrupt_and_a_polling_guest_none(void)
 static void the_event_index_decides_across_the_wrap(void)
 {
 	prepare(BIT(VIRTIO_RING_F_EVENT_IDX));
-	bed.config.base = bed.ring.avail->idx = bed.ring.used->idx = 0xfffe;
+	bed.ring.avail->idx = bed.ring.used->idx = 0xfffe;
 	vring_used_event(&bed.ring) = 0;
 	start();
 	signals(bed.config.call_fd);
@@ -333,7 +333,7 @@ static void a_crash_within_a_batch_replays_only_the_unfinished(void)
 	memcpy(bed.records + 48, "\1\0\0\0\0\0\4\0\x52\0\0\0\0\0\0\0", 16);
 	memcpy(bed.records + 64, "\1\0\0\0\0\0\0\0\x51\0\0\0\0\0\0\0", 16);
 	memcpy(bed.records + 80, "\1\0\0\0\0\0\0\0\x50\0\0\0\0\0\0\0", 16);
-	bed.config.base = bed.ring.used->idx = 2;
+	bed.ring.used->idx = 2;
 	start();
 	CU_ASSERT(bed.started == 3 && bed.order[0] == 3 && bed.order[1] == 1 && bed.order[2] == 0);
 	CU_ASSERT(signals(bed.config.call_fd) == 1);
