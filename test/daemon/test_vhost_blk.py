@@ -5,15 +5,14 @@ import os
 import pytest
 from support.daemon import RpcError
 from support.frontend import MIB, POISON, BlkFeature, BlkFrontend, BlkType, wait_all
-from support.vhost import file_disk, pattern
+from support.vhost import blk_controller, file_disk, pattern
 
 IO_ERROR, UNSUPPORTED = 1, 2
 MAY_UNMAP = 1
 
 
 def serve(daemon, disk, **params):
-    daemon.rpc("vhost_create_blk_controller", ctrlr=f"vm-{disk}", dev_name=disk, **params)
-    return daemon.socket(f"vm-{disk}")
+    return blk_controller(daemon, disk, f"vm-{disk}", **params)
 
 
 @pytest.mark.threads

@@ -41,6 +41,8 @@ class Message(enum.IntEnum):
     GET_MAX_MEM_SLOTS = 36
     ADD_MEM_REG = 37
     REM_MEM_REG = 38
+    SET_DEVICE_STATE_FD = 42
+    CHECK_DEVICE_STATE = 43
 
 
 class Feature(enum.IntFlag):
@@ -60,6 +62,7 @@ class ProtocolFeature(enum.IntFlag):
     CONFIG = 1 << 9
     INFLIGHT_SHMFD = 1 << 12
     MEM_SLOTS = 1 << 15
+    DEVICE_STATE = 1 << 19
 
 
 class Disconnected(ConnectionError):

@@ -51,14 +51,14 @@ def debian_mirror():
 class PrivateApt:
     """apt with its lists and downloads in `folder`. It needs no root and changes no system file."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, suites=(RELEASE, BACKPORTS)):
         self.folder = folder
         self.archives = folder / "archives"
         (self.archives / "partial").mkdir(parents=True)
         (folder / "lists/partial").mkdir(parents=True)
         source = f"deb [signed-by={KEYRING}] {debian_mirror()}"
         (folder / "sources.list").write_text(
-            f"{source} {RELEASE} main\n{source} {BACKPORTS} main\n"
+            "".join(f"{source} {suite} main\n" for suite in suites)
         )
         self.run("apt-get", "update", "--error-on=any")
 

@@ -14,6 +14,10 @@ def resident_kib(pid):
     return sum(map(int, re.findall(r"^(?:VmRSS|HugetlbPages):\s+(\d+)", status, re.MULTILINE)))
 
 
+def anonymous_kib(pid):
+    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 def cpu_seconds(pid):
     """Of all its threads, also those that have ended, but for that of a model drive."""
     clock = ctypes.c_int()

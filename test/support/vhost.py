@@ -22,6 +22,12 @@ def file_disk(daemon, name, path, engine="uring", mib=16, **params):
     return storage.serve(daemon, engine, storage.image(path, mib), name, **params)
 
 
+def blk_controller(daemon, disk, name="vm", **params):
+    """Returns its socket."""
+    daemon.rpc("vhost_create_blk_controller", ctrlr=name, dev_name=disk, **params)
+    return daemon.socket(name)
+
+
 def delayed(daemon, base, usual_us=0, rare_us=0):
     return delay_device(daemon, base, usual_us, rare_us, name=f"slow-{base}")
 
