@@ -1,23 +1,5 @@
-/* Jobs: their memory, and the passage from one step to the next. */
+/* Jobs: the passage from one step to the next. */
 #include "job.h"
-
-#define SPARES_PER_REACTOR 16
-
-static _Thread_local struct scsi_job *spares[SPARES_PER_REACTOR];
-static _Thread_local unsigned spare_count;
-
-static struct scsi_job *get_job(void)
-{
-	return spare_count ? spares[--spare_count] : mem_reserve(sizeof(struct scsi_job), NULL);
-}
-
-static void put_job(struct scsi_job *job)
-{
-	if (spare_count < SPARES_PER_REACTOR)
-		spares[spare_count++] = job;
-	else
-		mem_unreserve(job, sizeof(*job));
-}
 
 void scsi_job_finish(struct scsi_job *job)
 {
@@ -29,7 +11,7 @@ void scsi_job_finish(struct scsi_job *job)
 	if (job->holds_lock)
 		scsi_job_unlock(job);
 	scsi_claim_remove(path, &task->claim);
-	put_job(job);
+	scsi_job_put(job);
 	path->job_count--;
 	while (path->job_count < JOBS_PER_PATH && !TAILQ_EMPTY(&path->parked[WAIT_FOR_JOB]))
 		scsi_wake_first(&path->parked[WAIT_FOR_JOB]);
@@ -78,10 +60,8 @@ bool scsi_job_start(struct scsi_task *task, struct scsi_range range, scsi_step *
 		return scsi_park(task, WAIT_FOR_LOCK);
 	if (path->job_count == JOBS_PER_PATH)
 		return scsi_park(task, WAIT_FOR_JOB);
-	job = get_job();
-	if (!job)
-		return scsi_end(task, BUSY);
 
+	job = scsi_job_get();
 	memset(job, 0, offsetof(struct scsi_job, locals));
 	job->task = task;
 	job->rest = range;

@@ -43,6 +43,10 @@ struct scsi_job {
 		(type *)(job)->locals;                                                             \
 	})
 
+/* job_pool.c. A reactor always has one for a path that is under its limit. */
+struct scsi_job *scsi_job_get(void);
+void scsi_job_put(struct scsi_job *job);
+
 /* For a handler to return. `range` is what the job will touch, and becomes `rest`. */
 bool scsi_job_start(struct scsi_task *task, struct scsi_range range, scsi_step *first);
 

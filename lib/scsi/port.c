@@ -174,11 +174,15 @@ int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config, 
 		rc = scsi_identity_make(&identity, config, error);
 	if (rc == 0)
 		rc = check_distinct(port, config->bdev, &identity, error);
+	if (rc == 0)
+		rc = scsi_jobs_reserve(error);
 	if (rc)
 		return rc;
 	lu = scsi_lu_open(config->bdev, &identity, error);
-	if (!lu)
+	if (!lu) {
+		scsi_jobs_unreserve();
 		return -EBUSY;
+	}
 	publish(port, create_nexus(port, lu, config));
 	return 0;
 }
@@ -221,6 +225,7 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 		next = TAILQ_NEXT(nexus, port_link);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
 		reactors_call(close_path, nexus);
+		scsi_jobs_unreserve();
 		LIST_REMOVE(nexus, lu_link);
 		scsi_set_running(nexus, false);
 		if (nexus->port->connected)

@@ -192,6 +192,11 @@ void scsi_announce(const struct scsi_nexus *nexus, enum scsi_event event); /* Co
 /* Control, waits. Takes the unit off every port. */
 void scsi_remove_everywhere(struct scsi_lu *lu);
 
+/* ---- job_pool.c. Control: before a nexus opens its paths, and after it closes them. ---- */
+
+int scsi_jobs_reserve(struct error *error);
+void scsi_jobs_unreserve(void);
+
 /* ---- manage.c ---- */
 
 /* Control, waits; hold a reference. The port has disconnected, or no longer has the unit. */
