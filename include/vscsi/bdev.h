@@ -158,6 +158,7 @@ struct bdev {
 	uint32_t aligned_lba;	      /* the first block that starts a physical block */
 	uint32_t unmap_granularity;   /* in blocks; 0 means 1 */
 	uint32_t atomic_blocks; /* a write this long and this aligned survives power loss whole */
+	bool atomic_unaligned;	/* and so does one that is not aligned */
 	uint8_t pi_type;	/* 0, 1 or 3 */
 	int numa_node;		/* -1 if none */
 	bool read_only;

@@ -471,6 +471,7 @@ static int publish(struct ram_disk *disk, const struct bdev_memory_config *confi
 	bdev->unmap_granularity = MEM_HUGEPAGE_BYTES / bdev->block_size;
 	/* Nothing outlives a crash, so no write is ever found half done after one. */
 	bdev->atomic_blocks = SLICE_BYTES / bdev->block_size;
+	bdev->atomic_unaligned = true;
 	rc = bdev_register(bdev, config->name, error);
 	if (rc)
 		return rc;

@@ -144,6 +144,7 @@ static void share_promises(struct bdev *bdev, const struct bdev *member, uint32_
 		bdev->numa_node = -1;
 	if (member->compare != bdev->compare)
 		bdev->compare = BDEV_COMPARE_NEVER;
+	bdev->atomic_unaligned &= member->atomic_unaligned;
 	bdev->read_only |= member->read_only;
 	bdev->write_cache |= member->write_cache;
 	bdev->rotational |= member->rotational;

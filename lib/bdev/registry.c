@@ -100,6 +100,7 @@ void bdev_inherit(struct bdev *bdev, const struct bdev *base)
 	bdev->aligned_lba = base->aligned_lba;
 	bdev->unmap_granularity = base->unmap_granularity;
 	bdev->atomic_blocks = base->atomic_blocks;
+	bdev->atomic_unaligned = base->atomic_unaligned;
 	bdev->pi_type = base->pi_type;
 	bdev->numa_node = base->numa_node;
 	bdev->read_only = base->read_only;

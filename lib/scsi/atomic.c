@@ -174,7 +174,8 @@ bool scsi_write_atomic(struct scsi_task *task)
 
 	if (!scsi_check_range(task, range, most_blocks) || range.nblocks == 0)
 		return true;
-	if (range.lba & (most_blocks - 1))
+	if (!scsi_bdev(task)->atomic_unaligned &&
+	    (range.lba & (most_blocks - 1)) + range.nblocks > most_blocks)
 		return scsi_bad_cdb_field(task, 2);
 	return !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->path->block_shift) ||
 	       start_locked(task, lock_to_write);

@@ -81,7 +81,14 @@ static unsigned block_limits(const struct scsi_lu *lu, uint8_t *page)
 	}
 	put64(page + 36, MAX_WRITE_SAME_BLOCKS);
 	put32(page + 44, scsi_max_atomic_blocks(bdev));
-	put32(page + 48, scsi_max_atomic_blocks(bdev)); /* the alignment */
+	/*
+	 * The page cannot say "within one unit". Given any smaller granularity, Linux would merge
+	 * writes across the edge of a unit.
+	 */
+	if (!bdev->atomic_unaligned) {
+		put32(page + 48, scsi_max_atomic_blocks(bdev)); /* the alignment */
+		put32(page + 52, scsi_max_atomic_blocks(bdev)); /* the granularity */
+	}
 	return 64;
 }
 

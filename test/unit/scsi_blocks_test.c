@@ -158,12 +158,38 @@ static void atomic_commands(void)
 		SAW_GOOD);
 	for (unsigned i = 0; i < 0x300 * 512; i++)
 		block(0x100)[i] |= buffer[i];
+	check_and_tear_down();
+}
 
-	CU_ASSERT_EQUAL(send_data(&vm, "9c 00 0000000000000501 0000 0004 00 00", buffer, 2048),
-			0x02052400);
-	CU_ASSERT_EQUAL(send_data(&vm, "9c 00 0000000000000500 0000 0004 00 00", buffer, 2048),
-			SAW_GOOD);
-	memcpy(block(0x500), buffer, 2048);
+static uint32_t write_atomic(uint16_t lba, uint16_t nblocks)
+{
+	uint8_t cdb[SCSI_CDB_BYTES] = { 0x9c, [8] = lba >> 8, lba, [12] = nblocks >> 8, nblocks };
+	uint32_t saw;
+
+	unit_random_fill(buffer, nblocks * 512UL);
+	saw = initiator_run(&vm, cdb, SCSI_TO_DEVICE, buffer, nblocks * 512);
+	if (saw == SAW_GOOD)
+		memcpy(block(lba), buffer, nblocks * 512UL);
+	return saw;
+}
+
+/* Linux offers each power of two, naturally aligned, and may merge neighbours. */
+static void atomic_writes(void)
+{
+	uint8_t page[64];
+
+	set_up(0);
+	for (unsigned nblocks = 1; nblocks <= 256; nblocks *= 2)
+		CU_ASSERT(!write_atomic(nblocks, nblocks) && !write_atomic(3 * nblocks, nblocks));
+	CU_ASSERT_EQUAL(write_atomic(128, 256), SAW_GOOD);
+	CU_ASSERT_EQUAL(write_atomic(0, 257), 0x02052400);
+
+	bdev_next(NULL)->atomic_unaligned = false; /* as on a drive */
+	CU_ASSERT_EQUAL(fetch_data(&vm, "12 01 b0 0040 00", page, sizeof(page)), SAW_GOOD);
+	CU_ASSERT(!memcmp(page + 44, "\0\0\1\0\0\0\1\0\0\0\1\0", 12));
+	for (unsigned nblocks = 1; nblocks <= 256; nblocks *= 2)
+		CU_ASSERT_EQUAL(write_atomic(3 * nblocks, nblocks), SAW_GOOD);
+	CU_ASSERT_EQUAL(write_atomic(255, 2), 0x02052400);
 	check_and_tear_down();
 }
 
@@ -303,6 +329,7 @@ int main(void)
 		TEST(write_same),
 		TEST(verify),
 		TEST(atomic_commands),
+		TEST(atomic_writes),
 		TEST(copy_within_a_disk),
 		TEST(a_copy_may_not_overwrite_what_it_has_read),
 		TEST(copy_between_disks),
