@@ -44,6 +44,9 @@ struct bdev_driver {
 	/* Control. Optional: as deletion begins, lets go of requests that it holds on purpose. */
 	void (*stop_holding)(struct bdev *bdev);
 
+	/* For storage that others can reach too: see marks.h. */
+	const struct bdev_mark_ops *marks;
+
 	/* Control; may wait. Frees the device, which is idle, flushed and has no queues. */
 	void (*destroy)(struct bdev *bdev);
 };

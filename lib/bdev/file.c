@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "file.h"
+#include "marks.h"
 
 static void free_disk(struct file_disk *disk)
 {
@@ -33,7 +34,8 @@ static void destroy(struct bdev *bdev)
 #define FILE_DRIVER(driver_name, product_name)                                                     \
 	{                                                                                          \
 		.name = (driver_name), .product = (product_name), .submit = file_submit,           \
-		.open_queue = file_open_queue, .close_queue = file_close_queue, .destroy = destroy \
+		.open_queue = file_open_queue, .close_queue = file_close_queue,                    \
+		.marks = &file_mark_ops, .destroy = destroy                                        \
 	}
 
 static const struct {
@@ -133,6 +135,7 @@ struct bdev *bdev_file_create(const struct bdev_file_config *config, struct erro
 	disk->engine = kinds[config->engine].engine;
 	disk->path = xstrdup(config->path);
 	disk->fd = -1;
+	disk->shared = config->shared;
 	pthread_mutex_init(&disk->sync_lock, NULL);
 
 	control_unlock();

@@ -23,6 +23,7 @@ struct file_disk {
 	char *real_path;       /* canonical */
 	struct stat status;
 	int fd;
+	bool shared;
 	enum file_access access;
 	unsigned rescans; /* under way; Control */
 	LIST_ENTRY(file_disk) claimed;

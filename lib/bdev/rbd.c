@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "marks.h"
+
 /* librbd starts on every object of a request at once. */
 #define MOST_REQUEST_BYTES (64 * MiB)
 
@@ -124,6 +126,7 @@ static const struct bdev_driver driver = {
 	.submit = ceph_submit,
 	.open_queue = ceph_open_queue,
 	.close_queue = free,
+	.marks = &ceph_mark_ops,
 	.destroy = destroy,
 };
 

@@ -10,6 +10,11 @@
 
 // clang-format off
 #define CEPH_FUNCTIONS(X) \
+	X(rados_aio_create_completion2) \
+	X(rados_aio_get_return_value) \
+	X(rados_aio_is_complete) \
+	X(rados_aio_release) \
+	X(rados_aio_rmxattr) \
 	X(rados_blocklist_add) \
 	X(rados_break_lock) \
 	X(rados_buffer_free) \
@@ -21,12 +26,19 @@
 	X(rados_create2) \
 	X(rados_decode_notify_response) \
 	X(rados_free_notify_response) \
+	X(rados_getxattr) \
+	X(rados_getxattrs) \
+	X(rados_getxattrs_end) \
+	X(rados_getxattrs_next) \
 	X(rados_ioctx_create) \
+	X(rados_ioctx_create2) \
 	X(rados_ioctx_destroy) \
 	X(rados_ioctx_get_id) \
 	X(rados_list_lockers) \
 	X(rados_lock_shared) \
 	X(rados_notify2) \
+	X(rados_set_pool_full_try) \
+	X(rados_setxattr) \
 	X(rados_shutdown) \
 	X(rados_unlock) \
 	X(rados_wait_for_latest_osdmap) \

@@ -1,0 +1,48 @@
+/*
+ * Fences among the users of one piece of storage, who may share nothing else: other daemons, and
+ * other devices of this one. Each user marks the storage as in use. One that shuts some VM out
+ * marks it as fenced. Each sets its own mark before it looks for the other kind, so either the
+ * fence is refused or the newcomer is.
+ */
+#pragma once
+
+#include "vscsi/bdev.h"
+
+/* Control. For the device's holder, who frees it with free(). */
+struct bdev_user *bdev_user_create(struct bdev *bdev);
+
+/* False if only this daemon can reach the storage, so that the calls below do nothing. */
+bool bdev_user_needs_marks(const struct bdev_user *user);
+
+/* True if other hosts are meant to write the storage too. */
+bool bdev_user_shares(const struct bdev_user *user);
+
+/* Names the device in this daemon on this host, and is the same after a restart. */
+const unsigned char *bdev_user_local_id(const struct bdev_user *user);
+
+/* Devices with the same layout are either the same device or do not overlap. */
+const unsigned char *bdev_user_layout(const struct bdev_user *user);
+
+/*
+ * Users of one device that give the same `group` enforce each other's fences by their own means,
+ * and count as one here. Devices of different layouts need different groups. Call it before
+ * joining.
+ */
+void bdev_user_set_group(struct bdev_user *user, const uuid_t group);
+
+/* ---- These block, so they run without the control lock, and one at a time for each user. ---- */
+
+/*
+ * -EBUSY if another user's fence stands. After any other failure the user may read, but must not
+ * write. `has_fence`, which may be NULL, says whether a fence of its own stands.
+ */
+int bdev_join(struct bdev_user *user, bool *has_fence, struct error *error);
+void bdev_leave(struct bdev_user *user);
+
+/*
+ * Keeps every other user off the device until bdev_unfence(), also while this daemon is down. Fails
+ * if there is one already, or the storage cannot tell; then too, call bdev_unfence() to take it
+ * back.
+ */
+int bdev_fence(struct bdev_user *user, struct error *error);
+void bdev_unfence(struct bdev_user *user);

@@ -1,0 +1,211 @@
+/* Fences among the users of storage: carries each call to the devices at the bottom of a stack. */
+#include "vscsi/sharing.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "marks.h"
+
+#define MARK_VERSION "1."
+#define TO_THE_END   UINT64_MAX
+
+struct extent {
+	struct bdev *bdev;
+	uint64_t first_byte, end_byte;
+};
+
+struct bdev_user {
+	struct bdev *bdev;
+	uuid_t local_id, layout, group;
+	unsigned extent_count;
+	struct extent extents[];
+};
+
+/* ---- Users ---- */
+
+/* Only splits are followed exactly: any other stacked device counts as all of its bases. */
+static unsigned find_extents(struct extent here, struct extent *found)
+{
+	const struct bdev_driver *driver = here.bdev->driver;
+	uint64_t offset_blocks, block_size = here.bdev->block_size;
+	struct bdev *base = bdev_split_base(here.bdev, &offset_blocks);
+	unsigned count = 0;
+
+	if (base) {
+		uint64_t offset = offset_blocks * block_size;
+		uint64_t end = MIN(here.end_byte, here.bdev->nblocks * block_size);
+
+		return find_extents((struct extent){ base, offset + here.first_byte, offset + end },
+				    found);
+	}
+	if (driver->marks && found)
+		*found = here;
+	count += driver->marks != NULL;
+	for (unsigned i = 0; driver->base && (base = driver->base(here.bdev, i)); i++)
+		count += find_extents((struct extent){ base, 0, TO_THE_END },
+				      found ? found + count : NULL);
+	return count;
+}
+
+struct bdev_user *bdev_user_create(struct bdev *bdev)
+{
+	struct extent whole = { bdev, 0, TO_THE_END };
+	struct bdev_user *user =
+		xalloc(sizeof(*user) + find_extents(whole, NULL) * sizeof(user->extents[0]));
+	struct bdev *base = bdev_split_base(bdev, NULL);
+	char host[HOST_NAME_MAX + 1] = "";
+
+	user->bdev = bdev;
+	user->extent_count = find_extents(whole, user->extents);
+	gethostname(host, sizeof(host));
+	bdev_derive_uuid(user->local_id, bdev->uuid, "in %s on %s", bdev_instance(), host);
+	uuid_copy(user->group, user->local_id);
+	if (base)
+		bdev_derive_uuid(user->layout, base->uuid, "parts of %" PRIu64,
+				 bdev->nblocks * bdev->block_size);
+	else
+		uuid_copy(user->layout, bdev->uuid);
+	return user;
+}
+
+bool bdev_user_needs_marks(const struct bdev_user *user)
+{
+	return user->extent_count;
+}
+
+bool bdev_user_shares(const struct bdev_user *user)
+{
+	for (unsigned i = 0; i < user->extent_count; i++)
+		if (user->extents[i].bdev->driver->marks->is_shared(user->extents[i].bdev))
+			return true;
+	return false;
+}
+
+const unsigned char *bdev_user_local_id(const struct bdev_user *user)
+{
+	return user->local_id;
+}
+
+const unsigned char *bdev_user_layout(const struct bdev_user *user)
+{
+	return user->layout;
+}
+
+void bdev_user_set_group(struct bdev_user *user, const uuid_t group)
+{
+	uuid_copy(user->group, group);
+}
+
+/* ---- Marks ---- */
+
+char *bdev_mark_text(const struct bdev_mark *mark)
+{
+	char user[UUID_STR_LEN];
+
+	uuid_unparse_lower(mark->user, user);
+	return xasprintf(MARK_VERSION "%s.%" PRIx64 ".%" PRIx64, user, mark->first_byte,
+			 mark->end_byte);
+}
+
+bool bdev_mark_is_rival(const struct bdev_mark *mark, const char *text)
+{
+	const char *field = text + strlen(MARK_VERSION);
+	uint64_t first_byte, end_byte;
+	uuid_t user;
+	char *rest;
+
+	if (strncmp(text, MARK_VERSION, strlen(MARK_VERSION)) != 0 ||
+	    strlen(field) < UUID_STR_LEN || uuid_parse_range(field, field + UUID_STR_LEN - 1, user))
+		return true;
+	first_byte = strtoull(field + UUID_STR_LEN, &rest, 16);
+	if (*rest != '.')
+		return true;
+	end_byte = strtoull(rest + 1, NULL, 16);
+	return uuid_compare(user, mark->user) != 0 && first_byte < mark->end_byte &&
+	       mark->first_byte < end_byte;
+}
+
+static struct bdev_mark mark_of(const struct bdev_user *user, const struct extent *extent,
+				enum bdev_mark_kind kind)
+{
+	struct bdev_mark mark = { kind, .first_byte = extent->first_byte,
+				  .end_byte = extent->end_byte };
+	char device[UUID_STR_LEN];
+
+	uuid_copy(mark.group, user->group);
+	uuid_copy(mark.local_id, user->local_id);
+	uuid_unparse_lower(user->bdev->uuid, device);
+	bdev_derive_uuid(mark.user, user->group, "user of %s", device);
+	return mark;
+}
+
+static int set_marks(const struct bdev_user *user, enum bdev_mark_kind kind, struct error *error)
+{
+	int rc = 0;
+
+	for (unsigned i = 0; i < user->extent_count; i++) {
+		const struct extent *extent = &user->extents[i];
+		struct bdev_mark mark = mark_of(user, extent, kind);
+
+		rc = rc ?: extent->bdev->driver->marks->set(extent->bdev, &mark, error);
+	}
+	return rc;
+}
+
+static void clear_marks(const struct bdev_user *user, enum bdev_mark_kind kind)
+{
+	for (unsigned i = 0; i < user->extent_count; i++) {
+		const struct extent *extent = &user->extents[i];
+		struct bdev_mark mark = mark_of(user, extent, kind);
+
+		extent->bdev->driver->marks->clear(extent->bdev, &mark);
+	}
+}
+
+static int find_rival(const struct bdev_user *user, enum bdev_mark_kind kind, bool *is_set,
+		      struct error *error)
+{
+	bool ignored;
+	int rc = 0;
+
+	for (unsigned i = 0; i < user->extent_count; i++) {
+		const struct extent *extent = &user->extents[i];
+		struct bdev_mark mark = mark_of(user, extent, kind);
+		const struct bdev_mark_ops *ops = extent->bdev->driver->marks;
+
+		rc = rc ?: ops->find_rival(extent->bdev, &mark, is_set ?: &ignored, error);
+	}
+	return rc;
+}
+
+int bdev_join(struct bdev_user *user, bool *has_fence, struct error *error)
+{
+	/* Looks first too, or a user that keeps trying would get the holder's next fence refused.
+	 */
+	int rc = find_rival(user, BDEV_MARK_FENCED, has_fence, error);
+
+	rc = rc ?: set_marks(user, BDEV_MARK_IN_USE, error);
+	rc = rc ?: find_rival(user, BDEV_MARK_FENCED, has_fence, error);
+	if (rc == -EBUSY)
+		bdev_leave(user);
+	return rc;
+}
+
+void bdev_leave(struct bdev_user *user)
+{
+	clear_marks(user, BDEV_MARK_IN_USE);
+}
+
+int bdev_fence(struct bdev_user *user, struct error *error)
+{
+	return set_marks(user, BDEV_MARK_FENCED, error)
+		       ?: find_rival(user, BDEV_MARK_IN_USE, NULL, error);
+}
+
+void bdev_unfence(struct bdev_user *user)
+{
+	clear_marks(user, BDEV_MARK_FENCED);
+}
