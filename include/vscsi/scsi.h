@@ -38,7 +38,10 @@ struct scsi_lun_config {
 	const char *wwn;    /* an NAA identifier in hex; NULL: from the device's UUID */
 };
 
-/* A device that is on several ports is one logical unit. Deleting it removes its LUNs. */
+/*
+ * Waits. A device that is on several ports is one logical unit. Deleting it removes its LUNs.
+ * -ENODEV if the port or the device is deleted meanwhile; either may be gone after any failure.
+ */
 int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config,
 		  struct error *error);
 
@@ -56,7 +59,7 @@ uint64_t scsi_port_failures(const struct scsi_port *port);
 /* Waits. The initiator is about to send commands, perhaps having migrated from another daemon. */
 void scsi_port_resume(struct scsi_port *port);
 
-/* None of its commands is left, and none will come until it resumes. */
+/* Waits, briefly. None of its commands is left, and none will come until it resumes. */
 void scsi_port_suspend(struct scsi_port *port);
 
 /* The initiator may be about to migrate: log any state that will not follow it. */

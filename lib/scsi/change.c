@@ -1,14 +1,14 @@
 /* The one way that a unit's state changes: read the file, edit, save, then tell the reactors. */
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "job.h"
 
 /* A change in the making. Nothing here needs the control lock. */
 struct draft {
-	const struct bdev *bdev;
+	struct scsi_lu *lu;
 	struct scsi_change *change;
 	struct scsi_state before; /* the file's, as another daemon may have written it */
+	bool has_file;
 	struct error error;
 };
 
@@ -20,15 +20,17 @@ static bool has_changed(const struct draft *draft)
 static enum scsi_verdict load_and_edit(struct draft *draft)
 {
 	struct scsi_change *change = draft->change;
-	int rc = scsi_state_load(draft->bdev->uuid, &draft->before, &draft->error);
+	int rc = scsi_state_load(draft->lu->bdev->uuid, &draft->before, &draft->error);
 	enum scsi_verdict verdict;
 
+	draft->has_file = rc == 0;
 	*change->state = draft->before;
 	change->notices = (struct scsi_notices){ 0 };
 	if (rc && rc != -ENOENT)
 		return INTERNAL_TARGET_FAILURE;
 	/* The command passed the gate, but another change may have got here first. */
-	verdict = scsi_gate_verdict(scsi_reservation_gate(change->state, change->initiator) &
+	verdict = scsi_gate_verdict((scsi_reservation_gate(change->state, change->initiator) |
+				     draft->lu->storage_gate) &
 				    change->heeds);
 	if (verdict == GOOD)
 		verdict = change->edit(change);
@@ -57,28 +59,58 @@ static bool is_fence(const struct draft *draft)
 	return fences;
 }
 
+/* Fails unless all who could get past the fence are kept away. */
+static int prepare_fence(struct draft *draft)
+{
+	const unsigned char *disk = draft->lu->bdev->uuid;
+	int rc = draft->has_file ? 0 : scsi_state_save(disk, &draft->before, &draft->error);
+
+	rc = rc ?: scsi_state_check_alone(disk, &draft->error);
+	return rc ?: scsi_storage_fence(draft->lu, &draft->error);
+}
+
+static int save(struct draft *draft)
+{
+	struct scsi_state *after = draft->change->state;
+	bool fences = is_fence(draft);
+	int rc = fences ? prepare_fence(draft) : 0;
+
+	uuid_copy(after->server, scsi_this_server());
+	rc = rc ?: scsi_state_save(draft->lu->bdev->uuid, after, &draft->error);
+	if ((fences || scsi_state_excludes(&draft->before)) &&
+	    !scsi_state_excludes(rc ? &draft->before : after))
+		bdev_unfence(draft->lu->user);
+	return rc;
+}
+
 static enum scsi_verdict edit_and_save(struct draft *draft)
 {
 	enum scsi_verdict verdict = load_and_edit(draft);
-	int lock;
+	struct scsi_state_lock lock;
 
-	/* Most resets and reconnections change nothing, and then need no lock. */
+	/* Most reconnections change nothing, and then need no lock. */
 	if (verdict || !has_changed(draft))
 		return verdict;
-	lock = scsi_state_lock(&draft->error);
-	if (lock < 0)
+	if (scsi_state_lock(draft->lu->bdev->uuid, &lock, &draft->error))
 		return INTERNAL_TARGET_FAILURE;
 	verdict = load_and_edit(draft);
-	if (verdict == GOOD && is_fence(draft) &&
-	    scsi_state_check_alone(draft->bdev->uuid, &draft->error))
+	if (verdict == GOOD && save(draft))
 		verdict = INTERNAL_TARGET_FAILURE;
-	if (verdict == GOOD) {
-		uuid_copy(draft->change->state->server, scsi_this_server());
-		if (scsi_state_save(draft->bdev->uuid, draft->change->state, &draft->error))
-			verdict = INTERNAL_TARGET_FAILURE;
-	}
-	close(lock);
+	scsi_state_unlock(&lock);
 	return verdict;
+}
+
+static void become_present(struct scsi_lu *lu, const char *initiator)
+{
+	struct error error;
+
+	if (lu->present)
+		return;
+	lu->present = true;
+	if (scsi_state_set_present(lu->bdev->uuid, true, &error))
+		log_warning("%s: disk %s: other daemons cannot tell that it is in use. %s",
+			    initiator, lu->bdev->name, error.text);
+	scsi_state_await_saves(lu->bdev->uuid);
 }
 
 static void raise_attentions(struct scsi_lu *lu, const struct draft *draft)
@@ -118,27 +150,22 @@ static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
 
 enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 {
-	struct draft draft = { .bdev = lu->bdev, .change = change };
-	const struct scsi_state *known;
+	struct draft draft = { .lu = lu, .change = change };
 	enum scsi_verdict verdict;
 
-	control_wait_until(!lu->changing);
-	lu->changing = true;
-	known = lu->state;
-	draft.before = *lu->state;
 	change->state = xalloc(sizeof(*change->state));
-	control_unlock();
+	scsi_lu_begin_blocking(lu);
+	draft.before = *lu->state;
+	if (change->arrives)
+		become_present(lu, change->initiator);
 	verdict = edit_and_save(&draft);
-	control_lock();
-	lu->changing = false;
+	scsi_lu_end_blocking(lu);
 
 	if (verdict == INTERNAL_TARGET_FAILURE)
 		log_error("%s: disk %s: its reservations and settings stay as they were. %s",
 			  change->initiator, lu->bdev->name, draft.error.text);
 	if (verdict)
 		*change->state = draft.before;
-	if (lu->state != known) /* scsi_lu_reload() may have read a later file than we did */
-		scsi_state_load(lu->bdev->uuid, change->state, NULL);
 	if (memcmp(change->state, lu->state, sizeof(*lu->state)) == 0) {
 		free(change->state);
 		return verdict;

@@ -14,7 +14,7 @@ typedef bool scsi_handler(struct scsi_task *task);
 
 struct scsi_command {
 	scsi_handler *run;
-	uint8_t heeds;
+	uint16_t heeds;
 	bool has_service_action;
 	bool needs_examining;	       /* it has a service action, or not every disk offers it */
 	uint64_t reserved[2];	       /* bits of the CDB that must be zero; made from `usage` */

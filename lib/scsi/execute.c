@@ -13,7 +13,9 @@ enum scsi_verdict scsi_gate_verdict(unsigned closed)
 		return NOT_READY_START_NEEDED;
 	if (closed & GATE_READ_ONLY)
 		return WRITE_PROTECTED;
-	return closed & GATE_WRITE_PROTECT ? SOFTWARE_WRITE_PROTECTED : GOOD;
+	if (closed & GATE_WRITE_PROTECT)
+		return SOFTWARE_WRITE_PROTECTED;
+	return closed & GATE_UNMARKED ? BUSY : GOOD;
 }
 
 static bool sets_reserved_bits(const struct scsi_command *command, const uint8_t *cdb)

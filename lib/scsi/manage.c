@@ -1,6 +1,8 @@
 /* What befalls a nexus from outside its commands: resets, aborts, and its initiator's moves. */
 #include "command.h"
 
+#define DEPARTURE_PATIENCE_NS NS_PER_S
+
 /* ---- Visiting every unit of a port, though each visit may wait ---- */
 
 struct visit {
@@ -33,10 +35,16 @@ static void visit_port(struct scsi_port *port, void (*run)(const struct visit *v
 		visit_target(port, target, run);
 }
 
-static void change(const struct visit *visit, enum scsi_verdict (*edit)(struct scsi_change *))
+/* Most resets and departures change nothing, and then do not need the state folder. */
+static void change_if_needed(struct scsi_lu *lu, const struct scsi_port *port,
+			     enum scsi_verdict (*edit)(struct scsi_change *))
 {
-	scsi_lu_change(visit->lu,
-		       &(struct scsi_change){ .edit = edit, .initiator = visit->port->name });
+	struct scsi_state trial = *lu->state;
+	struct scsi_change change = { .edit = edit, .initiator = port->name, .state = &trial };
+
+	edit(&change);
+	if (memcmp(&trial, lu->state, sizeof(trial)) != 0)
+		scsi_lu_change(lu, &change);
 }
 
 static bool has_settings(const struct scsi_state *state)
@@ -60,9 +68,15 @@ static enum scsi_verdict take_over(struct scsi_change *change)
 	return GOOD;
 }
 
+void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port)
+{
+	scsi_lu_change(lu, &(struct scsi_change){
+				   .edit = take_over, .initiator = port->name, .arrives = true });
+}
+
 static void resume(const struct visit *visit)
 {
-	change(visit, take_over);
+	scsi_lu_arrive(visit->lu, visit->port);
 }
 
 static void set_running(struct scsi_port *port, bool running)
@@ -78,15 +92,26 @@ void scsi_port_resume(struct scsi_port *port)
 {
 	port->connected = true;
 	set_running(port, true);
-	control_unlock();
-	scsi_state_await_saves();
-	control_lock();
 	visit_port(port, resume);
 }
 
+static bool has_departed(const struct scsi_port *port)
+{
+	const struct scsi_nexus *nexus;
+
+	TAILQ_FOREACH(nexus, &port->nexuses, port_link)
+		if (nexus->lu->departing)
+			return false;
+	return true;
+}
+
+/* Another daemon may be about to fence, and is refused while we still seem to run. */
 void scsi_port_suspend(struct scsi_port *port)
 {
+	uint64_t deadline_ns = monotonic_ns() + DEPARTURE_PATIENCE_NS;
+
 	set_running(port, false);
+	control_wait_until(has_departed(port) || monotonic_ns() > deadline_ns);
 }
 
 void scsi_port_migrating(struct scsi_port *port)
@@ -130,8 +155,7 @@ void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port)
 
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
 		last &= !nexus->port->connected;
-	scsi_lu_change(lu, &(struct scsi_change){ .edit = last ? leave_last : leave,
-						  .initiator = port->name });
+	change_if_needed(lu, port, last ? leave_last : leave);
 }
 
 /* The end of a VM that has migrated while paused looks like any other, so none goes unsaid. */
@@ -189,7 +213,7 @@ static void reset(const struct visit *visit, uint64_t nexus_id,
 	struct scsi_nexus *nexus;
 
 	abort_and_wait(visit->lu, &(struct scsi_selection){ .nexus_id = nexus_id }, SCSI_RESET);
-	change(visit, edit);
+	change_if_needed(visit->lu, visit->port, edit);
 	LIST_FOREACH(nexus, &visit->lu->nexuses, lu_link) {
 		if (!nexus_id || nexus->id == nexus_id) {
 			scsi_raise_attention(nexus, attention);

@@ -131,8 +131,6 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 	LIST_INSERT_HEAD(&lu->nexuses, nexus, lu_link);
 	reactors_call(open_path, nexus);
 	scsi_set_running(nexus, port->running);
-	if (nexus->running && lu->running_count == 1)
-		scsi_lu_reload(lu);
 	return nexus;
 }
 
@@ -164,27 +162,53 @@ static void publish(struct scsi_port *port, struct scsi_nexus *nexus)
 	scsi_announce(nexus, SCSI_LUN_ADDED);
 }
 
+static int check_room(struct scsi_port *port, const struct scsi_lun_config *config,
+		      const struct scsi_identity *identity, struct error *error)
+{
+	if (port->deleted)
+		return fail(error, ENODEV, "'%s' was deleted while a disk was being added.",
+			    port->name);
+	return check_address(port, config, error)
+		       ?: check_distinct(port, config->bdev, identity, error);
+}
+
+/* Anything may have changed during the waits, so the checks come after the last. */
+static int add_unit(struct scsi_port *port, struct scsi_lu *lu,
+		    const struct scsi_lun_config *config, struct error *error)
+{
+	bool arrives = port->running;
+	int rc;
+
+	if (arrives) {
+		scsi_lu_count_running(lu, 1);
+		scsi_lu_arrive(lu, port);
+	}
+	rc = scsi_lu_check_alive(lu, error);
+	rc = rc ?: check_room(port, config, &lu->identity, error);
+	rc = rc ?: scsi_jobs_reserve(error);
+	if (rc == 0)
+		publish(port, create_nexus(port, lu, config));
+	if (arrives)
+		scsi_lu_count_running(lu, -1);
+	if (rc)
+		scsi_lu_put(lu);
+	return rc;
+}
+
 int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config, struct error *error)
 {
 	struct scsi_identity identity;
 	struct scsi_lu *lu;
-	int rc = check_address(port, config, error);
+	int rc = scsi_identity_make(&identity, config, error)
+			 ?: check_room(port, config, &identity, error);
 
-	if (rc == 0)
-		rc = scsi_identity_make(&identity, config, error);
-	if (rc == 0)
-		rc = check_distinct(port, config->bdev, &identity, error);
-	if (rc == 0)
-		rc = scsi_jobs_reserve(error);
 	if (rc)
 		return rc;
-	lu = scsi_lu_open(config->bdev, &identity, error);
-	if (!lu) {
-		scsi_jobs_unreserve();
-		return -EBUSY;
-	}
-	publish(port, create_nexus(port, lu, config));
-	return 0;
+	port->adding_count++;
+	rc = scsi_lu_open(config->bdev, &identity, &lu, error) ?: add_unit(port, lu, config, error);
+	if (--port->adding_count == 0 && port->abandoned)
+		free(port);
+	return rc;
 }
 
 /* ---- Removing: first all at once and without waiting, then the wait for each ---- */
@@ -278,6 +302,7 @@ void scsi_port_free(struct scsi_port *port)
 {
 	struct scsi_nexus_list withdrawn = TAILQ_HEAD_INITIALIZER(withdrawn);
 
+	port->deleted = true;
 	port->on_event = NULL;
 	port->connected =
 		false; /* if it still was, its VM outlives us, and keeps what it has set */
@@ -285,5 +310,7 @@ void scsi_port_free(struct scsi_port *port)
 		withdraw(TAILQ_FIRST(&port->nexuses), &withdrawn);
 	drain_and_free(&withdrawn);
 	control_wait_until(port->leaving_count == 0); /* others may be removing some too */
-	free(port);
+	port->abandoned = true;
+	if (port->adding_count == 0)
+		free(port);
 }

@@ -64,18 +64,36 @@ const unsigned char *scsi_this_server(void);
 
 /* Leaves `state` alone and returns -ENOENT if the disk has no file. */
 int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *error);
+bool scsi_state_exists(const uuid_t disk);
 int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct error *error);
 
-/* Keeps other threads and daemons from saving. Returns a descriptor to close, or -errno. */
-int scsi_state_lock(struct error *error);
+/*
+ * An ID that every daemon with this state folder has for these disks, and no other daemon has. It
+ * is made on first use.
+ */
+int scsi_state_group(const uuid_t layout, uuid_t group, struct error *error);
+
+/* Opens or makes a file in the state folder. Returns a descriptor or -errno. */
+int scsi_state_open(const char *name, struct error *error);
+
+/* ---- state_locks.c. These block too. ---- */
+
+struct scsi_state_lock {
+	int folder_fd, disk_fd;
+};
+
+/* Keeps other daemons from saving this disk's state. */
+int scsi_state_lock(const uuid_t disk, struct scsi_state_lock *lock, struct error *error);
+void scsi_state_unlock(struct scsi_state_lock *lock);
 
 /*
  * A daemon does not watch the file, so while it runs a VM on a disk, no other may fence there. One
- * that arrives sets its presence, awaits saves, then loads. One that fences locks, checks that it
- * is alone, then saves. So either the fence fails or the newcomer reads it.
+ * that arrives sets its presence, awaits saves, then loads. One that fences locks, sees to it that
+ * the disk has a file, checks that it is alone, then saves. So either the fence fails or the
+ * newcomer reads it, and a newcomer that finds no file need not wait.
  */
 int scsi_state_set_present(const uuid_t disk, bool present, struct error *error);
-void scsi_state_await_saves(void);
+void scsi_state_await_saves(const uuid_t disk);
 int scsi_state_check_alone(const uuid_t disk, struct error *error);
 
 /* ---- reservations.c ---- */
@@ -86,3 +104,9 @@ bool scsi_holds_reservation(const struct scsi_state *state, const char *initiato
 
 /* The GATE_ bits that reservations of either kind close to an initiator. */
 unsigned scsi_reservation_gate(const struct scsi_state *state, const char *initiator);
+
+/* True if it keeps anything from an initiator that it does not know. */
+static inline bool scsi_state_excludes(const struct scsi_state *state)
+{
+	return state->type || state->reserver[0] || state->settings.write_protect;
+}

@@ -1,10 +1,9 @@
 /* A unit's state on disk: <state dir>/<the device's UUID>.lu, a header and a struct scsi_state. */
 #include <fcntl.h>
 #include <isa-l/crc.h>
-#include <isa-l/crc64.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "state.h"
@@ -66,12 +65,12 @@ const unsigned char *scsi_this_server(void)
 	return here.server;
 }
 
-static char *path_of(const uuid_t disk)
+static char *path_of(const uuid_t disk, const char *suffix)
 {
 	char name[UUID_STR_LEN];
 
 	uuid_unparse_lower(disk, name);
-	return xasprintf("%s/%s.lu", folder, name);
+	return xasprintf("%s/%s.%s", folder, name, suffix);
 }
 
 static size_t bytes_of(const struct state_file *file)
@@ -136,7 +135,7 @@ int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *e
 
 	if (!folder)
 		return -ENOENT;
-	path = path_of(disk);
+	path = path_of(disk, "lu");
 	rc = read_file(path, &file, error);
 	free(path);
 	if (rc)
@@ -152,7 +151,7 @@ int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *e
 int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct error *error)
 {
 	struct state_file file = { .magic = MAGIC, .version = VERSION, .state = *state };
-	char *path = path_of(disk);
+	char *path = path_of(disk, "lu");
 	int rc;
 
 	look_around_once();
@@ -164,15 +163,29 @@ int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct er
 	return rc;
 }
 
-static int open_in_folder(const char *name, struct error *error)
+bool scsi_state_exists(const uuid_t disk)
 {
-	char *path;
-	int fd;
+	char *path = folder ? path_of(disk, "lu") : NULL;
+	bool exists = path && access(path, F_OK) == 0;
 
+	free(path);
+	return exists;
+}
+
+static int make_folder(struct error *error)
+{
 	if (!folder)
 		return fail(error, ENOENT, "There is no state folder. Name one with --state-dir.");
-	if (make_folders(folder, error))
-		return -EACCES;
+	return make_folders(folder, error);
+}
+
+int scsi_state_open(const char *name, struct error *error)
+{
+	char *path;
+	int fd = make_folder(error);
+
+	if (fd < 0)
+		return fd;
 	path = xasprintf("%s/%s", folder, name);
 	fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
 	if (fd < 0)
@@ -181,72 +194,29 @@ static int open_in_folder(const char *name, struct error *error)
 	return fd;
 }
 
-int scsi_state_lock(struct error *error)
+/*
+ * <layout>.id is a symbolic link to "1 <random UUID>", as a link appears whole and only once. Its
+ * inode's number tells the folder from a copy of it. Fences on storage hold the result.
+ */
+int scsi_state_group(const uuid_t layout, uuid_t group, struct error *error)
 {
-	int fd = open_in_folder("reservations.lock", error);
+	char text[2 * UUID_STR_LEN] = "1 ", *path, *name;
+	struct stat link;
+	int rc = make_folder(error);
 
-	if (fd < 0 || TEMP_FAILURE_RETRY(flock(fd, LOCK_EX)) == 0)
-		return fd;
-	error_set(error, "Cannot lock %s/reservations.lock: %m.", folder);
-	close(fd);
-	return -EIO;
-}
-
-void scsi_state_await_saves(void)
-{
-	int lock = scsi_state_lock(NULL);
-
-	close_if_open(lock);
-}
-
-/* ---- Presence: a shared lock on one byte for each disk, all through one descriptor ---- */
-
-static struct {
-	pthread_mutex_t mutex;
-	int fd; /* open while there are disks */
-	int disk_count;
-} presence = { PTHREAD_MUTEX_INITIALIZER, -1, 0 };
-
-/* Daemons of every version must choose the same byte. Returns the type that fcntl() leaves. */
-static int lock_byte(const uuid_t disk, int command, short type, struct error *error)
-{
-	struct flock lock = {
-		.l_type = type,
-		.l_start = (off_t)(crc64_ecma_refl(0, disk, sizeof(uuid_t)) >> 2),
-		.l_len = 1,
-	};
-	int rc;
-
-	pthread_mutex_lock(&presence.mutex);
-	if (presence.fd < 0)
-		presence.fd = open_in_folder("presence.lock", error);
-	rc = MIN(presence.fd, 0);
-	if (rc == 0 && fcntl(presence.fd, command, &lock))
-		rc = fail(error, EIO, "Cannot lock %s/presence.lock: %m.", folder);
-	if (command == F_OFD_SETLK)
-		presence.disk_count += type == F_UNLCK ? -1 : 1;
-	if (presence.disk_count == 0 && presence.fd >= 0) {
-		close(presence.fd);
-		presence.fd = -1;
-	}
-	pthread_mutex_unlock(&presence.mutex);
-	return rc ? rc : lock.l_type;
-}
-
-int scsi_state_set_present(const uuid_t disk, bool present, struct error *error)
-{
-	int type = lock_byte(disk, F_OFD_SETLK, present ? F_RDLCK : F_UNLCK, error);
-
-	return MIN(type, 0);
-}
-
-int scsi_state_check_alone(const uuid_t disk, struct error *error)
-{
-	int type = lock_byte(disk, F_OFD_GETLK, F_WRLCK, error);
-
-	if (type < 0 || type == F_UNLCK)
-		return MIN(type, 0);
-	return fail(error, EBUSY,
-		    "Another daemon is running a VM on this disk, and would not shut it out. Serve "
-		    "all of the disk's VMs from one daemon.");
+	if (rc)
+		return rc;
+	path = path_of(layout, "id");
+	uuid_generate_random(group);
+	uuid_unparse_lower(group, text + 2);
+	if ((lstat(path, &link) && symlink(text, path) && errno != EEXIST) || lstat(path, &link) ||
+	    readlink(path, text, sizeof(text) - 1) < 0)
+		rc = fail(error, EIO, "Cannot make the link %s: %m.", path);
+	free(path);
+	if (rc)
+		return rc;
+	name = xasprintf("%s %ju", text, (uintmax_t)link.st_ino);
+	uuid_generate_sha1(group, layout, name, strlen(name));
+	free(name);
+	return 0;
 }

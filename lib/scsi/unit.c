@@ -8,7 +8,7 @@ static struct scsi_state blank_state;
 
 static unsigned gate_for(const struct scsi_nexus *nexus, const struct scsi_state *state)
 {
-	return scsi_reservation_gate(state, nexus->port->name) |
+	return scsi_reservation_gate(state, nexus->port->name) | nexus->lu->storage_gate |
 	       (nexus->attentions ? GATE_ATTENTION : 0) |
 	       (state->settings.stopped ? GATE_STOPPED : 0) |
 	       (state->settings.write_protect ? GATE_WRITE_PROTECT : 0) |
@@ -54,32 +54,58 @@ void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state)
 	free_state(old);
 }
 
+void scsi_lu_begin_blocking(struct scsi_lu *lu)
+{
+	control_wait_until(!lu->busy);
+	lu->busy = true;
+	control_unlock();
+}
+
+void scsi_lu_end_blocking(struct scsi_lu *lu)
+{
+	control_lock();
+	lu->busy = false;
+}
+
+/* ---- Presence ---- */
+
+/* On the strand, so that a VM can stop while the state folder hangs. */
+static void depart(struct message *message)
+{
+	struct scsi_lu *lu = container_of(message, struct scsi_lu, departure);
+
+	control_lock();
+	for (unsigned round = 0; !lu->running_count && (lu->busy || lu->present);) {
+		if (lu->busy) {
+			control_pause(&round);
+			continue;
+		}
+		scsi_lu_begin_blocking(lu);
+		scsi_state_set_present(lu->bdev->uuid, false, NULL);
+		lu->present = false;
+		scsi_lu_end_blocking(lu);
+	}
+	lu->departing = false;
+	control_unlock();
+}
+
+void scsi_lu_count_running(struct scsi_lu *lu, int step)
+{
+	lu->running_count += step;
+	if (lu->running_count || lu->departing)
+		return;
+	lu->departing = true;
+	strand_post(&lu->strand, &lu->departure, depart);
+}
+
 void scsi_set_running(struct scsi_nexus *nexus, bool running)
 {
-	struct scsi_lu *lu = nexus->lu;
-	struct error error;
-
-	if (nexus->running == running)
-		return;
+	if (nexus->running != running)
+		scsi_lu_count_running(nexus->lu, running ? 1 : -1);
 	nexus->running = running;
-	lu->running_count += running ? 1 : -1;
-	if (lu->running_count != (running ? 1 : 0))
-		return; /* neither the first nor the last */
-	if (scsi_state_set_present(lu->bdev->uuid, running, &error) && running)
-		log_warning("%s: disk %s: other daemons cannot tell that it is in use. %s",
-			    nexus->port->name, lu->bdev->name, error.text);
 }
 
-void scsi_lu_reload(struct scsi_lu *lu)
-{
-	struct scsi_state *state = xalloc(sizeof(*state));
-
-	scsi_state_await_saves();
-	if (scsi_state_load(lu->bdev->uuid, state, NULL))
-		free(state);
-	else
-		scsi_lu_set_state(lu, state);
-}
+/* ---- Opening and closing ---- */
 
 static void resized(struct bdev_holder *holder)
 {
@@ -98,20 +124,11 @@ static void evict(struct bdev_holder *holder)
 {
 	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
 
+	if (!lu->usable)
+		return; /* whoever is opening or closing it lets go */
 	lu->references++;
 	scsi_remove_everywhere(lu);
 	scsi_lu_put(lu);
-}
-
-static const struct scsi_state *load_state(const struct bdev *bdev, struct error *error)
-{
-	struct scsi_state *state = xalloc(sizeof(*state));
-	int rc = scsi_state_load(bdev->uuid, state, error);
-
-	if (rc == 0)
-		return state;
-	free(state);
-	return rc == -ENOENT ? &blank_state : NULL;
 }
 
 static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *identity,
@@ -124,16 +141,59 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	lu->identity = *identity;
 	lu->home = created++ % reactor_count();
 	lu->holder = (struct bdev_holder){ "the SCSI disk", bdev->name, resized, evict };
-	lu->state = load_state(bdev, error);
-	if (!lu->state || bdev_hold(bdev, &lu->holder, error)) {
-		free_state(lu->state);
+	if (bdev_hold(bdev, &lu->holder, error)) {
 		free(lu);
 		return NULL;
 	}
+	lu->state = &blank_state;
+	lu->user = bdev_user_create(bdev);
 	STAILQ_INIT(&lu->lock.waiters);
 	for (unsigned i = 0; i < reactor_count(); i++)
 		lu->locals[i] = (struct scsi_local){ .state = lu->state, .lu = lu };
 	return lu;
+}
+
+static void destroy(struct scsi_lu *lu)
+{
+	bdev_release(lu->bdev);
+	free(lu->user);
+	free_state(lu->state);
+	free(lu);
+}
+
+static int load_state(struct scsi_lu *lu, struct error *error)
+{
+	struct scsi_state *state = xalloc(sizeof(*state));
+	int rc;
+
+	scsi_lu_begin_blocking(lu);
+	rc = scsi_state_load(lu->bdev->uuid, state, error);
+	scsi_lu_end_blocking(lu);
+	if (rc == 0)
+		scsi_lu_set_state(lu, state);
+	else
+		free(state);
+	return rc == -ENOENT ? 0 : rc;
+}
+
+static int open_anew(struct bdev *bdev, const struct scsi_identity *identity,
+		     struct scsi_lu **opened, struct error *error)
+{
+	struct scsi_lu *lu = create(bdev, identity, error);
+	int rc;
+
+	if (!lu)
+		return -EBUSY;
+	rc = load_state(lu, error);
+	if (rc) {
+		destroy(lu);
+		return rc;
+	}
+	scsi_storage_join(lu);
+	lu->usable = true;
+	lu->references = 1;
+	*opened = lu;
+	return 0;
 }
 
 /* NULL if it has none. */
@@ -144,32 +204,49 @@ static struct scsi_lu *unit_of(const struct bdev *bdev)
 	return container_of(bdev->holder, struct scsi_lu, holder);
 }
 
-struct scsi_lu *scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity,
-			     struct error *error)
+/* `bdev` may have been freed. */
+static int check_listed(const struct bdev *bdev, const char *name, struct error *error)
 {
-	struct scsi_lu *lu = unit_of(bdev);
+	if (bdev_find(name, NULL) == bdev)
+		return 0;
+	return fail(error, ENODEV, "'%s' was deleted while it was being added.", name);
+}
 
-	if (lu && memcmp(&lu->identity, identity, sizeof(*identity)) != 0) {
-		error_set(error,
-			  "'%s' is already served with another serial number or WWN, and every VM "
-			  "must see the same. Give the same ones here.",
-			  bdev->name);
-		return NULL;
+int scsi_lu_check_alive(const struct scsi_lu *lu, struct error *error)
+{
+	return check_listed(lu->bdev, lu->bdev->name, error);
+}
+
+int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct scsi_lu **lu,
+		 struct error *error)
+{
+	char name[NAME_BYTES];
+
+	memcpy(name, bdev->name, NAME_BYTES);
+	for (unsigned round = 0; (*lu = unit_of(bdev)) && !(*lu)->usable;) {
+		control_pause(&round);
+		if (check_listed(bdev, name, error))
+			return -ENODEV;
 	}
-	if (!lu)
-		lu = create(bdev, identity, error);
-	if (lu)
-		lu->references++;
-	return lu;
+	if (!*lu)
+		return open_anew(bdev, identity, lu, error);
+	if (memcmp(&(*lu)->identity, identity, sizeof(*identity)) != 0)
+		return fail(
+			error, EBUSY,
+			"'%s' is already served with another serial number or WWN, and every VM "
+			"must see the same. Give the same ones here.",
+			name);
+	(*lu)->references++;
+	return 0;
 }
 
 void scsi_lu_put(struct scsi_lu *lu)
 {
 	if (--lu->references)
 		return;
-	bdev_release(lu->bdev);
+	lu->usable = false;
 	/* The last command may have ended just ahead of the messages that it caused. */
 	control_wait_until(strand_is_idle(&lu->strand) && scsi_lock_is_idle(lu));
-	free_state(lu->state);
-	free(lu);
+	scsi_storage_leave(lu);
+	destroy(lu);
 }

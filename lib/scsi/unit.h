@@ -5,6 +5,7 @@
 #pragma once
 
 #include "state.h"
+#include "vscsi/sharing.h"
 
 #define SERIAL_BYTES 65
 #define NAA_BYTES    16
@@ -12,19 +13,21 @@
 /* Reasons to hold a command back. Each command names those that it heeds. */
 enum scsi_gate {
 	GATE_ATTENTION = 1 << 0,
-	GATE_RESERVED = 1 << 1, /* by another's RESERVE(6) or (10) */
+	GATE_RESERVED = 1 << 1, /* by another's RESERVE(6) or (10), or a fence on the storage */
 	GATE_NO_READS = 1 << 2, /* these two by a persistent reservation */
 	GATE_NO_WRITES = 1 << 3,
 	GATE_STOPPED = 1 << 4,
 	GATE_READ_ONLY = 1 << 5,
 	GATE_WRITE_PROTECT = 1 << 6,
-	GATE_LOCKED = 1 << 7, /* the range lock is held */
+	GATE_LOCKED = 1 << 7,	/* the range lock is held */
+	GATE_UNMARKED = 1 << 8, /* other daemons cannot see that we use the storage */
 
 	HEED_RESERVE = GATE_ATTENTION | GATE_RESERVED,
 	HEED_AS_QUERY = HEED_RESERVE | GATE_NO_READS,
 	HEED_AS_CHANGE = HEED_RESERVE | GATE_NO_WRITES,
 	HEED_AS_READ = HEED_AS_QUERY | GATE_STOPPED,
-	HEED_AS_WRITE = HEED_AS_CHANGE | GATE_STOPPED | GATE_READ_ONLY | GATE_WRITE_PROTECT,
+	HEED_AS_WRITE =
+		HEED_AS_CHANGE | GATE_STOPPED | GATE_READ_ONLY | GATE_WRITE_PROTECT | GATE_UNMARKED,
 };
 
 enum scsi_wait {
@@ -36,7 +39,7 @@ enum scsi_wait {
 TAILQ_HEAD(scsi_claims, scsi_claim);
 
 struct scsi_path {
-	alignas(CACHE_LINE) uint8_t gate;
+	alignas(CACHE_LINE) uint16_t gate;
 	uint8_t block_shift;
 	uint8_t write_flags; /* BDEV_FUA while the guest has the cache off */
 	uint8_t pi_type;
@@ -87,7 +90,17 @@ struct scsi_lu {
 	LIST_HEAD(, scsi_nexus) nexuses;
 	unsigned references;
 	unsigned running_count; /* of nexuses */
-	bool changing;
+	bool usable;		/* neither opening nor closing */
+	bool busy;		/* see scsi_lu_begin_blocking() */
+	bool departing;		/* `departure` is on its way */
+	struct message departure;
+	unsigned storage_gate; /* the GATE_ bits that other users of the storage close to all */
+	struct routine *rejoiner;
+
+	/* Whoever has made it busy. */
+	struct bdev_user *user;
+	bool has_group;
+	bool present; /* to the daemons that share the state folder */
 
 	/* Any thread. */
 	struct strand strand;
@@ -133,6 +146,9 @@ struct scsi_port {
 	void *arg;
 	TAILQ_HEAD(scsi_nexus_list, scsi_nexus) nexuses; /* in order, without those leaving */
 	unsigned leaving_count;
+	unsigned adding_count;
+	bool deleted;
+	bool abandoned; /* by its owner: the last of those who are adding frees it */
 	bool connected;
 	bool running; /* its commands may come */
 
@@ -167,23 +183,43 @@ int scsi_identity_make(struct scsi_identity *identity, const struct scsi_lun_con
 
 /* ---- unit.c. All Control. ---- */
 
-/* A reference to the device's unit, which is made if need be. */
-struct scsi_lu *scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity,
-			     struct error *error);
+/* Waits. A reference to the device's unit, which is made if need be. Returns 0 or -errno. */
+int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct scsi_lu **lu,
+		 struct error *error);
 void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
+
+/* Fails if its device is being deleted. */
+int scsi_lu_check_alive(const struct scsi_lu *lu, struct error *error);
+
+/*
+ * Between these the caller is without the control lock, and the only one that uses the unit's
+ * files and marks. `state` and `storage_gate` do not change meanwhile. The first waits.
+ */
+void scsi_lu_begin_blocking(struct scsi_lu *lu);
+void scsi_lu_end_blocking(struct scsi_lu *lu);
 
 /* Brings every path's gate up to date with the unit's state and attentions. */
 void scsi_lu_publish(struct scsi_lu *lu);
 void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state); /* takes it, and publishes */
 
-/* Other daemons see whether any of a unit's nexuses is running. */
+/*
+ * Other daemons see whether any of a unit's nexuses is running. They learn of the first from a
+ * change that `arrives`, and of the last soon after this call.
+ */
 void scsi_set_running(struct scsi_nexus *nexus, bool running);
-
-/* Takes up what other daemons have saved. It blocks, but keeps the control lock. */
-void scsi_lu_reload(struct scsi_lu *lu);
+void scsi_lu_count_running(struct scsi_lu *lu, int step);
 
 /* On the path's reactor, for a caller that has the control lock. */
 void scsi_path_refresh(struct scsi_path *path);
+
+/* ---- storage.c: the other users of the storage ---- */
+
+/* Control, waits. Shuts the unit's VMs out for as long as another user's fence stands. */
+void scsi_storage_join(struct scsi_lu *lu);
+void scsi_storage_leave(struct scsi_lu *lu);
+
+/* Blocks. As bdev_fence(). */
+int scsi_storage_fence(struct scsi_lu *lu, struct error *error);
 
 /* ---- port.c ---- */
 
@@ -198,6 +234,10 @@ int scsi_jobs_reserve(struct error *error);
 void scsi_jobs_unreserve(void);
 
 /* ---- manage.c ---- */
+
+/* Control, waits; hold a reference. Takes up what other daemons have saved, for a port that runs.
+ */
+void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port);
 
 /* Control, waits; hold a reference. The port has disconnected, or no longer has the unit. */
 void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port);
@@ -217,6 +257,7 @@ struct scsi_change {
 	enum scsi_verdict (*edit)(struct scsi_change *change);
 	const char *initiator; /* a port's name, with its padding */
 	bool read_only;	       /* refuse the edit unless it leaves all as it is */
+	bool arrives;	       /* first make the unit present to other daemons */
 	unsigned heeds;
 
 	struct scsi_state *state;

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from support import scsi
 from support.frontend import ScsiFrontend, wait_all
+from support.scsi import is_fenced
 from support.vhost import leaving_nothing
 
 BLOCK = b"\x5a" * 512
@@ -85,10 +86,6 @@ def test_orwrite_loses_no_bit(daemon):
 def register_and_reserve(vm):
     scsi.reserve_out(vm, scsi.REGISTER, new_key=0xA).wait().check()
     scsi.reserve_out(vm, scsi.RESERVE, key=0xA, kind=1).wait().check()
-
-
-def is_fenced(vm):
-    return vm.submit_write(0, BLOCK).wait().status == scsi.CONFLICT
 
 
 @pytest.mark.parametrize("kill", [True, False], ids=["SIGKILL", "SIGTERM"])

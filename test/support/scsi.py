@@ -5,7 +5,8 @@ import struct
 CONFLICT = 0x18
 MISCOMPARE = (0xE, 0x1D, 0)
 RESET_OCCURRED = (6, 0x29, 3)
-REGISTER, RESERVE, RELEASE, CLEAR, PREEMPT, PREEMPT_AND_ABORT = range(6)
+REFUSED = (4, 0x44, 0)
+REGISTER, RESERVE, RELEASE, CLEAR, PREEMPT, PREEMPT_AND_ABORT, REGISTER_AND_IGNORE = range(7)
 
 
 def cdb_16(opcode, lba, nblocks, flags=0):
@@ -57,6 +58,13 @@ def reserve_out(vm, action, *, key=0, new_key=0, kind=0, aptpl=False, **options)
 def reserve_in(vm, action, **options):
     """Returns the reply, not the request."""
     return vm.command(f"5e {action:02x} 0000000000 0400 00", data_in=1024, **options).check().data
+
+
+def is_fenced(vm, **options):
+    """Writes block 0, and requires either GOOD or a conflict."""
+    reply = vm.submit_write(0, b"\x5a" * vm.block_size, **options).wait()
+    assert reply.ok or reply.status == CONFLICT, reply
+    return not reply.ok
 
 
 def select_page(vm, page_hex, **options):

@@ -1,0 +1,119 @@
+/*
+ * A unit among the other users of its storage. The daemons of one state folder are one group there,
+ * as the folder's locks make their fences hold. The storage is marked as fenced for as long as the
+ * unit's state excludes anybody.
+ */
+#include <stdlib.h>
+
+#include "unit.h"
+
+#define REJOIN_MS 1000
+
+/*
+ * Without a state folder to write to, the unit stays in the group that it was made with, which is
+ * this daemon's alone. A fence under that would shut out its own next run, so none is set.
+ */
+static void take_group(struct scsi_lu *lu)
+{
+	uuid_t group;
+
+	lu->has_group = scsi_state_group(bdev_user_layout(lu->user), group, NULL) == 0;
+	if (lu->has_group)
+		bdev_user_set_group(lu->user, group);
+}
+
+int scsi_storage_fence(struct scsi_lu *lu, struct error *error)
+{
+	if (bdev_user_needs_marks(lu->user) && !lu->has_group)
+		return fail(
+			error, EIO,
+			"No link could be made in the state folder when the disk was added. Mend "
+			"the folder, and restart the daemon.");
+	if (lu->storage_gate)
+		return fail(error, EBUSY, "The daemon has yet to mark its storage as in use.");
+	return bdev_fence(lu->user, error);
+}
+
+/* They differ after an upgrade, a reboot, or a kill between the two. */
+static void match_fence_to_state(struct scsi_lu *lu)
+{
+	struct scsi_state *state = xalloc(sizeof(*state));
+	struct scsi_state_lock lock;
+	struct error error;
+	int rc = scsi_state_lock(lu->bdev->uuid, &lock, &error);
+
+	if (rc == 0) {
+		rc = scsi_state_load(lu->bdev->uuid, state, &error);
+		if (scsi_state_excludes(state))
+			rc = bdev_fence(lu->user, &error);
+		else if (rc == 0 || rc == -ENOENT)
+			bdev_unfence(lu->user);
+		scsi_state_unlock(&lock);
+	}
+	if (rc && scsi_state_excludes(lu->state))
+		log_error("%s: its reservation holds only among this disk's own VMs. %s",
+			  lu->bdev->name, error.text);
+	free(state);
+}
+
+/* Returns the gate. */
+static unsigned try_to_join(struct scsi_lu *lu, struct error *error)
+{
+	bool has_fence = false;
+	int rc = bdev_join(lu->user, &has_fence, error);
+
+	if (rc)
+		return rc == -EBUSY ? GATE_RESERVED : GATE_UNMARKED;
+	if (lu->has_group && has_fence != scsi_state_excludes(lu->state))
+		match_fence_to_state(lu);
+	return 0;
+}
+
+static void join(struct scsi_lu *lu)
+{
+	struct error error;
+	unsigned gate;
+
+	scsi_lu_begin_blocking(lu);
+	if (!lu->has_group)
+		take_group(lu);
+	gate = try_to_join(lu, &error);
+	scsi_lu_end_blocking(lu);
+	if (gate == lu->storage_gate)
+		return;
+	if (gate)
+		log_error("%s: its VMs %s for now. %s", lu->bdev->name,
+			  gate == GATE_RESERVED ? "get RESERVATION CONFLICT" : "cannot write",
+			  error.text);
+	else
+		log_notice("%s: its VMs are no longer shut out", lu->bdev->name);
+	lu->storage_gate = gate;
+	scsi_lu_publish(lu);
+}
+
+static void rejoin(void *arg)
+{
+	struct scsi_lu *lu = arg;
+
+	if (lu->storage_gate)
+		join(lu);
+}
+
+void scsi_storage_join(struct scsi_lu *lu)
+{
+	if (bdev_user_needs_marks(lu->user))
+		join(lu);
+	if (lu->storage_gate)
+		lu->rejoiner = routine_start("scsi-rejoin", REJOIN_MS, rejoin, lu);
+}
+
+void scsi_storage_leave(struct scsi_lu *lu)
+{
+	if (lu->rejoiner)
+		routine_stop(lu->rejoiner);
+	if (!bdev_user_needs_marks(lu->user))
+		return;
+	scsi_lu_begin_blocking(lu);
+	bdev_leave(lu->user);
+	scsi_lu_end_blocking(lu);
+}
