@@ -157,6 +157,9 @@ void log_line(struct log_site *site, enum log_level level, const char *format, .
 int socket_path_claim(const char *path, struct error *error);
 void socket_path_release(const char *path, int claim); /* also removes the socket */
 
+/* After each accept(), with 0 or its errno. Logs one error for each run of failures. */
+void socket_note_accept(const char *path, int cause, bool *failing);
+
 void close_if_open(int fd); /* does nothing if `fd` is negative */
 
 /* The first line of a small file, without its newline. False if it is missing or empty. */

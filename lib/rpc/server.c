@@ -193,12 +193,16 @@ static bool make_room(void)
 
 static void *accept_clients(void *unused)
 {
+	bool failing = false;
+
 	pthread_setname_np(pthread_self(), "rpc");
 	while (!stopping) {
 		int fd = -1;
 
-		if (wait_until_ready(listener, POLLIN, NO_DEADLINE) && make_room())
+		if (wait_until_ready(listener, POLLIN, NO_DEADLINE) && make_room()) {
 			fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+			socket_note_accept(address.sun_path, fd < 0 ? errno : 0, &failing);
+		}
 		if (fd >= 0)
 			admit(fd);
 		else if (!stopping)

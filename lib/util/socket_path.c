@@ -107,3 +107,15 @@ void socket_path_release(const char *path, int claim)
 	unlink(path);
 	drop_lock(path, claim);
 }
+
+void socket_note_accept(const char *path, int cause, bool *failing)
+{
+	if (cause == EAGAIN || cause == EINTR || cause == ECONNABORTED)
+		return;
+	if (cause && !*failing)
+		log_error("%s: a connection has to wait, as it cannot be accepted: %s%s", path,
+			  strerror(cause),
+			  cause == EMFILE ? ". Raise the daemon's limit on open files (LimitNOFILE)"
+					  : "");
+	*failing = cause;
+}
