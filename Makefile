@@ -20,11 +20,9 @@ SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude $(DPDK_CFLAGS) -march=x86-64-
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
-LIBS := -Wl,--as-needed,-z,relro,-z,now -lrte_vhost -lrte_eal -laio -luring -ljson-c -luuid -lisal -lresolv -lsystemd -lm
+LIBS := -Wl,--as-needed,-z,relro,-z,now -laio -luring -ljson-c -luuid -lisal -lresolv -lsystemd -lm
 
 LEFT_OUT := $(if $(WITH_RBD),lib/bdev/no_rbd.c,lib/bdev/rbd%)
-# DPDK 24.11 has its logging in a library of its own.
-LIBS += $(filter -lrte_log,$(shell pkg-config --libs libdpdk))
 
 # $(call link,MORE_FLAGS)
 define link
@@ -57,7 +55,7 @@ $(OUT)/obj/test/%.o: SOURCE_FLAGS += -Ilib -Itest/unit
 $(LIBRARY): $(call objects,lib/*/*.c)
 $(TEST_LIBRARY): $(call objects,test/unit/support/*.c)
 $(LIBRARY) $(TEST_LIBRARY):
-	@rm -f $@ && $(AR) rcs $@ $^
+	@rm -f $@ && $(AR) rcs $@ $(filter %.o,$^)
 
 $(OUT)/bin/%: $$(call objects,src/$$*/*.c) $(LIBRARY)
 	$(link)

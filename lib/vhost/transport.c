@@ -1,31 +1,24 @@
 /*
- * The only user of DPDK. librte_vhost listens and accepts, on one thread for all VMs. So that no VM
- * can hold that thread, each connection is taken from it at once. The connection's own thread reads
- * one message at a time, which is handled, and answered, on its controller's strand.
+ * librte_vhost listens, on one thread for all VMs. So that no VM can hold that thread, each
+ * connection has a thread of its own. It reads one message at a time, which is handled, and
+ * answered, on its controller's strand.
  */
 #include "transport.h"
 
-#include <fcntl.h>
-#include <inttypes.h>
-#include <libgen.h>
 #include <poll.h>
 #include <pthread.h>
-#include <rte_eal.h>
-#include <rte_errno.h>
-#include <rte_log.h>
-#include <rte_vhost.h>
 #include <semaphore.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
-#define DEFAULT_HEAP_MIB 64
-#define MAX_LISTENERS	 1000 /* the library watches 1,024 descriptors */
-#define MAX_CONNECTIONS	 8    /* to one listener: one VM, and some that are being turned away */
+#include "dpdk.h"
+
+#define RETRY_US	10000
+#define MAX_LISTENERS	1000 /* the library watches 1,024 descriptors */
+#define MAX_CONNECTIONS 8    /* to one listener: one VM, and some that are being turned away */
 
 struct listener {
 	char *path;
@@ -36,6 +29,7 @@ struct listener {
 	LIST_HEAD(, connection) connections;
 	unsigned connection_count;
 	bool stopped;
+	bool accept_failing;
 	LIST_ENTRY(listener) link;
 };
 
@@ -191,41 +185,11 @@ static void *read_messages(void *arg)
 
 /* ---- On the library's thread ---- */
 
-/* The sockets that we have adopted close on exec, so the one that does not is the new one. */
-static bool is_new_socket(int fd, const char *path)
+static void open_connection(struct listener *listener, int socket)
 {
-	struct sockaddr_un address = { 0 };
-	int listening;
-
-	return fcntl(fd, F_GETFD) == 0 &&
-	       getsockname(fd, (struct sockaddr *)&address, &(socklen_t){ sizeof(address) }) == 0 &&
-	       address.sun_family == AF_UNIX &&
-	       !strncmp(address.sun_path, path, sizeof(address.sun_path)) &&
-	       getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening,
-			  &(socklen_t){ sizeof(listening) }) == 0 &&
-	       !listening;
-}
-
-/* The library does not say which descriptor it has just accepted. Returns a duplicate, or -1. */
-static int adopt_socket(const char *path)
-{
-	for (int fd = 0, limit = getdtablesize(); fd < limit; fd++)
-		if (is_new_socket(fd, path))
-			return fcntl(fd, F_DUPFD_CLOEXEC, 0);
-	return -1;
-}
-
-static void open_connection(struct listener *listener)
-{
-	int socket = adopt_socket(listener->path);
-	struct connection *connection;
+	struct connection *connection = xalloc(sizeof(*connection));
 	pthread_t reader;
 
-	if (socket < 0) {
-		log_error("%s: cannot take a connection: %m", listener->path);
-		return;
-	}
-	connection = xalloc(sizeof(*connection));
 	connection->listener = listener;
 	connection->socket = socket;
 	sem_init(&connection->handled, 0, 0);
@@ -240,75 +204,42 @@ static void open_connection(struct listener *listener)
 	}
 }
 
-/* Always declines, so that the library closes its own descriptor and reads nothing. */
-static int take_connection(int vid)
+static struct listener *find_listener(const char *path)
 {
 	struct listener *listener;
-	char path[PATH_MAX];
 
-	if (rte_vhost_get_ifname(vid, path, sizeof(path)))
-		return -1;
-	pthread_mutex_lock(&lock);
 	LIST_FOREACH(listener, &listeners, link)
 		if (!strcmp(listener->path, path))
 			break;
-	if (listener && !listener->stopped && listener->connection_count < MAX_CONNECTIONS)
-		open_connection(listener);
+	return listener;
+}
+
+static void take_connection(const char *path, int listening)
+{
+	int socket = accept4(listening, NULL, NULL, SOCK_CLOEXEC), cause = socket < 0 ? errno : 0;
+	struct listener *listener;
+
+	pthread_mutex_lock(&lock);
+	listener = find_listener(path);
+	if (listener)
+		socket_note_accept(path, cause, &listener->accept_failing);
+	if (!cause && listener && !listener->stopped &&
+	    listener->connection_count < MAX_CONNECTIONS)
+		open_connection(listener, socket);
+	else
+		close_if_open(socket);
 	pthread_mutex_unlock(&lock);
-	return -1;
+	/* The VM waits in the backlog, so the library calls again at once. */
+	if (cause && listener)
+		usleep(RETRY_US);
 }
 
 /* ---- Control ---- */
 
-/* Has the library connect to us, by a socket that is briefly beside `path`. Returns our end. */
-static int open_doorbell(const char *path)
-{
-	static const struct rte_vhost_device_ops no_ops;
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	char *copy = xstrdup(path), *alias = address.sun_path;
-	int folder = open(dirname(copy), O_PATH | O_CLOEXEC), doorbell = -1;
-	int server = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-
-	snprintf(alias, sizeof(address.sun_path), "/proc/self/fd/%d/.wake-%" PRIx64, folder,
-		 monotonic_ns());
-	if (!fchmod(server, 0600) && !bind(server, (struct sockaddr *)&address, sizeof(address))) {
-		if (!listen(server, 1) &&
-		    !rte_vhost_driver_register(alias, RTE_VHOST_USER_CLIENT |
-							      RTE_VHOST_USER_NO_RECONNECT) &&
-		    !rte_vhost_driver_callback_register(alias, &no_ops) &&
-		    !rte_vhost_driver_start(alias))
-			doorbell = accept4(server, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-		unlink(alias);
-	}
-	close(server);
-	close(folder);
-	free(copy);
-	return doorbell;
-}
-
-/*
- * DPDK 22.11 notices a new listener only at its next one-second time-out, or when a message comes.
- * So send it one that does nothing. The connection is never closed: the library corrupts its lists
- * if one that it made itself ends too soon.
- */
-static void wake_library(const char *path)
-{
-	static const struct vhost_header nothing = { .request = REQUEST_SET_OWNER,
-						     .flags = VHOST_FLAG_VERSION };
-	static int doorbell = -1;
-
-	if (doorbell < 0)
-		doorbell = open_doorbell(path);
-	send(doorbell, &nothing, sizeof(nothing), MSG_NOSIGNAL);
-}
-
+/* For one that is not in the list. */
 static void free_listener(struct listener *listener)
 {
-	rte_vhost_driver_unregister(listener->path);
-	pthread_mutex_lock(&lock);
-	LIST_REMOVE(listener, link);
-	listener_count--;
-	pthread_mutex_unlock(&lock);
+	dpdk_unlisten(listener->path);
 	socket_path_release(listener->path, listener->claim);
 	free(listener->path);
 	free(listener);
@@ -324,8 +255,8 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 			       const struct listener_ops *ops, void *owner, struct strand *strand,
 			       struct error *error)
 {
-	static const struct rte_vhost_device_ops callbacks = { .new_connection = take_connection };
 	struct listener *listener;
+	bool listening;
 	int claim;
 
 	if (listener_count == MAX_LISTENERS) {
@@ -340,20 +271,20 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 	*listener = (struct listener){
 		.path = xstrdup(path), .claim = claim, .ops = ops, .owner = owner, .strand = strand
 	};
+	/* The lock keeps an early caller out until it is known that the listener stays. */
 	pthread_mutex_lock(&lock);
-	LIST_INSERT_HEAD(&listeners, listener, link);
-	listener_count++;
-	pthread_mutex_unlock(&lock);
-
-	if (rte_vhost_driver_register(path, 0) ||
-	    rte_vhost_driver_callback_register(path, &callbacks) || rte_vhost_driver_start(path) ||
-	    grant_access(path, access)) {
+	listening = dpdk_listen(path) && !grant_access(path, access);
+	if (listening) {
+		LIST_INSERT_HEAD(&listeners, listener, link);
+		listener_count++;
+	} else {
 		error_set(error, "Cannot listen on %s: %m.", path);
-		free_listener(listener);
-		return NULL;
 	}
-	wake_library(path);
-	return listener;
+	pthread_mutex_unlock(&lock);
+	if (listening)
+		return listener;
+	free_listener(listener);
+	return NULL;
 }
 
 void listener_stop(struct listener *listener)
@@ -385,64 +316,14 @@ void listener_close(struct listener *listener)
 {
 	listener_stop(listener);
 	control_wait_until(is_deserted(listener));
+	pthread_mutex_lock(&lock);
+	LIST_REMOVE(listener, link);
+	listener_count--;
+	pthread_mutex_unlock(&lock);
 	free_listener(listener);
-}
-
-static ssize_t log_library_line(void *unused, const char *text, size_t bytes)
-{
-	log_debug(LOG_VHOST, "DPDK: %.*s", (int)bytes - (bytes && text[bytes - 1] == '\n'), text);
-	return bytes;
-}
-
-/* EAL's one logical core, which does nothing here, may run wherever the caller may. */
-static char *describe_affinity(void)
-{
-	char *list = NULL;
-	cpu_set_t cpus;
-	size_t bytes;
-	FILE *out = open_memstream(&list, &bytes);
-
-	sched_getaffinity(0, sizeof(cpus), &cpus);
-	fputs("--lcores=0@", out);
-	for (int cpu = 0, count = 0; cpu < CPU_SETSIZE; cpu++)
-		if (CPU_ISSET(cpu, &cpus))
-			fprintf(out, "%c%d", count++ ? ',' : '(', cpu);
-	fputs(")", out);
-	fclose(out);
-	return list;
 }
 
 int transport_init(unsigned heap_mib, struct error *error)
 {
-	char *heap = xasprintf("-m%u", heap_mib ?: DEFAULT_HEAP_MIB), *cores = describe_affinity();
-	char *arguments[] = { "vscsid",
-			      "--no-huge",
-			      "--no-pci",
-			      "--no-shconf",
-			      "--no-telemetry",
-			      "--log-level=*:warning",
-			      heap,
-			      cores };
-	int rc;
-
-	rte_openlog_stream(
-		fopencookie(NULL, "w", (cookie_io_functions_t){ .write = log_library_line }));
-	optind = 1;
-	rc = rte_eal_init(ARRAY_SIZE(arguments), arguments);
-	free(heap);
-	free(cores);
-	if (rc < 0)
-		return fail(error, EIO, "DPDK did not start: %s. Run with -L vhost to see why.",
-			    rte_strerror(rte_errno));
-	return 0;
+	return dpdk_start(heap_mib, take_connection, error);
 }
-
-#ifdef __SANITIZE_THREAD__
-const char *__tsan_default_suppressions(void);
-
-/* DPDK is not instrumented, so ThreadSanitizer would see its copies but not its spinlocks. */
-const char *__tsan_default_suppressions(void)
-{
-	return "called_from_lib:librte_vhost.so\ncalled_from_lib:librte_eal.so\n";
-}
-#endif

@@ -1,0 +1,147 @@
+/*
+ * The only user of DPDK. librte_vhost would read all VMs' messages on one thread, with blocking
+ * calls, so that one VM could hold up the rest. It has no call to hand a connection over, and none
+ * to wake that thread. So mk/dpdk.mk links three of DPDK's system calls to the functions below, and
+ * fails the build if DPDK no longer makes them.
+ */
+#include "dpdk.h"
+
+#include <poll.h>
+#include <rte_eal.h>
+#include <rte_errno.h>
+#include <rte_log.h>
+#include <rte_vhost.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define DEFAULT_HEAP_MIB 8
+#define MAX_POLLED	 1024 /* the library's own limit */
+#define CALIBRATION_NS	 NS_PER_MS
+
+int dpdk_accept(int socket, struct sockaddr *peer, socklen_t *peer_bytes);
+int dpdk_poll(struct pollfd *fds, nfds_t count, int timeout_ms);
+int dpdk_nanosleep(const struct timespec *duration, struct timespec *left);
+
+static void (*report_caller)(const char *path, int socket);
+static int wake_fd;
+static _Thread_local bool starting;
+
+/* ---- In place of DPDK's system calls ---- */
+
+/* Always fails, so that the library never has a connection to read from. */
+int dpdk_accept(int socket, struct sockaddr *peer, socklen_t *peer_bytes)
+{
+	struct sockaddr_un own = { 0 };
+
+	getsockname(socket, (struct sockaddr *)&own, &(socklen_t){ sizeof(own) });
+	report_caller(own.sun_path, socket);
+	errno = EAGAIN;
+	return -1;
+}
+
+/* DPDK 22.11 would see a new socket only after its time-out of a second. 24.11 uses epoll. */
+int dpdk_poll(struct pollfd *fds, nfds_t count, int timeout_ms)
+{
+	struct pollfd all[1 + MAX_POLLED] = { { wake_fd, POLLIN, 0 } };
+	int ready;
+
+	if (count > MAX_POLLED)
+		abort();
+	memcpy(all + 1, fds, count * sizeof(*fds));
+	ready = poll(all, 1 + count, timeout_ms);
+	for (nfds_t i = 0; i < count; i++)
+		fds[i].revents = all[1 + i].revents;
+	if (ready > 0 && all[0].revents) {
+		eventfd_read(wake_fd, &(eventfd_t){ 0 });
+		ready--;
+	}
+	return ready;
+}
+
+/* EAL sleeps for 100 ms to measure the TSC's rate. Nothing here uses rte_get_tsc_hz(). */
+int dpdk_nanosleep(const struct timespec *duration, struct timespec *left)
+{
+	return nanosleep(starting ? &(struct timespec){ .tv_nsec = CALIBRATION_NS } : duration,
+			 left);
+}
+
+/* ---- Sockets ---- */
+
+bool dpdk_listen(const char *path)
+{
+	return !rte_vhost_driver_register(path, 0) && !rte_vhost_driver_start(path) &&
+	       !eventfd_write(wake_fd, 1);
+}
+
+void dpdk_unlisten(const char *path)
+{
+	rte_vhost_driver_unregister(path);
+	eventfd_write(wake_fd, 1);
+}
+
+/* ---- EAL ---- */
+
+static ssize_t log_library_line(void *unused, const char *text, size_t bytes)
+{
+	log_debug(LOG_VHOST, "DPDK: %.*s", (int)bytes - (bytes && text[bytes - 1] == '\n'), text);
+	return bytes;
+}
+
+/* EAL's one logical core, which does nothing here, may run wherever the caller may. */
+static char *describe_affinity(void)
+{
+	char *list = NULL;
+	cpu_set_t cpus;
+	size_t bytes;
+	FILE *out = open_memstream(&list, &bytes);
+
+	sched_getaffinity(0, sizeof(cpus), &cpus);
+	fputs("--lcores=0@", out);
+	for (int cpu = 0, count = 0; cpu < CPU_SETSIZE; cpu++)
+		if (CPU_ISSET(cpu, &cpus))
+			fprintf(out, "%c%d", count++ ? ',' : '(', cpu);
+	fputs(")", out);
+	fclose(out);
+	return list;
+}
+
+static int start_eal(unsigned heap_mib, struct error *error)
+{
+	char *heap = xasprintf("-m%u", heap_mib ?: DEFAULT_HEAP_MIB), *cores = describe_affinity();
+	char *arguments[] = { "vscsid",
+			      "--no-huge",
+			      "--no-pci",
+			      "--no-shconf",
+			      "--no-telemetry",
+			      "--log-level=*:warning",
+			      heap,
+			      cores };
+	int rc;
+
+	rte_openlog_stream(
+		fopencookie(NULL, "w", (cookie_io_functions_t){ .write = log_library_line }));
+	optind = 1;
+	starting = true;
+	rc = rte_eal_init(ARRAY_SIZE(arguments), arguments);
+	starting = false;
+	free(heap);
+	free(cores);
+	if (rc < 0)
+		return fail(error, EIO, "DPDK did not start: %s. Run with -L vhost to see why.",
+			    rte_strerror(rte_errno));
+	return 0;
+}
+
+int dpdk_start(unsigned heap_mib, void (*on_caller)(const char *path, int socket),
+	       struct error *error)
+{
+	report_caller = on_caller;
+	wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+	return wake_fd < 0 ? fail(error, EMFILE, "Cannot create an eventfd: %m.")
+			   : start_eal(heap_mib, error);
+}

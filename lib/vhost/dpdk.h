@@ -1,0 +1,14 @@
+/* DPDK's EAL, and the sockets that librte_vhost listens on. */
+#pragma once
+
+#include "vscsi/util.h"
+
+/* `on_caller` runs on the library's thread while a connection waits, and has to accept it. */
+int dpdk_start(unsigned heap_mib, void (*on_caller)(const char *path, int socket),
+	       struct error *error);
+
+/* False, with errno set, on failure. */
+bool dpdk_listen(const char *path);
+
+/* Also after a failed dpdk_listen(). Waits for any `on_caller` that is running for `path`. */
+void dpdk_unlisten(const char *path);
