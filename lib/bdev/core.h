@@ -81,6 +81,8 @@ struct bdev_core {
 	struct cutter_memory *cutter_memory;
 	struct bdev_histograms histograms;
 	counter_t *buckets;
+	uint64_t ended_at_last_tick;
+	unsigned silent_ticks;
 	char *reasons[BDEV_STATE_COUNT]; /* NULL for a state that it is not in */
 	struct bdev_chan chans[];	 /* one for each reactor */
 };
@@ -93,6 +95,10 @@ enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
 
 /* state.c */
 void bdev_states_free(struct bdev_core *core);
+
+/* upkeep.c */
+int bdev_upkeep_start(const struct bdev *bdev, struct error *error); /* if that needs it */
+void bdev_upkeep_stop(void);					     /* waits */
 
 /* shape.c */
 bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io);

@@ -8,6 +8,11 @@ STAILQ_HEAD(bdev_io_queue, bdev_io);
 /* Awkward memory this short is copied, which costs less than one more command. */
 #define BDEV_NEVER_CUT_BYTES (16 * KiB)
 
+/* Of the requests that one queue has sent to the storage. */
+struct bdev_progress {
+	counter_t started, ended;
+};
+
 struct bdev_driver {
 	const char *name;
 	const char *product;
@@ -37,6 +42,12 @@ struct bdev_driver {
 	 */
 	void *(*open_queue)(struct bdev *bdev, unsigned reactor, struct error *error);
 	void (*close_queue)(void *queue);
+
+	/* Control. Optional: the core then reports BDEV_STALLED while the storage is silent. */
+	const struct bdev_progress *(*progress)(void *queue);
+
+	/* Control, and must not wait. Optional: runs once a second. */
+	void (*tick)(struct bdev *bdev);
 
 	/* Control. For a stacked device: its `index`th base, or NULL after the last. */
 	struct bdev *(*base)(struct bdev *bdev, unsigned index);

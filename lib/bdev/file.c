@@ -15,6 +15,8 @@ static void free_disk(struct file_disk *disk)
 		control_lock();
 	}
 	pthread_mutex_destroy(&disk->sync_lock);
+	pthread_mutex_destroy(&disk->ranges_lock);
+	pthread_cond_destroy(&disk->range_unlocked);
 	free(disk->path);
 	free(disk->real_path);
 	free(disk);
@@ -26,8 +28,10 @@ static void destroy(struct bdev *bdev)
 
 	for (unsigned i = 0; i < FILE_HELPERS; i++)
 		control_wait_until(strand_is_idle(&disk->helpers[i]) &&
-				   strand_is_idle(&disk->writers[i]));
+				   strand_is_idle(&disk->submitters[i][BDEV_READ]) &&
+				   strand_is_idle(&disk->submitters[i][BDEV_WRITE]));
 	control_wait_until(strand_is_idle(&disk->flusher) && disk->rescans == 0);
+	file_watch_stop(disk);
 	free_disk(disk);
 }
 
@@ -35,7 +39,8 @@ static void destroy(struct bdev *bdev)
 	{                                                                                          \
 		.name = (driver_name), .product = (product_name), .submit = file_submit,           \
 		.open_queue = file_open_queue, .close_queue = file_close_queue,                    \
-		.marks = &file_mark_ops, .destroy = destroy                                        \
+		.marks = &file_mark_ops, .progress = file_progress, .tick = file_watch_tick,       \
+		.destroy = destroy                                                                 \
 	}
 
 static const struct {
@@ -87,7 +92,7 @@ static int open_disk(struct file_disk *disk, const struct bdev_file_config *conf
 	if (!S_ISREG(disk->status.st_mode) && !file_is_device(disk))
 		return fail(error, EINVAL, "%s is neither a regular file nor a block device.",
 			    disk->path);
-	rc = file_claim(disk, config->shared, error);
+	rc = file_claim(disk, error);
 	if (rc == 0)
 		rc = file_probe(disk, config->block_size, error);
 	/* A guest that has had the file may have written anything to it. */
@@ -137,6 +142,8 @@ struct bdev *bdev_file_create(const struct bdev_file_config *config, struct erro
 	disk->fd = -1;
 	disk->shared = config->shared;
 	pthread_mutex_init(&disk->sync_lock, NULL);
+	pthread_mutex_init(&disk->ranges_lock, NULL);
+	pthread_cond_init(&disk->range_unlocked, NULL);
 
 	control_unlock();
 	rc = open_disk(disk, config, error);

@@ -4,7 +4,6 @@
 
 #include "file.h"
 
-#define HELPER_BATCH	 32
 #define EVENT_RING_MAGIC 0xa10a10a1
 
 /* What a context's handle points to. The kernel keeps this layout but exports no header for it. */
@@ -23,7 +22,6 @@ struct event_ring {
 struct aio_ring {
 	struct file_ring common;
 	io_context_t context;
-	STAILQ_HEAD(, file_request) for_helper;
 	unsigned staged;
 	struct iocb *pointers[FILE_RING_SLOTS];
 	struct iocb blocks[FILE_RING_SLOTS];
@@ -61,7 +59,6 @@ static struct file_ring *open_ring(struct error *error)
 	}
 	ring = xalloc(sizeof(*ring));
 	ring->context = context;
-	STAILQ_INIT(&ring->for_helper);
 	for (unsigned i = 0; i < FILE_RING_SLOTS; i++)
 		ring->pointers[i] = &ring->blocks[i];
 	return &ring->common;
@@ -94,16 +91,16 @@ static void submit_blocks(io_context_t context, struct iocb **blocks, unsigned c
 }
 
 /* Not plain writes: ext4 would keep the inode locked until each had reached the drive. */
-static void submit_on_helper(struct message *message)
+static void start(struct file_request *request)
 {
-	struct file_request *request = container_of(message, struct file_request, message);
 	io_context_t context = aio_ring_of(request->ring)->context;
-	struct iocb blocks[HELPER_BATCH], *pointers[HELPER_BATCH];
+	struct iocb blocks[FILE_MOST_PER_SUBMISSION], *pointers[FILE_MOST_PER_SUBMISSION];
 
 	while (request) {
 		unsigned count = 0;
 
-		for (struct file_request *next; request && count < HELPER_BATCH; request = next) {
+		for (struct file_request *next; request && count < FILE_MOST_PER_SUBMISSION;
+		     request = next) {
 			next = STAILQ_NEXT(request, link);
 			pointers[count] = &blocks[count];
 			describe(&blocks[count++], request);
@@ -114,33 +111,17 @@ static void submit_on_helper(struct message *message)
 	}
 }
 
-static void send_to_helper(struct aio_ring *ring)
-{
-	if (STAILQ_EMPTY(&ring->for_helper))
-		return;
-	file_start_on_helper(STAILQ_FIRST(&ring->for_helper), submit_on_helper);
-	STAILQ_INIT(&ring->for_helper);
-}
-
 static void stage(struct file_ring *common, struct file_request *request)
 {
 	struct aio_ring *ring = aio_ring_of(common);
-	struct file_request *first = STAILQ_FIRST(&ring->for_helper);
 
-	if (request->rw_flags & RWF_NOWAIT) {
-		describe(&ring->blocks[ring->staged++], request);
-		return;
-	}
-	if (first && !file_may_start_together(first, request))
-		send_to_helper(ring);
-	STAILQ_INSERT_TAIL(&ring->for_helper, request, link);
+	describe(&ring->blocks[ring->staged++], request);
 }
 
 static void submit(struct file_ring *common)
 {
 	struct aio_ring *ring = aio_ring_of(common);
 
-	send_to_helper(ring);
 	submit_blocks(ring->context, ring->pointers, ring->staged);
 	ring->staged = 0;
 }
@@ -172,5 +153,6 @@ const struct file_engine file_aio_engine = {
 	.stage = stage,
 	.submit = submit,
 	.reap = reap,
+	.start = start,
 	.rings = rings,
 };

@@ -121,7 +121,8 @@ static enum bdev_status transfer_and_sync(struct file_disk *disk, struct bdev_io
 	if (sync && io->op == BDEV_READ)
 		status = file_sync(disk, file_sync_mark(disk));
 	if (status == BDEV_OK)
-		status = file_transfer(disk, io);
+		status = file_is_aligned(disk, io) ? file_transfer(disk, io)
+						   : file_transfer_unaligned(disk, io);
 	if (status == BDEV_OK && sync && io->op == BDEV_WRITE)
 		status = file_sync(disk, file_sync_mark(disk));
 	return status;
@@ -209,7 +210,7 @@ static enum bdev_status query_extent(struct file_disk *disk, struct bdev_io *io)
 	return BDEV_OK;
 }
 
-enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io)
+static enum bdev_status execute(struct file_disk *disk, struct bdev_io *io)
 {
 	/* A write past the end would regrow the file, and the lost part would read as zeroes. */
 	if (io->device_lba + io->nblocks > file_blocks_now(disk))
@@ -226,4 +227,17 @@ enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io)
 	default:
 		return transfer_and_sync(disk, io);
 	}
+}
+
+enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io)
+{
+	struct file_range range;
+	enum bdev_status status;
+
+	if (!file_has_partial_writes(disk) || io->op == BDEV_READ || io->op == BDEV_QUERY_EXTENT)
+		return execute(disk, io);
+	file_lock_range(disk, io, &range);
+	status = execute(disk, io);
+	file_unlock_range(disk, &range);
+	return status;
 }

@@ -36,7 +36,6 @@ enum obstacle {
 
 struct attempt {
 	struct file_disk *disk;
-	bool shared;
 	bool remote;
 	int probe_fd; /* read-only */
 	int open_errno;
@@ -111,7 +110,7 @@ static enum obstacle take_locks(const struct attempt *attempt, int fd)
 		flock(fd, LOCK_UN);
 	taken &= take_byte(fd, attempt->instance_byte) && take_byte(fd, READS_BYTE) &&
 		 (!writes || take_byte(fd, WRITES_BYTE));
-	if (attempt->shared)
+	if (attempt->disk->shared)
 		return NONE;
 	if (!taken || !take_byte(fd, FORBIDS_WRITES_BYTE))
 		return RIVAL_LOCKS;
@@ -173,7 +172,7 @@ static void find_sibling(struct attempt *attempt)
 static enum obstacle try_to_open(struct attempt *attempt)
 {
 	struct file_disk *disk = attempt->disk;
-	bool exclusive_device = file_is_device(disk) && !attempt->shared;
+	bool exclusive_device = file_is_device(disk) && !attempt->disk->shared;
 	int flags = disk->bdev.read_only ? O_RDONLY : O_RDWR | (exclusive_device ? O_EXCL : 0);
 	enum obstacle obstacle;
 	int fd;
@@ -181,7 +180,7 @@ static enum obstacle try_to_open(struct attempt *attempt)
 	find_sibling(attempt);
 	if (predecessor_lingers(attempt))
 		return PREDECESSOR;
-	if (!attempt->shared && is_open_for_writing(attempt))
+	if (!attempt->disk->shared && is_open_for_writing(attempt))
 		return RIVAL_WRITES;
 	if (exclusive_device && disk->bdev.read_only && is_claimed_device(disk))
 		return DEVICE_CLAIMED;
@@ -278,9 +277,9 @@ static void examine_medium(struct attempt *attempt)
 	disk->bdev.read_only |= read_only;
 }
 
-int file_claim(struct file_disk *disk, bool shared, struct error *error)
+int file_claim(struct file_disk *disk, struct error *error)
 {
-	struct attempt attempt = { .disk = disk, .shared = shared };
+	struct attempt attempt = { .disk = disk };
 	enum obstacle obstacle;
 
 	attempt.instance_byte = instance_byte();

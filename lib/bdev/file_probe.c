@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
+#include <linux/major.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -18,6 +19,13 @@
 #define MOST_TRANSFER_BYTES (1 * MiB)
 /* A file system holds up the file's other I/O while it frees or zeroes a range. */
 #define MOST_RANGE_BYTES (256 * MiB)
+
+/* Not in Debian 12's headers. */
+#define ZFS_MAGIC      0x2fc12fc1
+#define BCACHEFS_MAGIC 0xca451a4e
+#ifndef STATX_DIO_READ_ALIGN
+#define STATX_DIO_READ_ALIGN 0x20000U
+#endif
 
 /* ---- sysfs ---- */
 
@@ -85,10 +93,24 @@ static void use_direct_io(struct file_disk *disk, uint32_t address_align, uint32
 {
 	disk->access = FILE_DIRECT;
 	disk->bdev.limits.address_align = MIN(address_align, PAGE_BYTES);
-	disk->bdev.limits.length_align = length_align;
+	disk->bdev.limits.length_align = MIN(length_align, disk->bdev.block_size);
+	disk->align[BDEV_READ] = disk->align[BDEV_WRITE] = length_align;
 }
 
 /* ---- Block devices ---- */
+
+/*
+ * md may write one mirror and skip the other if asked not to wait. Device mapper passes the flag
+ * on, and can be moved onto md while it is in use. nbd waits for its socket all the same.
+ */
+static bool honours_nowait(dev_t device)
+{
+	char text[NAME_MAX + 1];
+
+	return !file_device_text(device, "md/level", text, sizeof(text)) &&
+	       !file_device_text(device, "dm/name", text, sizeof(text)) &&
+	       major(device) != NBD_MAJOR;
+}
 
 static int probe_device(struct file_disk *disk, uint32_t block_size, struct error *error)
 {
@@ -106,8 +128,9 @@ static int probe_device(struct file_disk *disk, uint32_t block_size, struct erro
 			    "%s has %" PRIu32 "-byte blocks, so it cannot serve %" PRIu32
 			    "-byte ones. Leave the block size out.",
 			    disk->path, sector_bytes, block_size);
-	use_direct_io(disk, address_align, sector_bytes);
 	bdev->block_size = block_size ? block_size : sector_bytes;
+	use_direct_io(disk, address_align, sector_bytes);
+	disk->honours_nowait = honours_nowait(device);
 
 	ioctl(disk->fd, BLKPBSZGET, &physical_bytes);
 	ioctl(disk->fd, BLKALIGNOFF, &lead_bytes);
@@ -131,6 +154,66 @@ static bool has_checksums(const struct file_disk *disk, const struct statfs *mou
 	       (ioctl(disk->fd, FS_IOC_GETFLAGS, &flags) || !(flags & FS_NOCOW_FL));
 }
 
+/* No other host can mount it at the same time. */
+static bool is_local(const struct statfs *mount)
+{
+	switch (mount->f_type) {
+	case BCACHEFS_MAGIC:
+	case BTRFS_SUPER_MAGIC:
+	case EROFS_SUPER_MAGIC_V1:
+	case EXT4_SUPER_MAGIC:
+	case F2FS_SUPER_MAGIC:
+	case ISOFS_SUPER_MAGIC:
+	case OVERLAYFS_SUPER_MAGIC:
+	case SQUASHFS_MAGIC:
+	case XFS_SUPER_MAGIC:
+	case ZFS_MAGIC:
+		return true;
+	default:
+		return false;
+	}
+}
+
+/* Others may ask a server or take a cluster's lock, in spite of AT_STATX_DONT_SYNC. */
+static bool caches_sizes(const struct statfs *mount)
+{
+	switch (mount->f_type) {
+	case BTRFS_SUPER_MAGIC:
+	case EXT4_SUPER_MAGIC:
+	case FUSE_SUPER_MAGIC:
+	case NFS_SUPER_MAGIC:
+	case RAMFS_MAGIC:
+	case TMPFS_MAGIC:
+	case XFS_SUPER_MAGIC:
+		return true;
+	default:
+		return false;
+	}
+}
+
+/*
+ * Once a file has been reflinked, which can happen at any time, XFS sends a write of less than
+ * one of its blocks through the page cache. It still reads any sector directly.
+ */
+static void allow_for_reflinks(struct file_disk *disk, const struct statfs *mount)
+{
+	disk->may_be_reflinked = true;
+	disk->align[BDEV_WRITE] = MAX(disk->align[BDEV_WRITE], (uint32_t)mount->f_bsize);
+	disk->align[BDEV_READ] = find_alignment(disk);
+	disk->bdev.limits.length_align = MIN(disk->align[BDEV_READ], disk->bdev.block_size);
+}
+
+/* Only a kernel that tells reads from writes shows a reflink in the alignment. */
+bool file_takes_any_write_now(const struct file_disk *disk)
+{
+	unsigned wanted = STATX_DIOALIGN | STATX_DIO_READ_ALIGN;
+	struct statx status;
+
+	return disk->may_be_reflinked && statx(disk->fd, "", AT_EMPTY_PATH, wanted, &status) == 0 &&
+	       (status.stx_mask & wanted) == wanted &&
+	       status.stx_dio_offset_align <= disk->bdev.block_size;
+}
+
 static void choose_access(struct file_disk *disk, const struct statfs *mount)
 {
 	uint32_t address_align = 0, length_align;
@@ -140,19 +223,17 @@ static void choose_access(struct file_disk *disk, const struct statfs *mount)
 		return;
 	}
 	length_align = has_checksums(disk, mount) ? 0 : try_direct_io(disk, &address_align);
-	if (length_align && length_align <= disk->bdev.block_size) {
-		use_direct_io(disk, address_align, length_align);
+	/* NFS takes any alignment. It reports a page only as what its server may prefer. */
+	if (length_align && mount->f_type == NFS_SUPER_MAGIC)
+		address_align = length_align = 1;
+	if (!length_align || length_align > FILE_MOST_ALIGN || !powerof2(length_align)) {
+		change_flag(disk->fd, O_DIRECT, false);
+		disk->access = FILE_CACHED;
 		return;
 	}
-	change_flag(disk->fd, O_DIRECT, false);
-	disk->access = FILE_CACHED;
-	if (length_align)
-		log_notice("%s goes through the page cache: direct I/O on %s needs a block size of "
-			   "%" PRIu32,
-			   disk->name, disk->path, length_align);
-	else
-		log_notice("%s goes through the page cache: %s has no safe direct I/O", disk->name,
-			   disk->path);
+	use_direct_io(disk, address_align, length_align);
+	if (mount->f_type == XFS_SUPER_MAGIC)
+		allow_for_reflinks(disk, mount);
 }
 
 /* Well past the end, where there is no data even if the file is being extended. */
@@ -178,7 +259,17 @@ static int probe_file(struct file_disk *disk, uint32_t block_size, struct error 
 	 * is copied to, and a file system does not promise to write more than a sector whole.
 	 */
 	bdev->block_size = block_size ? block_size : SECTOR_BYTES;
+	disk->size_is_cached = caches_sizes(&mount);
 	choose_access(disk, &mount);
+	if (disk->access == FILE_CACHED && disk->shared && !is_local(&mount))
+		return fail(
+			error, EINVAL,
+			"%s has no direct I/O, so this host's cache could hide what another host "
+			"writes to it. Mount it with direct I/O, or leave `shared` out.",
+			disk->path);
+	if (disk->access == FILE_CACHED)
+		log_notice("%s goes through the page cache: %s has no safe direct I/O", disk->name,
+			   disk->path);
 
 	bdev->unmap_granularity = MIN(mount.f_bsize, (long)MiB) / bdev->block_size;
 	bdev->rotational = file_device_number(disk->status.st_dev, "queue/rotational");

@@ -1,7 +1,9 @@
 /*
- * A file disk on one reactor. A transfer is first offered to the kernel with RWF_NOWAIT. If that
- * would have to wait, or cannot be trusted not to, the engine has another thread start it. Helper
- * threads make every other call that blocks.
+ * A file disk on one reactor. The reactor never reads or writes through a file system: even with
+ * RWF_NOWAIT, one waits for its journal, its metadata and room in the drive's queue. Another thread
+ * starts those transfers, a batch at a time, and the reactor reaps them. It starts a transfer
+ * itself only on a block device that honours RWF_NOWAIT. Helper threads make every other call that
+ * blocks.
  */
 #include <stdlib.h>
 
@@ -10,17 +12,29 @@
 #define MOST_SLOTS_PER_DISK (FILE_RING_SLOTS / 4)
 /* Hung disks could fill the ring between them. The others then get this depth from helpers. */
 #define ASSURED_DEPTH 4
-/* The kernel holds a batch back until it has prepared the last request, and the drive idles. */
-#define MOST_PER_SUBMISSION 4
+/* A virtqueue's turn limits small transfers, but one request can become many large ones. */
+#define SMALL_BYTES	     (16 * KiB)
+#define LARGE_BYTES_PER_PASS (256 * KiB)
+
+STAILQ_HEAD(batch, file_request);
 
 struct file_queue {
 	struct file_disk *disk;
 	struct file_ring *ring;
 	unsigned slots_used;
 	unsigned on_helpers;
-	int nowait_flag[2]; /* by READ or WRITE; 0 where the kernel does not honour it */
-	uint64_t size_checked_ns;
-	uint64_t size_checked_blocks;
+	bool nowait;
+	struct bdev_progress progress;
+
+	struct batch batches[2]; /* by READ or WRITE, so that a frozen file system is still read */
+	struct poller hand_over;
+
+	uint64_t pass_ns; /* the next two hold for that pass */
+	uint32_t large_bytes;
+	uint64_t file_blocks; /* 0 until it is needed */
+
+	_Atomic unsigned writes_in_ring; /* counted only if the disk has partial writes */
+	SLIST_ENTRY(file_queue) link;
 };
 
 static struct file_request *request_of(struct message *message)
@@ -28,7 +42,52 @@ static struct file_request *request_of(struct message *message)
 	return container_of(message, struct file_request, message);
 }
 
-/* ---- Helpers ---- */
+static bool is_transfer(const struct bdev_io *io)
+{
+	return io->op == BDEV_READ || io->op == BDEV_WRITE;
+}
+
+static void complete(struct file_request *request, enum bdev_status status)
+{
+	counter_add(&request->queue->progress.ended, 1);
+	bdev_complete(bdev_io_of_scratch(request), status);
+}
+
+/* ---- What is left of this pass, and what is known in it ---- */
+
+static void catch_up_with_pass(struct file_queue *queue)
+{
+	if (queue->pass_ns == reactor_now_ns())
+		return;
+	queue->pass_ns = reactor_now_ns();
+	queue->large_bytes = 0;
+	queue->file_blocks = 0;
+}
+
+/* The reactor's cost of a transfer grows with its size, and other disks wait meanwhile. */
+static bool take_share_of_pass(struct file_queue *queue, const struct bdev_io *io)
+{
+	if (likely(io->data.bytes <= SMALL_BYTES))
+		return true;
+	catch_up_with_pass(queue);
+	if (queue->large_bytes + io->data.bytes > LARGE_BYTES_PER_PASS)
+		return false;
+	queue->large_bytes += io->data.bytes;
+	return true;
+}
+
+/* False if the file may have shrunk. A helper then finds out, and refuses the request. */
+static bool is_within_file(struct file_queue *queue, const struct bdev_io *io)
+{
+	if (!queue->disk->size_is_cached)
+		return false;
+	catch_up_with_pass(queue);
+	if (!queue->file_blocks)
+		queue->file_blocks = file_blocks_now(queue->disk);
+	return io->device_lba + io->nblocks <= queue->file_blocks;
+}
+
+/* ---- Helpers, which do one whole request at a time ---- */
 
 static struct strand *least_busy_helper(struct file_disk *disk)
 {
@@ -40,18 +99,13 @@ static struct strand *least_busy_helper(struct file_disk *disk)
 	return best;
 }
 
-static bool is_transfer(const struct bdev_io *io)
-{
-	return io->op == BDEV_READ || io->op == BDEV_WRITE;
-}
-
 static void return_from_helper(struct message *message)
 {
 	struct file_request *request = request_of(message);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
 	request->queue->on_helpers -= is_transfer(io);
-	bdev_complete(io, io->status);
+	complete(request, io->status);
 }
 
 static void execute_on_helper(struct message *message)
@@ -60,13 +114,8 @@ static void execute_on_helper(struct message *message)
 	struct bdev_io *io = bdev_io_of_scratch(request);
 	struct file_disk *disk = request->queue->disk;
 
-	if (io->op == BDEV_FLUSH) {
-		io->status = file_sync(disk, request->sync_mark);
-	} else {
-		io->status = file_execute(disk, io);
-		if (!is_transfer(io))
-			disk->long_calls--;
-	}
+	io->status =
+		io->op == BDEV_FLUSH ? file_sync(disk, request->sync_mark) : file_execute(disk, io);
 	reactor_post(request->ring->reactor, message, return_from_helper);
 }
 
@@ -80,41 +129,113 @@ static enum bdev_result give_to_helper(struct file_request *request)
 		strand_post(&disk->flusher, &request->message, execute_on_helper);
 		return BDEV_QUEUED;
 	}
-	if (is_transfer(io))
-		request->queue->on_helpers++;
-	else
-		disk->long_calls++;
+	request->queue->on_helpers += is_transfer(io);
 	strand_post(least_busy_helper(disk), &request->message, execute_on_helper);
 	return BDEV_QUEUED;
 }
 
-/* These are many and mostly quick, so that a whole batch should cost one wake-up. */
-static bool is_routine(struct file_request *request)
+/* ---- Submitters, which take a pass's transfers for one wake-up ---- */
+
+static void return_copies(struct message *message)
 {
-	return bdev_io_of_scratch(request)->op == BDEV_WRITE &&
-	       !file_is_device(request->queue->disk);
+	for (struct file_request *request = request_of(message), *next; request; request = next) {
+		next = STAILQ_NEXT(request, link);
+		complete(request, bdev_io_of_scratch(request)->status);
+	}
 }
 
-bool file_may_start_together(struct file_request *one, struct file_request *other)
+static void make_copies(struct message *message)
 {
-	return one->queue == other->queue && is_routine(one) && is_routine(other);
+	struct file_request *first = request_of(message);
+	struct file_disk *disk = first->queue->disk;
+
+	for (struct file_request *request = first; request; request = STAILQ_NEXT(request, link)) {
+		struct bdev_io *io = bdev_io_of_scratch(request);
+
+		io->status = file_transfer(disk, io);
+	}
+	reactor_post(first->ring->reactor, message, return_copies);
 }
 
-void file_start_on_helper(struct file_request *request, void (*start)(struct message *message))
+static void start_transfers(struct message *message)
 {
-	struct file_disk *disk = request->queue->disk;
+	struct file_request *first = request_of(message);
 
-	strand_post(is_routine(request) ? &disk->writers[request->ring->reactor % FILE_HELPERS]
-					: least_busy_helper(disk),
-		    &request->message, start);
+	first->ring->engine->start(first);
+}
+
+static enum poll_result hand_over_batches(struct poller *poller)
+{
+	struct file_queue *queue = container_of(poller, struct file_queue, hand_over);
+	struct file_disk *disk = queue->disk;
+
+	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
+		struct file_request *first = STAILQ_FIRST(&queue->batches[op]);
+
+		if (!first)
+			continue;
+		STAILQ_INIT(&queue->batches[op]);
+		strand_post(&disk->submitters[queue->ring->reactor % FILE_HELPERS][op],
+			    &first->message,
+			    disk->access == FILE_IN_MEMORY ? make_copies : start_transfers);
+	}
+	return POLL_DONE;
+}
+
+static enum bdev_result give_to_submitter(struct file_request *request)
+{
+	struct file_queue *queue = request->queue;
+
+	STAILQ_INSERT_TAIL(&queue->batches[bdev_io_of_scratch(request)->op], request, link);
+	poller_wake(&queue->hand_over);
+	return BDEV_QUEUED;
+}
+
+/* ---- Keeping the ring's writes away from a read-modify-write ---- */
+
+static bool is_counted_write(const struct file_queue *queue, const struct bdev_io *io)
+{
+	return io->op == BDEV_WRITE && file_has_partial_writes(queue->disk);
+}
+
+/* Pairs with the helper, which counts itself and then reads this count: one sees the other. */
+static bool admit_write(struct file_queue *queue)
+{
+	queue->writes_in_ring++;
+	if (likely(!queue->disk->partial_writes))
+		return true;
+	queue->writes_in_ring--;
+	return false;
+}
+
+bool file_has_writes_in_rings(const struct file_disk *disk)
+{
+	struct file_queue *queue;
+
+	SLIST_FOREACH(queue, &disk->queues, link)
+		if (queue->writes_in_ring)
+			return true;
+	return false;
 }
 
 /* ---- The ring ---- */
 
-static void release_slot(struct file_queue *queue)
+static void release_slot(struct file_queue *queue, const struct bdev_io *io)
 {
 	queue->slots_used--;
 	queue->ring->slots_used--;
+	if (is_counted_write(queue, io))
+		queue->writes_in_ring--;
+}
+
+static void start_elsewhere(struct file_request *request)
+{
+	struct file_ring *ring = request->ring;
+
+	if (ring->engine->start)
+		give_to_submitter(request);
+	else
+		ring->engine->stage(ring, request);
 }
 
 static COLD void handle_setback(struct file_request *request, int64_t result)
@@ -123,19 +244,18 @@ static COLD void handle_setback(struct file_request *request, int64_t result)
 	struct file_queue *queue = request->queue;
 
 	if (request->rw_flags & RWF_NOWAIT && (result == -EAGAIN || result == -EOPNOTSUPP)) {
-		if (result == -EOPNOTSUPP)
-			queue->nowait_flag[io->op] = 0;
+		queue->nowait &= result == -EAGAIN;
 		request->rw_flags &= ~RWF_NOWAIT;
-		queue->ring->engine->stage(queue->ring, request);
+		start_elsewhere(request);
 		return;
 	}
-	release_slot(queue);
+	release_slot(queue, io);
 	/* Doing it again with plain calls either finishes it or shows the real cause. */
 	if (result >= 0 || result == -EAGAIN || result == -EINTR || result == -ENOMEM ||
 	    result == -ENOSPC || result == -ECANCELED)
 		give_to_helper(request);
 	else
-		bdev_complete(io, file_failure(queue->disk, io, -result));
+		complete(request, file_failure(queue->disk, io, -result));
 }
 
 void file_request_ended(struct file_request *request, int64_t result)
@@ -146,8 +266,8 @@ void file_request_ended(struct file_request *request, int64_t result)
 		handle_setback(request, result);
 		return;
 	}
-	release_slot(request->queue);
-	bdev_complete(io, BDEV_OK);
+	release_slot(request->queue, io);
+	complete(request, BDEV_OK);
 }
 
 static void end_refused(struct message *message)
@@ -179,6 +299,14 @@ static enum poll_result poll_ring(struct poller *poller)
 	return progress ? POLL_PROGRESS : POLL_WAITING;
 }
 
+static void start_here(struct file_ring *ring, struct file_request *request)
+{
+	request->rw_flags |= RWF_NOWAIT;
+	ring->engine->stage(ring, request);
+	if (++ring->unsubmitted == FILE_MOST_PER_SUBMISSION)
+		submit_staged(ring);
+}
+
 static enum bdev_result start_in_ring(struct file_queue *queue, struct file_request *request)
 {
 	struct bdev_io *io = bdev_io_of_scratch(request);
@@ -191,58 +319,74 @@ static enum bdev_result start_in_ring(struct file_queue *queue, struct file_requ
 		return queue->slots_used + queue->on_helpers < ASSURED_DEPTH
 			       ? give_to_helper(request)
 			       : BDEV_BUSY;
+	if (is_counted_write(queue, io) && !admit_write(queue))
+		return give_to_helper(request);
 	queue->slots_used++;
 	ring->slots_used++;
 	poller_wake(&ring->poller);
 
 	request->fd = disk->fd;
 	request->offset = io->device_lba * disk->bdev.block_size;
-	request->rw_flags = queue->nowait_flag[io->op] | (io->flags & BDEV_FUA ? RWF_DSYNC : 0);
-	ring->unsubmitted += queue->nowait_flag[io->op] != 0;
-	ring->engine->stage(ring, request);
-	if (ring->unsubmitted == MOST_PER_SUBMISSION)
-		submit_staged(ring);
+	request->rw_flags = io->flags & BDEV_FUA ? RWF_DSYNC : 0;
+	if (queue->nowait && take_share_of_pass(queue, io))
+		start_here(ring, request);
+	else
+		start_elsewhere(request);
 	return BDEV_QUEUED;
 }
 
 /* ---- The driver's calls ---- */
 
-static bool must_leave_write_to_helper(struct file_queue *queue, const struct bdev_io *io)
+static bool needs_helper(struct file_queue *queue, const struct bdev_io *io)
 {
-	struct file_disk *disk = queue->disk;
+	const struct file_disk *disk = queue->disk;
 
-	if (file_is_device(disk))
-		return false;
-	if (disk->access == FILE_IN_MEMORY &&
-	    atomic_load_explicit(&disk->long_calls, memory_order_relaxed))
+	if (file_needs_sync(disk, io) || !file_is_aligned(disk, io))
 		return true;
-	/* The helper refuses a write past the end of a file that has shrunk. */
-	if (queue->size_checked_ns != reactor_now_ns()) {
-		queue->size_checked_ns = reactor_now_ns();
-		queue->size_checked_blocks = file_blocks_now(disk);
-	}
-	return io->device_lba + io->nblocks > queue->size_checked_blocks;
+	if (io->op == BDEV_WRITE)
+		return !file_is_device(disk) && !is_within_file(queue, io);
+	/* A submitter would wait for each miss in turn. */
+	return disk->access == FILE_CACHED && disk->engine->start;
+}
+
+static enum bdev_result start_in_memory(struct file_queue *queue, struct file_request *request)
+{
+	struct bdev_io *io = bdev_io_of_scratch(request);
+
+	if (io->op == BDEV_FLUSH)
+		return BDEV_DONE;
+	if (unlikely(!is_transfer(io) || !is_within_file(queue, io)))
+		return give_to_helper(request);
+	return give_to_submitter(request);
+}
+
+static enum bdev_result start(struct file_queue *queue, struct file_request *request)
+{
+	struct bdev_io *io = bdev_io_of_scratch(request);
+
+	if (queue->disk->access == FILE_IN_MEMORY)
+		return start_in_memory(queue, request);
+	if (unlikely(!is_transfer(io) || needs_helper(queue, io)))
+		return give_to_helper(request);
+	return start_in_ring(queue, request);
 }
 
 enum bdev_result file_submit(void *opaque, struct bdev_io *io)
 {
 	struct file_request *request = bdev_io_scratch(io, struct file_request);
 	struct file_queue *queue = opaque;
-	enum file_access access = queue->disk->access;
+	enum bdev_result result;
 
 	request->queue = queue;
 	request->ring = queue->ring;
-	if (unlikely(!is_transfer(io)))
-		return io->op == BDEV_FLUSH && access == FILE_IN_MEMORY ? BDEV_DONE
-									: give_to_helper(request);
-	if (io->op == BDEV_WRITE && unlikely(must_leave_write_to_helper(queue, io)))
-		return give_to_helper(request);
-	/* io_uring would pass each of these to a kernel thread, and libaio copies just the same. */
-	if (access == FILE_IN_MEMORY)
-		return bdev_done(io, file_transfer(queue->disk, io));
-	if (unlikely(file_needs_sync(queue->disk, io)))
-		return give_to_helper(request);
-	return start_in_ring(queue, request);
+	result = start(queue, request);
+	counter_add(&queue->progress.started, result == BDEV_QUEUED);
+	return result;
+}
+
+const struct bdev_progress *file_progress(void *queue)
+{
+	return &((struct file_queue *)queue)->progress;
 }
 
 void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
@@ -263,9 +407,11 @@ void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
 	queue = xalloc(sizeof(*queue));
 	queue->disk = disk;
 	queue->ring = ring;
-	queue->nowait_flag[BDEV_READ] = RWF_NOWAIT;
-	/* Even with RWF_NOWAIT, a write to a file waits for a thaw, and to journal its mtime. */
-	queue->nowait_flag[BDEV_WRITE] = file_is_device(disk) ? RWF_NOWAIT : 0;
+	queue->nowait = disk->honours_nowait;
+	queue->hand_over.poll = hand_over_batches;
+	STAILQ_INIT(&queue->batches[BDEV_READ]);
+	STAILQ_INIT(&queue->batches[BDEV_WRITE]);
+	SLIST_INSERT_HEAD(&disk->queues, queue, link);
 	return queue;
 }
 

@@ -8,6 +8,8 @@
 struct uring_ring {
 	struct file_ring common;
 	struct io_uring uring;
+	cpu_set_t worker_cpus;
+	bool workers_placed;
 };
 
 static struct io_uring *uring_of(struct file_ring *ring)
@@ -34,6 +36,7 @@ static struct file_ring *open_ring(struct error *error)
 	}
 	/* Or one hung disk could occupy all the kernel's workers. */
 	io_uring_register_iowq_max_workers(&ring->uring, most_workers);
+	sched_getaffinity(0, sizeof(ring->worker_cpus), &ring->worker_cpus);
 	return &ring->common;
 }
 
@@ -55,13 +58,25 @@ static void stage(struct file_ring *ring, struct file_request *request)
 	io_uring_sqe_set_data(entry, request);
 }
 
-/* Also lets the kernel post completions. What it does not take waits for the next pass. */
-static void submit(struct file_ring *ring)
+/* On the cores of our own workers, away from reactors. Only a thread that has submitted may ask. */
+static COLD void place_workers(struct uring_ring *ring)
 {
-	struct io_uring *uring = uring_of(ring);
+	ring->workers_placed = true;
+	io_uring_register_iowq_aff(&ring->uring, sizeof(ring->worker_cpus), &ring->worker_cpus);
+}
 
-	if (io_uring_sq_ready(uring) || IO_URING_READ_ONCE(*uring->sq.kflags) & IORING_SQ_TASKRUN)
-		io_uring_submit(uring);
+/* Also lets the kernel post completions. What it does not take waits for the next pass. */
+static void submit(struct file_ring *common)
+{
+	struct uring_ring *ring = container_of(common, struct uring_ring, common);
+	struct io_uring *uring = &ring->uring;
+
+	if (!io_uring_sq_ready(uring) &&
+	    !(IO_URING_READ_ONCE(*uring->sq.kflags) & IORING_SQ_TASKRUN))
+		return;
+	io_uring_submit(uring);
+	if (unlikely(!ring->workers_placed))
+		place_workers(ring);
 }
 
 static bool reap(struct file_ring *ring)

@@ -173,7 +173,8 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 {
 	int rc = bdev_check_unused(name, bdev->uuid, error);
 
-	if (rc || (rc = bdev_check_geometry(bdev, error)) != 0)
+	rc = rc ?: bdev_check_geometry(bdev, error) ?: bdev_upkeep_start(bdev, error);
+	if (rc)
 		return rc;
 	memmove(bdev->name, name, strlen(name) + 1);
 	if (uuid_is_null(bdev->storage))
@@ -323,5 +324,6 @@ bool bdev_delete_all(void)
 	while (!TAILQ_EMPTY(&devices))
 		flushed &= bdev_delete(TAILQ_LAST(&devices, core_list)->bdev);
 	control_wait_until(deletions_under_way == 0);
+	bdev_upkeep_stop();
 	return flushed;
 }

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from support.calls import iostat
-from support.daemon import wait_until
 from support.frontend import Shape, wait_all
 from support.storage import (
     FUA,
@@ -69,22 +68,6 @@ def test_bad_files_are_refused_with_the_cure(host, daemon):
     assert daemon.rpc("bdev_get_bdevs") == []
     serve(daemon, "aio", device)
     assert (listing(daemon)["block_size"], listing(daemon)["num_blocks"]) == (4096, 2048)
-
-
-def test_direct_io_is_used_where_the_block_size_allows(host, daemon, engine):
-    folder = host.ext4(sector_bytes=4096)
-    serve(daemon, engine, image(folder / "large"), "large", block_size=4096)
-    serve(daemon, engine, image(folder / "small"), "small")
-    assert is_direct(daemon, folder / "large")
-    assert not is_direct(daemon, folder / "small")
-    wait_until(lambda: "needs a block size of 4096" in daemon.log())
-    with attach(daemon, "small") as vm:
-        assert provisioning(vm) == (True, True, 0)
-        vm.write(3, DATA[:1536], shape=Shape(offset=1), flags=FUA)
-        vm.write(6, DATA[1536:2048])
-        assert vm.read(3, 4, flags=FUA) == DATA[:2048] == content(folder / "small", 1536, 2048)
-        assert vm.read(8000, 8) == bytes(4096)
-    assert iostat(daemon, "small")["bytes_bounced"] == 0
 
 
 @file_systems

@@ -7,6 +7,7 @@ import os
 import random
 import struct
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -94,11 +95,30 @@ class Host:
     def tmpfs(self, mib):
         return self.mount("tmpfs", "-t", "tmpfs", "-o", f"size={mib}m")
 
-    def ext4(self, device=None, mib=32, sector_bytes=512):
+    def xfs(self, sector_bytes=512):
+        device = self.loop(mib=300, sector_bytes=sector_bytes)  # the least that mkfs.xfs takes
+        run("mkfs.xfs", "-q", "-m", "reflink=1", device)
+        return self.mount(device)
+
+    def fuse(self, mib=8, delay_s=0):
+        """The one file of a FUSE file system, and its server. Stopping that makes the file hang."""
+        backing, folder = image(self._folder(self.memory) / "backing", mib), self._folder()
+        with open("/dev/fuse", "r+b", buffering=0) as channel:
+            options = "fd=0,rootmode=40000,user_id=0,group_id=0"
+            mount = ["mount", "-i", "-t", "fuse", "-o", options, "test", folder]
+            subprocess.run(mount, stdin=channel, check=True)
+            self._undo.callback(run, "umount", "--lazy", "--no-canonicalize", folder)
+            command = [sys.executable, "-I", Path(__file__).with_name("fuse_server.py")]
+            server = subprocess.Popen([*command, backing, str(delay_s)], stdin=channel)
+        self._undo.callback(server.wait)
+        self._undo.callback(server.kill)
+        return folder / "disk", server
+
+    def ext4(self, device=None, mib=32, sector_bytes=512, data="ordered"):
         """A fresh one, whose journal is committed only when somebody asks."""
         device = device or self.loop(mib=mib, sector_bytes=sector_bytes)
         run("mkfs.ext4", "-q", "-b", 4096, "-m", 0, "-E", "lazy_itable_init=0", device)
-        return self.mount(device, "-o", "commit=3600")
+        return self.mount(device, "-o", f"commit=3600,data={data}")
 
 
 @contextlib.contextmanager
