@@ -3,12 +3,13 @@
 #              [RESULTS=file.json] [BENCH_FLAGS=--help]
 #   make bench-report RESULTS=file.json [BENCH_FLAGS=--help]
 
-# Debian's own Python, which has matplotlib and runs inside a guest.
+# Debian's own Python, which has matplotlib and runs inside a guest. -S hides its packages, which
+# a fresh machine does not have.
 BENCH_PYTHON := VSCSI_BIN=$(OUT)/bin PYTHONPATH=test /usr/bin/python3 -B
 
 .PHONY: bench bench-report
 bench: all
-	@$(BENCH_PYTHON) -m bench $(BENCH_FLAGS) $(if $(PEER),--peer '$(PEER)') \
+	@$(BENCH_PYTHON) -S -m bench $(BENCH_FLAGS) $(if $(PEER),--peer '$(PEER)') \
 		$(if $(PAIRS),--pairs $(PAIRS)) $(if $(DURATION),--seconds $(DURATION)) \
 		$(if $(RESULTS),--json '$(RESULTS)') $(foreach name,$(WORKLOADS),'$(name)')
 

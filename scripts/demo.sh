@@ -39,7 +39,7 @@ rpc vhost_create_scsi_controller vhost.0
 rpc vhost_scsi_controller_add_target vhost.0 0 Malloc0
 
 say "Booting a Linux guest under emulation (the first run downloads its kernel)"
-PYTHONPATH="test" /usr/bin/python3 -B -m support.qemu_demo "$folder" "$folder/vhost.0"
+PYTHONPATH="test" /usr/bin/python3 -B -S -m support.qemu_demo "$folder" "$folder/vhost.0"
 
 say "Measuring 4 KiB random reads at depth 32, from core $load_core"
 build/bin/vscsi-perf --prefill --time 3 --cpus "$load_core" "$folder/vhost.0"

@@ -1,4 +1,4 @@
-"""A Debian 13 root that has the checkout built as a package, and a guest that boots it."""
+"""Debian roots: a bare one, one with the checkout built as a package, and a guest that boots it."""
 
 import shutil
 from shlex import quote
@@ -20,8 +20,13 @@ def chroot(root, script):
     return output_of(*environment, *private, "sh", "-ec", script)
 
 
-def bootstrap(root):
-    output_of("debootstrap", "--variant=minbase", "trixie", root, debian_mirror())
+def bootstrapped(release):
+    """A minimal root, in the cache."""
+
+    def bootstrap(root):
+        output_of("debootstrap", "--variant=minbase", release, root, debian_mirror())
+
+    return cached(f"debian-{release}", bootstrap)
 
 
 def copy_checkout(target):
@@ -34,7 +39,7 @@ def copy_checkout(target):
 
 
 def built_root():
-    root = cached("debian-13", bootstrap)
+    root = bootstrapped("trixie")
     copy_checkout(root / CHECKOUT)
     chroot(
         root,
