@@ -56,6 +56,7 @@ def make_root(root):
     output_of("cp", "--recursive", "--dereference", "--parents", *present, root, cwd="/")
     (root / "etc/apt/apt.conf.d/99network").write_text(output_of("apt-config", "dump", "Acquire"))
     write_program(root / "usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n")  # start no service
+    (root / "etc/dpkg/dpkg.cfg.d/quick").write_text("force-unsafe-io\n")
     write_stand_ins(root / "opt", qemu=["/usr/bin/qemu-system-x86_64"])
     copy_checkout(root / CHECKOUT)
     output_of("git", "init", root / CHECKOUT)
