@@ -9,6 +9,7 @@
 
 #define FRAGMENT_SEGMENTS  256
 #define FRAGMENTS_PER_POLL 64
+#define BYTES_PER_POLL	   (256 * KiB) /* the reactor may have to copy them, and other VMs wait */
 #define SMALL_BUFFER_BYTES PAGE_BYTES
 #define LARGE_BUFFER_BYTES (128 * KiB)
 #define TUPLE_BUFFER_BYTES PAGE_BYTES
@@ -297,8 +298,9 @@ static enum poll_result start_fragments(struct poller *poller)
 {
 	struct bdev_chan *chan = container_of(poller, struct bdev_chan, cutter.poller);
 	struct cutter *cutter = &chan->cutter;
+	size_t bytes = 0;
 
-	for (unsigned i = 0; i < FRAGMENTS_PER_POLL; i++) {
+	for (unsigned i = 0; i < FRAGMENTS_PER_POLL && bytes < BYTES_PER_POLL; i++) {
 		struct bdev_io *parent = STAILQ_FIRST(&cutter->parents);
 
 		if (!parent)
@@ -309,6 +311,8 @@ static enum poll_result start_fragments(struct poller *poller)
 			if (!fragment ||
 			    !take_fragment(chan, fragment, plan(chan, parent, &fragment->io)))
 				return POLL_DONE; /* until give_back() */
+			if (bdev_op_has_data(fragment->io.op))
+				bytes += (size_t)fragment->io.nblocks * chan->bdev->block_size;
 			start_fragment(chan, fragment, parent);
 		}
 		STAILQ_REMOVE_HEAD(&cutter->parents, link);
