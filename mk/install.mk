@@ -22,6 +22,7 @@ install: $(PROGRAMS)
 	rm -rf '$(INTO)/share/vscsid'
 	install -D -t '$(INTO)/bin' $(PROGRAMS)
 	install -D -t '$(INTO)/share/vscsid' $(TOOLS)
+	install -m 644 -t '$(INTO)/share/vscsid' scripts/version.h
 	install -D -m 644 -t '$(INTO)/share/vscsid/vscsi' scripts/vscsi/*.py
 	install -D -m 644 -t '$(INTO)/share/vscsid/methods' scripts/methods/*.json
 	sed -i '1s|^#!.*python3$$|#!$(PYTHON)|' '$(INTO)'/share/vscsid/*.py

@@ -19,6 +19,7 @@ Move NVMe drives between the kernel and vscsid.
   unbind       hand drives back to the kernel
   --user USER  the user who runs vscsid (default: root)
   -h, --help   show this, and exit
+  --version    show the version, and exit
 
 An ADDRESS is a PCI address such as 0000:01:00.0. If any drive is in use, none is touched.
 END
@@ -209,6 +210,10 @@ drives=()
 case $command in
 status | bind | unbind) shift || true ;;
 -h | --help) usage && exit 0 ;;
+--version)
+	header=$(dirname "$(realpath "$0")")/version.h
+	echo "vscsi-setup $(awk '/^#define/ { print $3 }' "$header" | paste -sd .)" && exit 0
+	;;
 *) usage >&2 && exit 2 ;;
 esac
 

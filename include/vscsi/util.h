@@ -10,10 +10,6 @@
 #include <sys/param.h>
 #include <sys/queue.h>
 
-#define VSCSI_VERSION_MAJOR 0
-#define VSCSI_VERSION_MINOR 1
-#define VSCSI_VERSION_PATCH 0
-
 #define ARRAY_SIZE(array)		(sizeof(array) / sizeof((array)[0]))
 #define BIT(n)				(UINT64_C(1) << (n))
 #define container_of(ptr, type, member) ((type *)((char *)(ptr)-offsetof(type, member)))

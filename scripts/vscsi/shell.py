@@ -11,6 +11,7 @@ from typing import Any
 from . import config, vm
 from .client import Client, DryRun, Failure, Json
 from .syntax import Command, HelpFormatter, load_groups
+from .version import add_version_option
 
 CLIENT_COMMANDS = {
     "save_config": config.save_config,
@@ -61,22 +62,24 @@ class Shell:
 
     def command(self, name: str) -> Command:
         if name not in self.declarations:
-            import difflib
+            from .suggestions import explain_unknown
 
-            near = difflib.get_close_matches(name, self.declarations, 1)
-            hint = f"Did you mean {near[0]}?" if near else "--help lists them."
-            raise Failure(f"There is no command '{name}'. {hint}")
+            raise Failure(explain_unknown(name, self.declarations))
         if name not in self.commands:
             self.commands[name] = Command(self.declarations[name])
         return self.commands[name]
 
-    def run(self, name: str, *words: str) -> None:
+    def run(self, name: str, *words: str, ask_first: bool = False) -> None:
         if name in self.tuning:
             self.client.call(name)
             print(f"Passed over {name}, which only tunes SPDK.", file=sys.stderr)
             return
         command = self.command(name)
         params = command.parse(list(words))
+        if ask_first:
+            from .confirm import confirm_deletion
+
+            confirm_deletion(self.client, name, params)
         if self.batch is not None:
             if name in CLIENT_COMMANDS:
                 raise Failure(f"{name} cannot be part of a batch. Leave out -b.")
@@ -160,6 +163,8 @@ def main_parser(groups: list[Json]) -> argparse.ArgumentParser:
         action = "store_true" if flag == "--go-client" else "store"
         add(flag, dest=flag, action=action, help=argparse.SUPPRESS)
     add("--dry-run", "--dry_run", action="store_true", help="show the request, and send nothing")
+    add("-y", "--yes", action="store_true", help="do not ask before taking disks from running VMs")
+    add_version_option(parser, "vscsi-rpc")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -171,7 +176,8 @@ def main() -> int:
     try:
         shell = Shell(groups, client_for(options))
         if options.words:
-            shell.run(*options.words)
+            ask_first = os.isatty(0) and not (options.yes or options.dry_run)
+            shell.run(*options.words, ask_first=ask_first)
         elif options.server:
             shell.serve(parser, options)
         elif sys.stdin.isatty():

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "options.h"
+#include "vscsi/version.h"
 
 #define EXIT_USAGE	  2
 #define MAX_QUEUES	  254

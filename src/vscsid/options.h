@@ -3,6 +3,7 @@
 
 #include <sched.h>
 
+#include "vscsi/version.h"
 #include "vscsi/vhost.h"
 
 #define STRINGIFY(x)	    #x

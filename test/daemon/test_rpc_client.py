@@ -133,6 +133,24 @@ def test_mistakes_get_a_sentence(new_daemon, line, words):
     assert words in done.stderr and "Traceback" not in done.stderr
 
 
+def test_a_suggestion_only_mends_spelling():
+    meanings = {
+        "bdev_maloc_create": "bdev_malloc_create",
+        "bdev_rdb_create": "bdev_rbd_create",
+        "bdev-nvme-attach-controler": "bdev_nvme_attach_controller",
+        "log_get_flag": "log_get_flags",
+        "bdev_nbd_create": None,
+        "bdev_ubi_create": None,
+        "bdev_rad_create": None,
+        "bdev_malloc_resize": None,
+        "bdev_set_iostat": None,
+        "bdev_lvol_creat": None,
+    }
+    answers = client("--server", stdin="\n".join(meanings)).stdout.splitlines()[::2]
+    hints = [f"Did you mean {one}?" if one else "--help lists them." for one in meanings.values()]
+    assert [answer.partition("'. ")[2] for answer in answers] == hints
+
+
 def test_retries_wait_for_the_daemon(new_daemon):
     daemon = new_daemon()
     command = [sys.executable, RPC_PY, "-s", daemon.rpc_socket, "-r", "600", "-v", "log_get_level"]

@@ -22,12 +22,17 @@ MULTIPATH_FLAGS = {"--min-io", "--policy", "--selector"}
 
 
 @pytest.fixture(scope="module")
-def shared():
-    """SPDK's parser for each command that both have."""
+def spdks():
+    """SPDK's parser for each of its commands."""
     commands = argparse.ArgumentParser().add_subparsers()
     for module in pkgutil.iter_modules(spdk.cli.__path__):
         importlib.import_module(f"spdk.cli.{module.name}").add_parser(commands)
-    return {name: parser for name, parser in commands.choices.items() if name in OURS}
+    return commands.choices
+
+
+@pytest.fixture(scope="module")
+def shared(spdks):
+    return {name: parser for name, parser in spdks.items() if name in OURS}
 
 
 def flags_in(help_text):
@@ -38,6 +43,13 @@ def flags_in(help_text):
 def test_the_scripts_use_every_shared_command(shared):
     used = {line.split()[0] for script in SCRIPTS for line, _ in steps(script)}
     assert set(shared) == used
+
+
+def test_our_client_says_which_of_spdks_commands_are_not_here(spdks):
+    lacking = set(spdks).difference(OURS, *(group.get("tuning", []) for group in GROUPS))
+    assert "bdev_lvol_create_lvstore" in lacking
+    answers = subprocess.check_output([*OUR_RPC, "--server"], input="\n".join(lacking), text=True)
+    assert set(re.findall(r"vscsid does not have SPDK's (\w+)", answers)) == lacking
 
 
 def test_our_client_has_spdks_flags(shared):

@@ -1,0 +1,1 @@
+../include/vscsi/version.h

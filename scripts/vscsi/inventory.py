@@ -1,0 +1,107 @@
+"""The daemon's disks, drives and VMs, and how they depend on each other."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from .client import Client, Json
+
+ONLINE = "online"
+SCSI_FIRST_REQUEST_QUEUE = 2
+
+# By the state that SPDK's listing gives a drive's controller.
+DRIVE_TROUBLES = {
+    "resetting": ("stalled", "It is being reset."),
+    "failed": ("failed", "It could not be reset. See the log, and try bdev_nvme_reset_controller."),
+    "deleting": ("failed", "It has been removed."),
+}
+
+
+@dataclasses.dataclass
+class Vm:
+    """A controller, and the VM that is connected to it if there is one."""
+
+    state: str
+    reason: str
+    connected: bool
+    failed_requests: int
+    disks: list[str]
+    first_request_queue: int
+    queues: dict[int, Json] = dataclasses.field(default_factory=dict)  # the request queues
+
+    @classmethod
+    def from_listing(cls, listing: Json) -> "Vm":
+        device = listing["backend_specific"]
+        if "block" in device:
+            disks = [device["block"]["bdev"]]
+        else:
+            disks = [lun["bdev_name"] for target in device["scsi"] for lun in target["luns"]]
+        return cls(
+            listing.get("state", ONLINE),
+            listing.get("reason", ""),
+            bool(listing["sessions"]),
+            listing.get("failed_requests", 0),
+            list(dict.fromkeys(filter(None, disks))),
+            0 if "block" in device else SCSI_FIRST_REQUEST_QUEUE,
+        )
+
+
+@dataclasses.dataclass
+class Drive:
+    state: str
+    reason: str
+    disks: list[str]
+    resets: int = 0
+
+    @classmethod
+    def from_listing(cls, listing: Json) -> "Drive":
+        disks = [one["bdev_name"] for one in listing["namespaces"] if one["bdev_name"]]
+        drive = cls(listing.get("state", ONLINE), listing.get("reason", ""), disks)
+        for controller in listing["ctrlrs"]:
+            drive.resets += controller["resets"]
+            if drive.state == ONLINE and controller["state"] in DRIVE_TROUBLES:
+                drive.state, drive.reason = DRIVE_TROUBLES[controller["state"]]
+        return drive
+
+
+@dataclasses.dataclass
+class Inventory:
+    vms: dict[str, Vm]
+    disks: dict[str, Json]  # as bdev_get_bdevs lists them
+    drives: dict[str, Drive]
+
+    def find_disk(self, name_or_uuid: str) -> str | None:
+        if name_or_uuid in self.disks:
+            return name_or_uuid
+        uuid = name_or_uuid.lower()
+        return next((name for name, disk in self.disks.items() if disk.get("uuid") == uuid), None)
+
+    def stack(self, disk: str, above: tuple[str, ...] = ()) -> Iterator[tuple[int, str]]:
+        """The disk and all that are under it, each with its depth."""
+        yield len(above), disk
+        for base in self.disks.get(disk, {}).get("stacked_on", []):
+            if base not in above:  # while a base is deleted, its name can be used again
+                yield from self.stack(base, (*above, disk))
+
+    def drives_under(self, disk: str) -> list[str]:
+        stack = {name for _, name in self.stack(disk)}
+        return [name for name, drive in self.drives.items() if stack.intersection(drive.disks)]
+
+    def vms_on(self, disks: set[str]) -> dict[str, list[str]]:
+        """For each controller that needs one of them, its own disks that do."""
+        needs = {
+            name: [own for own in vm.disks if any(one in disks for _, one in self.stack(own))]
+            for name, vm in self.vms.items()
+        }
+        return {name: own for name, own in needs.items() if own}
+
+
+def take_inventory(client: Client) -> Inventory:
+    return Inventory(
+        {one["ctrlr"]: Vm.from_listing(one) for one in client.call("vhost_get_controllers")},
+        {one["name"]: one for one in client.call("bdev_get_bdevs")},
+        {one["name"]: Drive.from_listing(one) for one in client.call("bdev_nvme_get_controllers")},
+    )
+
+
+def size_of(disk: Json) -> int:
+    return int(disk["num_blocks"] * disk["block_size"])
