@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .client import Json
-from .snapshot import OPS, Histogram, Snapshot, Vm, decode_histogram
+from .inventory import ONLINE, Vm
+from .snapshot import OPS, Histogram, Snapshot, decode_histogram
 
 
 @dataclasses.dataclass
@@ -20,6 +21,9 @@ class Activity:
     in_flight: int | None = None
     errors: int | None = None  # since the counters began
     load: float = 0  # of a reactor, from 0 to 1
+    throttled_iops: float = 0  # requests a second that a rate limit held back
+    throttled_ns: float = 0  # the mean wait of those
+    shared: bool = False
     note: str = ""
     disks: list["Activity"] = dataclasses.field(default_factory=list)
 
@@ -35,7 +39,7 @@ class Activity:
 
 def growth(key: str, before: Json, after: Json) -> int:
     """A counter that has fallen has started again from zero."""
-    old, new = int(before[key]), int(after[key])
+    old, new = int(before.get(key, 0)), int(after.get(key, 0))
     return new - old if new >= old else new
 
 
@@ -53,10 +57,34 @@ def merged(histograms: Iterable[Histogram]) -> Histogram:
     return total
 
 
+def troubles(snapshot: Snapshot) -> Iterator[str]:
+    """Causes come before what they affect."""
+    for kind, name, state, reason in [
+        *(("drive", name, one.state, one.reason) for name, one in snapshot.drives.items()),
+        *(("disk", name, one["state"], one["reason"]) for name, one in snapshot.disks.items()),
+        *(("VM", name, one.state, one.reason) for name, one in snapshot.vms.items()),
+    ]:
+        if state != ONLINE:
+            yield f"{kind} {name}: {state}: {reason}"
+
+
+def vm_note(vm: Vm, disks: list[Activity]) -> str:
+    """The gravest that applies."""
+    if any(queue["broken"] for queue in vm.queues.values()):
+        return "broken"
+    if vm.state != ONLINE:
+        return vm.state
+    if not vm.connected:
+        return "no VM"
+    return "limited" if any(disk.throttled_iops for disk in disks) else ""
+
+
 class Interval:
     """What is new in the later snapshot has no past, and so shows as idle until the next."""
 
     def __init__(self, before: Snapshot, after: Snapshot) -> None:
+        self.before, self.after = before, after
+        self.troubles = list(troubles(after))
         self.seconds = max(after.time_ns - before.time_ns, 1) / 1e9
         self.connected = sum(vm.connected for vm in after.vms.values())
         self.reactors = [
@@ -64,15 +92,13 @@ class Interval:
             for core, now in after.reactors.items()
         ]
         users = Counter(disk for vm in after.vms.values() for disk in vm.disks)
-        self.disks = {
-            name: self._disk(name, before.disks.get(name, now), now, users[name])
-            for name, now in after.disks.items()
-        }
+        self.disks = {name: self._disk(name, users[name] > 1) for name in after.disks}
         self.queues: list[Activity] = []
         self.vms = [
             self._vm(name, before.vms.get(name, now), now) for name, now in after.vms.items()
         ]
         self.total = self._sum("", self.reactors, users)
+        self.total.errors = sum(vm.failed_requests for vm in after.vms.values())
 
     def _requests(self, name: str, before: Json, after: Json) -> Activity:
         return Activity(
@@ -88,8 +114,9 @@ class Interval:
         reactor.load = min(growth("busy", before, after) / elapsed, 1) if elapsed > 0 else 0
         return reactor
 
-    def _disk(self, name: str, before: Json, after: Json, users: int) -> Activity:
+    def _disk_io(self, name: str, before: Json, after: Json) -> Activity:
         old, new = before["latency_histograms"], after["latency_histograms"]
+        throttled = growth("throttled_ops", before, after)
         return Activity(
             name,
             sum(growth(f"num_{op}_ops", before, after) for op in OPS) / self.seconds,
@@ -97,8 +124,33 @@ class Interval:
             read_rate=growth("bytes_read", before, after) / self.seconds,
             write_rate=growth("bytes_written", before, after) / self.seconds,
             errors=after["io_error"].get("failed", 0),
-            note="shared" if users > 1 else "",
+            throttled_iops=throttled / self.seconds,
+            throttled_ns=growth("throttled_ns", before, after) / throttled if throttled else 0,
         )
+
+    def _disk(self, name: str, shared: bool) -> Activity:
+        now, state = self.after.iostat.get(name), self.after.disks[name]["state"]
+        disk = (
+            self._disk_io(name, self.before.iostat.get(name, now), now) if now else Activity(name)
+        )
+        disk.shared = shared
+        if state != ONLINE:
+            disk.note = state
+        elif disk.throttled_iops:
+            disk.note = "limited"
+        elif shared:
+            disk.note = "shared"
+        return disk
+
+    def ops(self, disk: str) -> Iterator[Activity]:
+        """Each type of request that the disk has had."""
+        after = self.after.iostat.get(disk, {})
+        before = self.before.iostat.get(disk, after)
+        for op in OPS:
+            if after.get(requests := f"num_{op}_ops"):
+                histograms = (one["latency_histograms"].get(op) for one in (before, after))
+                iops = growth(requests, before, after) / self.seconds
+                yield Activity(op, iops, histogram_growth(*histograms))
 
     def _queue(self, vm: str, before: Json, after: Json) -> Activity:
         queue = self._requests(f"{vm} queue {after['queue']}", before, after)
@@ -114,7 +166,6 @@ class Interval:
             merged(part.histogram for part in parts),
             read_rate=sum(disk.read_rate or 0 for disk in disks),
             write_rate=sum(disk.write_rate or 0 for disk in disks),
-            errors=sum(disk.errors or 0 for disk in disks),
             disks=disks,
         )
 
@@ -125,12 +176,9 @@ class Interval:
         ]
         self.queues += queues
         vm = self._sum(name, queues, after.disks)
-        vm.in_flight = sum(queue.in_flight or 0 for queue in queues)
-        if not after.connected:
-            vm.note, vm.in_flight = "no VM", None
-        elif any(queue["broken"] for queue in after.queues.values()):
-            vm.note = "broken"
+        vm.in_flight = sum(queue.in_flight or 0 for queue in queues) if after.connected else None
+        vm.errors, vm.note = after.failed_requests, vm_note(after, vm.disks)
         # The disk's counters do not tell whose bytes they are.
-        if any(disk.note for disk in vm.disks):
+        if any(disk.shared for disk in vm.disks):
             vm.read_rate = vm.write_rate = None
         return vm

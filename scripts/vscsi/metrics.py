@@ -1,144 +1,174 @@
 """A snapshot as Prometheus metrics."""
 
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
 
 from .client import Client, Failure, Json
-from .snapshot import OPS, Snapshot, decode_histogram, take_snapshot
+from .exposition import Values, counter, family, gauge, label, latency_histogram, latency_summary
+from .health import HealthReader
+from .inventory import ONLINE, Drive, size_of
+from .snapshot import OPS, Snapshot, take_snapshot
 
-# Buckets end at powers of two of nanoseconds, 1 us to 17 s, as some of the daemon's own do.
-LEAST_POWER, GREATEST_POWER = 10, 34
-BOUNDS = [*(repr(2**power / 1e9) for power in range(LEAST_POWER, GREATEST_POWER + 1)), "+Inf"]
+HEALTH_PATIENCE_S = 0.5
 
-Labels = tuple[Any, ...]
-Values = Iterable[tuple[Labels, float]]
-
-
-def cumulative_buckets(encoded: Json) -> list[tuple[str, float]]:
-    counts = [0] * len(BOUNDS)
-    for end_ns, requests in decode_histogram(encoded).items():
-        power = (end_ns - 1).bit_length()
-        counts[min(max(power - LEAST_POWER, 0), len(BOUNDS) - 1)] += requests
-    return list(zip(BOUNDS, itertools.accumulate(counts), strict=True))
+Entries = dict[str, Json]  # by their labels
 
 
-class Families:
-    """Makes those that share the start of their name, and their labels."""
-
-    def __init__(self, subject: str, *labels: str) -> None:
-        self.prefix, self.labels = f"vscsi_{subject}_", labels
-
-    def _plain(self, kind: Any, name: str, meaning: str, values: Values) -> Metric:
-        family = kind(self.prefix + name, meaning, labels=self.labels)
-        for labels, value in values:
-            family.add_metric(list(map(str, labels)), value)
-        return family  # type: ignore[no-any-return]
-
-    def counter(self, name: str, meaning: str, values: Values) -> Metric:
-        return self._plain(CounterMetricFamily, name, meaning, values)
-
-    def gauge(self, name: str, meaning: str, values: Values) -> Metric:
-        return self._plain(GaugeMetricFamily, name, meaning, values)
-
-    def latency(self, values: Iterable[tuple[Labels, Json | None, int]]) -> Metric:
-        """Of histograms and their total nanoseconds. One that was never used has no series."""
-        name = self.prefix + "latency_seconds"
-        family = HistogramMetricFamily(name, "How long requests took.", labels=self.labels)
-        for labels, encoded, total_ns in values:
-            if encoded:
-                buckets = cumulative_buckets(encoded)
-                family.add_metric(list(map(str, labels)), buckets, total_ns / 1e9)
-        return family
-
-    def requests(self, entries: dict[Labels, Json]) -> Iterator[Metric]:
-        """Of reactors or queues."""
-        yield self.counter("requests", "Guests' requests answered.", each(entries, "requests"))
-        yield self.latency(
-            (labels, one.get("latency_histogram"), one["latency_ticks"])
-            for labels, one in entries.items()
-        )
+def each(entries: Entries, key: str) -> Values:
+    return ((labels, int(entry.get(key, 0))) for labels, entry in entries.items())
 
 
-def each(entries: dict[Labels, Json], key: str, unit: float = 1) -> Values:
-    return ((labels, entry[key] / unit) for labels, entry in entries.items())
+def divided(values: Values, unit: float) -> Values:
+    return ((labels, value / unit) for labels, value in values)
 
 
-def reactor_metrics(snapshot: Snapshot) -> Iterator[Metric]:
-    reactors: dict[Labels, Json] = {(core,): one for core, one in snapshot.reactors.items()}
-    make = Families("reactor", "core")
-    yield make.counter("busy_seconds", "Time spent on work.", each(reactors, "busy", 1e9))
-    yield from make.requests(reactors)
+def states(subject: str, values: Iterable[tuple[str, str, str]]) -> str:
+    """Of names, states and reasons."""
+    series = (
+        (f"{label(subject, name)},{label('state', state)},{label('reason', reason)}", 1)
+        for name, state, reason in values
+    )
+    return gauge(f"vscsi_{subject}_state", "1, with its state and the reason as labels.", series)
 
 
-def vm_metrics(snapshot: Snapshot) -> Iterator[Metric]:
-    vms = snapshot.vms.items()
-    connected = (((name,), vm.connected) for name, vm in vms)
-    disks = (((name, disk), 1) for name, vm in vms for disk in vm.disks)
-    yield Families("vm", "vm").gauge("connected", "1 if the controller has a VM.", connected)
-    yield Families("vm", "vm", "disk").gauge("disk_info", "The disks of each controller.", disks)
-
-    queues: dict[Labels, Json] = {
-        (name, index): queue for name, vm in vms for index, queue in vm.queues.items()
-    }
-    make = Families("queue", "vm", "queue")
-    yield from make.requests(queues)
-    yield make.counter("interrupts", "Interrupts sent to the guest.", each(queues, "interrupts"))
-    yield make.gauge("in_flight", "Requests taken and not answered.", each(queues, "in_flight"))
-    yield make.gauge("broken", "1 if it is stopped until a reset.", each(queues, "broken"))
-    yield make.gauge("core", "The core that serves it.", each(queues, "lcore"))
-
-
-def disk_metrics(snapshot: Snapshot) -> Iterator[Metric]:
-    disks: dict[Labels, Json] = {(name,): disk for name, disk in snapshot.disks.items()}
-    errors = ((labels, disk["io_error"].get("failed", 0)) for labels, disk in disks.items())
-    make = Families("disk", "disk")
-    yield make.counter("errors", "Requests that failed.", errors)
-    yield make.counter("bounced_bytes", "Bytes copied on their way.", each(disks, "bytes_bounced"))
-
-    pairs = [((name, op), op, disk) for name, disk in snapshot.disks.items() for op in OPS]
-    requests = ((labels, disk[f"num_{op}_ops"]) for labels, op, disk in pairs)
-    sizes = ((labels, disk[key]) for labels, op, disk in pairs if (key := OPS[op]))
-    make = Families("disk", "disk", "op")
-    yield make.counter("requests", "Requests that succeeded.", requests)
-    yield make.counter("bytes", "Bytes that those requests covered.", sizes)
-    yield make.latency(
-        (labels, disk["latency_histograms"].get(op), disk[f"{op}_latency_ticks"])
-        for labels, op, disk in pairs
+def request_metrics(subject: str, entries: Entries) -> Iterator[str]:
+    """Of reactors or queues."""
+    answered = each(entries, "requests")
+    yield counter(f"vscsi_{subject}_requests_total", "Guests' requests answered.", answered)
+    yield latency_histogram(
+        f"vscsi_{subject}_latency_seconds",
+        ((at, one.get("latency_histogram"), one["latency_ticks"]) for at, one in entries.items()),
     )
 
 
-class DaemonCollector:
-    """Asks the daemon at each scrape, so it keeps nothing and outlasts a restart."""
+def reactor_metrics(snapshot: Snapshot) -> Iterator[str]:
+    reactors = {label("core", core): one for core, one in snapshot.reactors.items()}
+    busy = divided(each(reactors, "busy"), 1e9)
+    yield counter("vscsi_reactor_busy_seconds_total", "Time spent on work.", busy)
+    yield from request_metrics("reactor", reactors)
 
-    def __init__(self, client: Client, say: Callable[[str], None]) -> None:
-        self.client, self.say = client, say
+
+def vm_metrics(snapshot: Snapshot) -> Iterator[str]:
+    vms = {label("vm", name): vm for name, vm in snapshot.vms.items()}.items()
+    connected = ((labels, int(vm.connected)) for labels, vm in vms)
+    failed = ((labels, vm.failed_requests) for labels, vm in vms)
+    disks = ((f"{labels},{label('disk', disk)}", 1) for labels, vm in vms for disk in vm.disks)
+    yield states("vm", ((name, vm.state, vm.reason) for name, vm in snapshot.vms.items()))
+    yield gauge("vscsi_vm_connected", "1 if the controller has a VM.", connected)
+    yield counter("vscsi_vm_errors_total", "Requests that the VM saw fail.", failed)
+    yield gauge("vscsi_vm_disk_info", "The disks of each controller.", disks)
+
+
+def queue_metrics(snapshot: Snapshot) -> Iterator[str]:
+    queues = {
+        f"{label('vm', name)},{label('queue', index)}": queue
+        for name, vm in snapshot.vms.items()
+        for index, queue in vm.queues.items()
+    }
+    yield from request_metrics("queue", queues)
+    for make, name, key, meaning in [
+        (counter, "interrupts_total", "interrupts", "Interrupts sent to the guest."),
+        (gauge, "in_flight", "in_flight", "Requests taken and not answered."),
+        (gauge, "broken", "broken", "1 if it is stopped until a reset."),
+        (gauge, "core", "lcore", "The core that serves it."),
+    ]:
+        yield make(f"vscsi_queue_{name}", meaning, each(queues, key))
+
+
+def disk_metrics(snapshot: Snapshot) -> Iterator[str]:
+    disks = snapshot.disks.items()
+    sizes = ((label("disk", name), size_of(disk)) for name, disk in disks if disk["num_blocks"])
+    yield states("disk", ((name, disk["state"], disk["reason"]) for name, disk in disks))
+    yield gauge("vscsi_disk_size_bytes", "Its capacity.", sizes)
+
+
+def disk_io_metrics(snapshot: Snapshot) -> Iterator[str]:
+    def count(name: str, meaning: str, values: Values) -> str:
+        kept = values if snapshot.has_disk_histograms else (one for one in values if one[1])
+        return counter(f"vscsi_disk_{name}_total", meaning, kept)
+
+    disks = {label("disk", name): stats for name, stats in snapshot.iostat.items()}
+    errors = ((labels, disk["io_error"].get("failed", 0)) for labels, disk in disks.items())
+    waited = divided(each(disks, "throttled_ns"), 1e9)
+    # Never left out: a series that starts at 1 shows no increase, so an alert would miss it.
+    yield counter("vscsi_disk_errors_total", "Requests that failed.", errors)
+    yield count("bounced_bytes", "Bytes copied on their way.", each(disks, "bytes_bounced"))
+    yield count("throttled_requests", "Requests held by a limit.", each(disks, "throttled_ops"))
+    yield count("throttled_seconds", "The sum of their waits.", waited)
+
+    ops = [
+        (f'{labels},op="{op}"', op, disk, requests)
+        for labels, disk in disks.items()
+        for op in OPS
+        if (requests := disk[f"num_{op}_ops"]) or snapshot.has_disk_histograms
+    ]
+    sizes = ((labels, disk[key]) for labels, op, disk, _ in ops if (key := OPS[op]))
+    yield count("requests", "Requests that succeeded.", ((one[0], one[3]) for one in ops))
+    yield count("bytes", "Bytes that those requests covered.", sizes)
+    yield disk_latency(ops, snapshot.has_disk_histograms)
+
+
+def disk_latency(ops: list[tuple[str, str, Json, int]], with_buckets: bool) -> str:
+    name = "vscsi_disk_latency_seconds"
+    if with_buckets:
+        histograms = (
+            (labels, disk["latency_histograms"].get(op), disk[f"{op}_latency_ticks"])
+            for labels, op, disk, _ in ops
+        )
+        return latency_histogram(name, histograms)
+    sums = ((labels, requests, disk[f"{op}_latency_ticks"]) for labels, op, disk, requests in ops)
+    return latency_summary(name, sums)
+
+
+def drive_metrics(drives: dict[str, Drive], health: dict[str, Json]) -> Iterator[str]:
+    resets = ((label("drive", name), drive.resets) for name, drive in drives.items())
+    logs = {label("drive", name): log for name, log in health.items()}
+    yield states("drive", ((name, one.state, one.reason) for name, one in drives.items()))
+    yield counter("vscsi_drive_resets_total", "Resets since it was attached.", resets)
+    for name, key, unit, meaning in [
+        ("temperature_celsius", "temperature_celsius", 1, "Its composite temperature."),
+        ("wear_ratio", "percentage_used", 100, "How much of its rated life is used."),
+        ("spare_ratio", "available_spare_percentage", 100, "How much spare capacity is left."),
+        ("critical_warning", "critical_warning", 1, "The warning bits of its health log."),
+    ]:
+        yield gauge(f"vscsi_drive_{name}", meaning, divided(each(logs, key), unit))
+    errors = each(logs, "media_errors")
+    yield counter("vscsi_drive_media_errors_total", "Data errors that it could not mend.", errors)
+
+
+def up(answered: bool) -> str:
+    return family("vscsi_up", "gauge", "1 if the daemon answered.", [f"vscsi_up {answered:d}\n"])
+
+
+class Scraper:
+    """Asks the daemon at each scrape, so it outlasts a restart."""
+
+    def __init__(self, client: Client, detail_limit: int, say: Callable[[str], None]) -> None:
+        self.client, self.detail_limit, self.say = client, detail_limit, say
+        self.health = HealthReader(client.path)
         self.one_at_a_time = threading.Lock()
         self.trouble = ""
 
-    def snapshot(self) -> Snapshot | None:
-        with self.one_at_a_time:
-            try:
-                snapshot, trouble = take_snapshot(self.client), ""
-            except Failure as failure:
-                snapshot, trouble = None, str(failure)
-            if trouble != self.trouble:
-                self.say(trouble or "The daemon answers again.")
-            self.trouble = trouble
+    def _snapshot(self) -> Snapshot | None:
+        try:
+            snapshot, trouble = take_snapshot(self.client, self.detail_limit), ""
+        except Failure as failure:
+            snapshot, trouble = None, str(failure)
+        if trouble != self.trouble:
+            self.say(trouble or "The daemon answers again.")
+        self.trouble = trouble
         return snapshot
 
-    def collect(self) -> Iterator[Metric]:
-        snapshot = self.snapshot()
-        yield GaugeMetricFamily("vscsi_up", "1 if the daemon answered.", int(bool(snapshot)))
-        if snapshot:
-            yield from reactor_metrics(snapshot)
-            yield from vm_metrics(snapshot)
-            yield from disk_metrics(snapshot)
+    def _families(self) -> Iterator[str]:
+        snapshot = self._snapshot()
+        yield up(bool(snapshot))
+        if not snapshot:
+            return
+        for metrics in reactor_metrics, vm_metrics, queue_metrics, disk_metrics, disk_io_metrics:
+            yield from metrics(snapshot)
+        online = [name for name, drive in snapshot.drives.items() if drive.state == ONLINE]
+        yield from drive_metrics(snapshot.drives, self.health.read(online, HEALTH_PATIENCE_S))
+
+    def scrape(self) -> str:
+        with self.one_at_a_time:
+            return "".join(self._families())

@@ -3,10 +3,12 @@
 import argparse
 import base64
 import dataclasses
+import math
 import struct
 from collections import Counter
 
 from .client import Client, Json
+from .inventory import Inventory, take_inventory
 from .shell import seconds
 
 # Requests, by the nanosecond at which their bucket ends.
@@ -23,7 +25,6 @@ OPS = {
     "compare_and_write": "bytes_compared",
     "flush": None,
 }
-SCSI_FIRST_REQUEST_QUEUE = 2
 
 
 def decode_histogram(encoded: Json | None) -> Histogram:
@@ -40,46 +41,30 @@ def decode_histogram(encoded: Json | None) -> Histogram:
 
 
 @dataclasses.dataclass
-class Vm:
-    """A controller, and the VM that is connected to it if there is one."""
-
-    connected: bool
-    disks: list[str]
-    first_request_queue: int
-    queues: dict[int, Json] = dataclasses.field(default_factory=dict)  # the request queues
-
-    @classmethod
-    def from_listing(cls, listing: Json) -> "Vm":
-        connected, device = bool(listing["sessions"]), listing["backend_specific"]
-        if "block" in device:
-            return cls(connected, list(filter(None, [device["block"]["bdev"]])), 0)
-        disks = [lun["bdev_name"] for target in device["scsi"] for lun in target["luns"]]
-        return cls(connected, list(dict.fromkeys(disks)), SCSI_FIRST_REQUEST_QUEUE)
-
-
-@dataclasses.dataclass
-class Snapshot:
+class Snapshot(Inventory):
     time_ns: int
     reactors: dict[int, Json]  # by core
-    vms: dict[str, Vm]
-    disks: dict[str, Json]
+    iostat: dict[str, Json]  # a disk that is waiting or withheld has none
+    has_disk_histograms: bool
 
 
-def take_snapshot(client: Client) -> Snapshot:
-    """Three calls, however many VMs and disks there are."""
-    vms = {one["ctrlr"]: Vm.from_listing(one) for one in client.call("vhost_get_controllers")}
+def take_snapshot(client: Client, most_disks_with_histograms: float = math.inf) -> Snapshot:
+    """Five calls, however many VMs and disks there are."""
+    inventory = take_inventory(client)
+    histograms = len(inventory.disks) <= most_disks_with_histograms
     threads = client.call("thread_get_stats", {"histograms": True})["threads"]
-    iostat = client.call("bdev_get_iostat", {"histograms": True})
+    iostat = client.call("bdev_get_iostat", {"histograms": histograms})
     for thread in threads:
         for queue in thread["queues"]:
-            vm = vms.get(queue["ctrlr"])
+            vm = inventory.vms.get(queue["ctrlr"])
             if vm and queue["queue"] >= vm.first_request_queue:
                 vm.queues[queue["queue"]] = queue
     return Snapshot(
-        iostat["ticks"],
-        {thread["lcore"]: thread for thread in threads},
-        vms,
-        {disk["name"]: disk for disk in iostat["bdevs"]},
+        **vars(inventory),
+        time_ns=iostat["ticks"],
+        reactors={thread["lcore"]: thread for thread in threads},
+        iostat={disk["name"]: disk for disk in iostat["bdevs"]},
+        has_disk_histograms=histograms,
     )
 
 

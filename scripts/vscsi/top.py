@@ -8,35 +8,37 @@ import locale
 import os
 import signal
 import sys
-import textwrap
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from .activity import Interval
 from .client import Client, Failure
+from .health import HealthReader
 from .shell import seconds
 from .snapshot import add_connection_options, take_snapshot
+from .top_disk import disk_page
+from .top_display import Display
 from .top_screen import (
     ORDERS,
     VIEWS,
     Line,
-    Row,
-    Style,
-    clip,
-    printable,
     reactor_lines,
     summary,
     table,
     table_rows,
-    width_of,
+    trouble_lines,
 )
+from .version import add_version_option
 
 FIRST_INTERVAL_S = 0.25  # so that the screen fills at once
 KEY_WAIT_MS = 100
+ESCAPE_WAIT_MS = 50
+HEALTH_PATIENCE_S = 1
 BATCH_WIDTH = 200
 KEYS = (
-    "Keys: q quits, v or Tab changes the view, s the order; arrows, PgUp, PgDn, Home, End scroll."
+    "Keys: q quits, v or Tab changes the view, s the order; arrows, PgUp, PgDn, Home, End move; "
+    "Enter shows one disk, and goes back."
 )
 
 
@@ -69,76 +71,13 @@ class Watcher(threading.Thread):
                 time.sleep(min(self.period_s, 1))
 
 
-def following(choice: str, choices: Iterable[str]) -> str:
-    names = list(choices)
-    return names[(names.index(choice) + 1) % len(names)]
-
-
-class Display:
-    def __init__(self, window: curses.window, view: str, order: str) -> None:
-        self.window, self.view, self.order = window, view, order
-        self.shown: Interval | str | None = None
-        self.rows: list[Row] = []
-        self.first_row = 0
-        self.page_rows = 1
-
-    def compose(self, interval: Interval, width: int, height: int) -> list[Line]:
-        """A short screen gives up what is above the table first."""
-        lines = summary(interval)[: height // 4]
-        lines += reactor_lines(interval.reactors, width, height // 5)
-        if height >= 16:
-            lines.append(("", Style.PLAIN))
-        self.page_rows = max(height - len(lines) - 2, 1)
-        self.first_row = max(min(self.first_row, len(self.rows) - self.page_rows), 0)
-        end = min(self.first_row + self.page_rows, len(self.rows))
-        lines += table(self.rows, slice(self.first_row, end), self.view, width)
-        lines += [("", Style.PLAIN)] * (height - len(lines) - 1)
-        place = f"{self.first_row + 1}-{end} of {len(self.rows)}" if self.rows else "none"
-        keys = f"q quit   v view: {self.view}   s sort: {self.order}   rows: {place}"
-        return [*lines, (keys, Style.HEADING)]
-
-    def draw(self) -> None:
-        height, width = self.window.getmaxyx()
-        if isinstance(self.shown, Interval):
-            lines = self.compose(self.shown, width, height)
-        else:
-            text = textwrap.wrap(printable(f"{self.shown} Press q to quit."), width)
-            lines = [(line, Style.PLAIN) for line in text]
-        looks = {Style.STRONG: curses.A_BOLD, Style.HEADING: curses.A_REVERSE}
-        self.window.erase()
-        for y, (line, style) in enumerate(lines[:height]):
-            padded = clip(line, width) + " " * (width - width_of(line))
-            # curses writes the last cell of the screen, and then reports an error.
-            with contextlib.suppress(curses.error):
-                self.window.addstr(y, 0, padded, looks.get(style, curses.A_NORMAL))
-        self.window.refresh()
-
-    def show(self, latest: Interval | str) -> None:
-        self.shown = latest
-        if isinstance(latest, Interval):
-            self.rows = table_rows(latest, self.view, self.order)
-
-    def press(self, key: int) -> None:
-        moves = {
-            curses.KEY_UP: -1,
-            curses.KEY_DOWN: 1,
-            curses.KEY_PPAGE: -self.page_rows,
-            curses.KEY_NPAGE: self.page_rows,
-            curses.KEY_HOME: -len(self.rows),
-            curses.KEY_END: len(self.rows),
-        }
-        self.first_row += moves.get(key, 0)
-        if key in (ord("v"), ord("\t")):
-            self.view, self.first_row, self.shown = following(self.view, VIEWS), 0, None
-        elif key == ord("s"):
-            self.order, self.first_row, self.shown = following(self.order, ORDERS), 0, None
-
-
 def watch(window: curses.window, client: Client, options: argparse.Namespace) -> None:
-    watcher, display = Watcher(client, options.delay), Display(window, options.view, options.sort)
+    watcher = Watcher(client, options.delay)
+    display = Display(window, HealthReader(client.path), options.view, options.sort, options.disk)
     with contextlib.suppress(curses.error):  # not every terminal can
         curses.use_default_colors()
         curses.curs_set(0)
+    curses.set_escdelay(ESCAPE_WAIT_MS)
     window.timeout(KEY_WAIT_MS)
     watcher.start()
     # A terminal that has gone gives no key, at once and for ever.
@@ -151,12 +90,22 @@ def watch(window: curses.window, client: Client, options: argparse.Namespace) ->
         display.draw()
 
 
+def report(interval: Interval, health: HealthReader, options: argparse.Namespace) -> list[Line]:
+    if options.disk is not None:
+        if not (disk := interval.after.find_disk(options.disk)):
+            raise Failure(f"There is no disk named '{options.disk}'. --view disks lists them.")
+        logs = health.read(interval.after.drives_under(disk), HEALTH_PATIENCE_S)
+        return disk_page(interval, disk, logs, BATCH_WIDTH)
+    rows = table_rows(interval, options.view, options.sort)
+    lines = summary(interval) + reactor_lines(interval.reactors, 80, len(interval.reactors))
+    return lines + trouble_lines(interval) + table(rows, slice(None), options.view, BATCH_WIDTH)
+
+
 def print_reports(client: Client, options: argparse.Namespace) -> None:
     reports = itertools.islice(intervals(client, options.delay, options.delay), options.count or 1)
+    health = HealthReader(client.path)
     for number, interval in enumerate(reports):
-        rows = table_rows(interval, options.view, options.sort)
-        lines = summary(interval) + reactor_lines(interval.reactors, 80, len(interval.reactors))
-        lines += table(rows, slice(None), options.view, BATCH_WIDTH)
+        lines = report(interval, health, options)
         print("\n" * bool(number) + "\n".join(line.rstrip() for line, _ in lines), flush=True)
 
 
@@ -174,6 +123,8 @@ def main() -> int:
     add("-n", dest="count", type=positive, help="print so many reports as plain text, and exit")
     add("--view", choices=VIEWS, default="vms", help="what the table lists (vms)")
     add("--sort", choices=ORDERS, default="iops", help="the order of its rows (iops)")
+    add("--disk", metavar="NAME", help="show all about one disk, by its name or UUID")
+    add_version_option(parser, "vscsi-top")
     options = parser.parse_args()
     client = Client(options.socket, options.timeout)
     with contextlib.suppress(locale.Error):  # one that this host lacks, as ssh may bring

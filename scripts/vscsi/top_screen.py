@@ -2,13 +2,12 @@
 
 import dataclasses
 import enum
-import locale
 import re
-import unicodedata
 from collections.abc import Callable
 from typing import Any
 
 from .activity import Activity, Interval
+from .text import count, duration, fit_name, printable, size, width_of
 
 LEAST_NAME_WIDTH = 14
 BAR_WIDTH = 10
@@ -18,62 +17,10 @@ class Style(enum.Enum):
     PLAIN = enum.auto()
     STRONG = enum.auto()
     HEADING = enum.auto()
+    SELECTED = enum.auto()
 
 
 Line = tuple[str, Style]
-
-# ---- Text ----
-
-
-def printable(text: str) -> str:
-    """With escapes for all that a terminal would act on, or cannot show."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return text.encode(locale.getencoding(), "backslashreplace").decode(locale.getencoding())
-
-
-def width_of(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    spacing = [c for c in text if unicodedata.category(c) not in ("Mn", "Me")]
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
-
-
-def clip(text: str, width: int) -> str:
-    while text and width_of(text) > width:
-        text = text[:-1]
-    return text
-
-
-def fit_name(name: str, width: int) -> str:
-    """Cuts the middle out, as names tend to differ at their ends."""
-    if width_of(name) > width:
-        tail = clip(name[::-1], width // 2)[::-1]
-        name = clip(name, width - width_of(tail) - 1) + "~" + tail
-    return name + " " * (width - width_of(name))
-
-
-def scaled(value: float | None, step: int, units: list[str]) -> str:
-    """To three digits."""
-    if value is None:
-        return "-"
-    power = 0
-    while value >= 999.5 and power < len(units) - 1:
-        value, power = value / step, power + 1
-    decimals = 0 if power == 0 or value >= 99.95 else 1 if value >= 9.995 else 2
-    return f"{value:.{decimals}f}{units[power]}"
-
-
-def count(value: float | None) -> str:
-    return scaled(value, 1000, ["", "k", "M", "G", "T"])
-
-
-def size(value: float | None) -> str:
-    return scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB"])
-
-
-def duration(ns: float | None) -> str:
-    return scaled(ns, 1000, ["ns", "us", "ms", "s"])
-
 
 # ---- The table ----
 
@@ -94,7 +41,7 @@ COLUMNS = [
     Column("P99", 8, 1, lambda row: duration(row.latency_ns(99))),
     Column("DEPTH", 6, 6, lambda row: count(row.in_flight)),
     Column("ERRORS", 7, 4, lambda row: count(row.errors)),
-    Column("", 9, 5, lambda row: row.note),
+    Column("", 12, 5, lambda row: row.note),
 ]
 
 
@@ -118,19 +65,30 @@ class Row:
     label: str
     activity: Activity
     style: Style = Style.PLAIN
+    disk: str | None = None  # what Enter shows
+    under: str | None = None  # the VM that a disk is listed under
+
+    @property
+    def key(self) -> tuple[str | None, str]:
+        return self.under, self.label
 
 
 def table_rows(interval: Interval, view: str, order: str) -> list[Row]:
     def in_order(activities: list[Activity]) -> list[Activity]:
         return sorted(activities, key=lambda one: (ORDERS[order](one), natural(one.name)))
 
-    if view != "vms":
-        listed = interval.queues if view == "queues" else list(interval.disks.values())
-        return [Row(printable(one.name), one) for one in in_order(listed)]
+    if view == "queues":
+        return [Row(printable(one.name), one) for one in in_order(interval.queues)]
+    if view == "disks":
+        disks = in_order(list(interval.disks.values()))
+        return [Row(printable(one.name), one, disk=one.name) for one in disks]
     rows = []
     for vm in in_order(interval.vms):
-        rows.append(Row(printable(vm.name), vm, Style.STRONG))
-        rows += [Row("  " + printable(disk.name), disk) for disk in in_order(vm.disks)]
+        disks = in_order(vm.disks)
+        rows.append(Row(printable(vm.name), vm, Style.STRONG, disks[0].name if disks else None))
+        rows += [
+            Row("  " + printable(one.name), one, disk=one.name, under=vm.name) for one in disks
+        ]
     return rows
 
 
@@ -169,6 +127,15 @@ def summary(interval: Interval) -> list[Line]:
             Style.PLAIN,
         ),
     ]
+
+
+def trouble_lines(interval: Interval, most_lines: int | None = None) -> list[Line]:
+    """Of all that is not online."""
+    lines = [printable(trouble) for trouble in interval.troubles]
+    if most_lines and len(lines) > most_lines:
+        rest = f"{len(lines) - most_lines + 1} more are not online; vscsi-top -n 1 lists them all"
+        lines[most_lines - 1 :] = [rest]
+    return [(line, Style.STRONG) for line in lines[:most_lines]]
 
 
 def reactor_in_full(reactor: Activity) -> str:

@@ -20,6 +20,7 @@ from . import (
     histograms,
     neighbours,
     results,
+    scraping,
     sharing,
     speed,
     studies,
@@ -36,7 +37,7 @@ def catalogue(options):
     groups = {
         "table": speed.WORKLOADS,
         "protection": speed.PROTECTION,
-        "density": density.WORKLOADS,
+        "density": density.WORKLOADS + scraping.WORKLOADS,
         "cost": cost.WORKLOADS,
         "drive": drive.WORKLOADS,
         "sharing": sharing.WORKLOADS,

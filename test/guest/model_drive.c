@@ -1,9 +1,16 @@
 /* Linked into the daemon in place of VFIO: any address is a strict model of a drive. */
+#include <signal.h>
 #include <stdlib.h>
 
 #include "support/nvme_model.h"
 
 static struct nvme_model *model;
+
+/* On SIGUSR2. */
+static void lose_next_admin_command(int unused)
+{
+	model->faults.admin_losses = 1;
+}
 
 struct nvme_function *nvme_vfio_open(const char *address, struct error *error)
 {
@@ -18,6 +25,7 @@ struct nvme_function *nvme_vfio_open(const char *address, struct error *error)
 	};
 
 	model = nvme_model_create(&config);
+	signal(SIGUSR2, lose_next_admin_command);
 	return nvme_model_open(model->address, error);
 }
 

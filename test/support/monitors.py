@@ -6,11 +6,24 @@ import re
 import subprocess
 import sys
 import time
+import urllib.request
 
-from .daemon import ROOT, wait_until
+from .daemon import PATIENCE_S, ROOT, wait_until
 from .qemu_packages import cached, output_of
 
 TOP, EXPORTER = ROOT / "scripts/top.py", ROOT / "scripts/exporter.py"
+
+
+def run(program, *arguments):
+    command = [sys.executable, program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+
+
+def top(daemon, *flags):
+    """One report, as plain text."""
+    done = run(TOP, "-s", daemon.rpc_socket, "-d", 0.2, *flags)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 class Terminal:
@@ -51,14 +64,45 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def exporter(daemon):
-    """Gives its URL."""
-    command = [sys.executable, EXPORTER, "-s", daemon.rpc_socket, "--port", "0"]
+def exporter_process(daemon, *flags):
+    """Gives the process and its URL."""
+    command = [sys.executable, EXPORTER, "-s", daemon.rpc_socket, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield process.stderr.readline().split()[-1]
+            yield process, process.stderr.readline().split()[-1]
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def exporter(daemon, *flags):
+    with exporter_process(daemon, *flags) as (_, url):
+        yield url
+
+
+def get(url, **headers):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(url, headers=headers), timeout=PATIENCE_S) as reply:
+        return reply.read()
+
+
+def scrape(url):
+    return get(url).decode()
+
+
+def series(text, name, **labels):
+    """Those with these labels, as Prometheus's own library reads them."""
+    # Not above, as the benchmarks use this module with the system's Python.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return [s for s in samples if s.name == name and s.labels.items() >= labels.items()]
+
+
+def value(text, name, **labels):
+    found = series(text, name, **labels)
+    assert found, f"there is no {name} with {labels}"
+    return sum(sample.value for sample in found)
 
 
 def fetch_promtool(root):

@@ -92,8 +92,10 @@ static void get_log(struct nvme_model *model, const uint32_t *dword, uint8_t *pa
 {
 	uint8_t log = dword[10];
 
-	if (log == 2)
+	if (log == 2) {
 		put(page, 1, 310, 2); /* kelvin */
+		put(page, 5, 7, 1);   /* percent worn */
+	}
 	if (log == model->unread_log && !(dword[10] & 0x8000))
 		model->unread_log = 0;
 	if (model_require(model, dword[10] >> 16 < 1024))
