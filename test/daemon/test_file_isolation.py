@@ -27,13 +27,15 @@ def filled(path):
 
 
 @pytest.mark.threads
-@pytest.mark.parametrize("medium", ["ext4", "cached", "device", "fuse"])
+@pytest.mark.parametrize("medium", ["ext4", "xfs", "cached", "device", "fuse"])
 def test_more_requests_than_a_hung_drive_takes(host, start_daemon, engine, medium):
-    path, server = host.fuse(mib=32)
+    path, server = host.fuse(mib=300 if medium == "xfs" else 32)
     if medium != "fuse":
         path = host.loop(path, "--direct-io=on")
         depth = Path("/sys/class/block", path.name, "queue/nr_requests")
-    if medium in ("ext4", "cached"):
+    if medium == "xfs":
+        path = filled(host.xfs(path) / "disk")
+    elif medium in ("ext4", "cached"):
         # Journalled data has no direct I/O.
         folder = host.ext4(path, data="journal" if medium == "cached" else "ordered")
         path = filled(folder / "disk")
@@ -48,12 +50,14 @@ def test_more_requests_than_a_hung_drive_takes(host, start_daemon, engine, mediu
         attach(daemon, daemon.malloc("ram")) as other,
     ):
         with frozen(server):
-            offsets = [4 * MIB - 12 * KIB * (i + 1) for i in range(count)]
-            reads = [vm.submit_read(offset // 512, 8) for offset in offsets]
+            offsets = [4 * MIB - 20 * KIB * (i + 1) for i in range(count)]
+            reads = [vm.submit_read(offset // 512, 32) for offset in offsets]
             vm.command(bytes(6)).check()
             other.write(0, DATA[:512])
             assert not any(read.done() for read in reads)
-        assert [reply.data for reply in wait_all(reads)] == [DATA[at:][:4096] for at in offsets]
+        assert [reply.data for reply in wait_all(reads)] == [
+            DATA[at : at + 16 * KIB] for at in offsets
+        ]
 
 
 @pytest.mark.parametrize("medium", ["ext4", "tmpfs", "device"])

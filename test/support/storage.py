@@ -95,8 +95,8 @@ class Host:
     def tmpfs(self, mib):
         return self.mount("tmpfs", "-t", "tmpfs", "-o", f"size={mib}m")
 
-    def xfs(self, sector_bytes=512):
-        device = self.loop(mib=300, sector_bytes=sector_bytes)  # the least that mkfs.xfs takes
+    def xfs(self, device=None):
+        device = device or self.loop(mib=300)  # the least that mkfs.xfs takes
         run("mkfs.xfs", "-q", "-m", "reflink=1", device)
         return self.mount(device)
 
