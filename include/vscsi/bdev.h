@@ -33,6 +33,8 @@ enum bdev_io_flag {
 	BDEV_CHECK_GUARD = 1 << 2, /* these three matter only on a device with protection */
 	BDEV_CHECK_REF_TAG = 1 << 3,
 	BDEV_CHECK_APP_TAG = 1 << 4,
+	/* Cannot be repeated if half done: never waits for room, nor is cancelled part way. */
+	BDEV_INDIVISIBLE = 1 << 6,
 	BDEV_CHILD = 1 << 7, /* private: `parent` is set */
 };
 
@@ -48,6 +50,7 @@ enum bdev_status {
 	BDEV_BAD_APP_TAG,
 	BDEV_BAD_REF_TAG,
 	BDEV_MISCOMPARE,
+	BDEV_CANCELLED, /* see bdev_cancel(); parts of it may have been done */
 };
 
 const char *bdev_status_text(enum bdev_status status); /* the cause, for the log */
@@ -62,6 +65,7 @@ struct bdev_io {
 	uint8_t op;
 	uint8_t flags;
 	uint8_t status;
+	bool cancelled;	  /* private */
 	uint32_t nblocks; /* at least 1, except for FLUSH */
 	uint64_t lba;
 	struct io_vec data; /* READ and WRITE: exactly nblocks long, in any shape */
@@ -114,6 +118,13 @@ struct bdev *bdev_of_channel(const struct bdev_chan *chan);
 
 /* On the channel's reactor. Checks the range. Never fails for want of resources. */
 enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io);
+
+/*
+ * On the request's reactor. If it waits at a rate limit or for room, it ends soon with
+ * BDEV_CANCELLED. Otherwise nothing happens, even if it is not under way. It may begin to wait
+ * later, so call this again until it has ended.
+ */
+void bdev_cancel(struct bdev_io *io);
 
 /* ---- Devices ---- */
 
@@ -208,7 +219,7 @@ bool bdev_delete_all(void);
 /* Control, waits. A deletion waits for it in turn. */
 enum bdev_status bdev_flush(struct bdev *bdev);
 
-/* Not on a reactor, and without the control lock. Submits `io` and waits for it. */
+/* Not on a reactor, and without the control lock. Waits for `io`, but never for room. */
 enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io);
 
 /* ---- States ---- */
@@ -293,11 +304,16 @@ struct bdev_budget *bdev_own_budget(struct bdev *bdev);
 struct bdev_budget *bdev_group_budget(struct bdev *bdev);
 void bdev_set_group_budget(struct bdev *bdev, struct bdev_budget *budget); /* may be NULL */
 
-/*
- * Control. Lets go of the requests that limits hold back now, on this device and those under it.
- * They still count, so later ones pay. Call it again and again while waiting for a drain.
- */
-void bdev_expedite(struct bdev *bdev);
+/* ---- Full storage ---- */
+
+#define BDEV_FULL_DEFAULT_S 60
+#define BDEV_FULL_FOREVER   (-1)
+#define BDEV_FULL_INHERIT   (-2) /* from the first device under it that has one, or the default */
+
+/* Control. For how long after the device has become full its writes wait, rather than fail. */
+void bdev_set_full_timeout(struct bdev *bdev, int32_t timeout_s);
+int32_t bdev_own_full_timeout(const struct bdev *bdev);
+int32_t bdev_full_timeout(const struct bdev *bdev); /* the one in force */
 
 /* ---- Drivers. Each create call is Control, and returns NULL on failure. ---- */
 

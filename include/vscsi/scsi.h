@@ -83,6 +83,7 @@ enum scsi_outcome {
 	SCSI_OVERRUN, /* the buffer is too short for the command, and nothing was moved */
 	SCSI_ABORTED,
 	SCSI_RESET,
+	SCSI_CANCELLED, /* by scsi_cancel(): not to be answered, but to be run again */
 };
 
 /* private */
@@ -99,6 +100,9 @@ struct scsi_claim {
 	uint8_t fate;		 /* SCSI_COMPLETED, or the outcome that an abort asks for */
 	bool delays_lock;
 	bool on_strand;
+	bool cancelled; /* by scsi_cancel() */
+	bool parked;
+	uint8_t wait; /* what for, if it is parked */
 };
 
 struct scsi_task {
@@ -127,6 +131,12 @@ struct scsi_task {
 
 /* True if the results are final. Otherwise `done` runs once, later, on this reactor. */
 bool scsi_execute(struct scsi_port *port, unsigned target, unsigned lun, struct scsi_task *task);
+
+/*
+ * On the command's reactor, as bdev_cancel(): if it only waits, it ends as SCSI_CANCELLED, perhaps
+ * at once. The task may also be one that has ended, or that is all zeroes.
+ */
+void scsi_cancel(struct scsi_task *task);
 
 /* ---- Task management ---- */
 

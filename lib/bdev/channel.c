@@ -1,10 +1,6 @@
 /* A request's way to the driver and back. */
 #include "core.h"
 
-#define WRITING_OPS                                                                                \
-	(BIT(BDEV_WRITE) | BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES) | BIT(BDEV_COPY) |             \
-	 BIT(BDEV_WRITE_SAME) | BIT(BDEV_COMPARE_AND_WRITE))
-
 /* ---- Completion ---- */
 
 static inline void count_request(struct bdev_chan *chan, const struct bdev_io *io)
@@ -16,8 +12,9 @@ static inline void count_request(struct bdev_chan *chan, const struct bdev_io *i
 static inline void account(const struct bdev_io *io)
 {
 	if (unlikely(io->status != BDEV_OK)) {
-		counter_add(&io->origin->errors,
-			    io->status != BDEV_UNSUPPORTED && io->status != BDEV_MISCOMPARE);
+		counter_add(&io->origin->errors, io->status != BDEV_UNSUPPORTED &&
+							 io->status != BDEV_MISCOMPARE &&
+							 io->status != BDEV_CANCELLED);
 		return;
 	}
 	count_request(io->origin, io);
@@ -25,14 +22,22 @@ static inline void account(const struct bdev_io *io)
 }
 
 /* Does what the driver said it cannot, where the core can. */
-static COLD enum bdev_result make_up_for_driver(struct bdev_io *io)
+static enum bdev_result make_up_for_driver(struct bdev_io *io)
 {
+	struct bdev_io *root = bdev_io_root(io);
 	struct bdev_chan *chan = io->chan;
 
 	if (io->op == BDEV_QUERY_EXTENT) {
 		io->extent.nblocks = io->nblocks;
 		io->extent.allocated = true;
 		return bdev_done(io, BDEV_OK);
+	}
+	/* Rate limits took it for an unmap, so it must pass them again as a write. */
+	if (bdev_zeroes_by_unmapping(root->origin->bdev, root)) {
+		if (io != root)
+			return BDEV_DONE;
+		io->flags &= ~BDEV_MAY_UNMAP;
+		return bdev_resubmit(io);
 	}
 	/* A fragment hands the answer to its parent, which comes here in turn. */
 	if (io->op == BDEV_WRITE_ZEROES && chan->cutter.fragments &&
@@ -44,10 +49,18 @@ static COLD enum bdev_result make_up_for_driver(struct bdev_io *io)
 	return BDEV_DONE;
 }
 
+/* BDEV_QUEUED if the request is not over after all. */
+static COLD enum bdev_result handle_failure(struct bdev_io *io)
+{
+	if (io->status == BDEV_UNSUPPORTED)
+		return make_up_for_driver(io);
+	return io->status == BDEV_NO_SPACE ? bdev_wait_for_room(io) : BDEV_DONE;
+}
+
 void bdev_complete(struct bdev_io *io, enum bdev_status status)
 {
 	io->status = status;
-	if (unlikely(status == BDEV_UNSUPPORTED) && make_up_for_driver(io) == BDEV_QUEUED)
+	if (unlikely(status != BDEV_OK) && handle_failure(io) == BDEV_QUEUED)
 		return;
 	if (likely(io->origin))
 		account(io);
@@ -60,8 +73,8 @@ static inline enum bdev_result offer(struct bdev_chan *chan, struct bdev_io *io)
 {
 	enum bdev_result result = chan->submit(chan->queue, io);
 
-	if (result == BDEV_DONE && unlikely(io->status == BDEV_UNSUPPORTED))
-		return make_up_for_driver(io);
+	if (result == BDEV_DONE && unlikely(io->status != BDEV_OK))
+		return handle_failure(io);
 	return result;
 }
 
@@ -116,6 +129,12 @@ static inline enum bdev_result enter(struct bdev_chan *chan, struct bdev_io *io,
 	return unlikely(chan->throttled) ? bdev_throttle(chan, io) : bdev_admit(chan, io);
 }
 
+enum bdev_result bdev_resubmit(struct bdev_io *io)
+{
+	io->status = BDEV_OK;
+	return enter(io->origin, io, io->lba);
+}
+
 enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64_t lba)
 {
 	count_request(base, io);
@@ -157,6 +176,7 @@ static inline enum bdev_status check(const struct bdev_chan *chan, struct bdev_i
 enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
 {
 	io->origin = chan;
+	io->cancelled = false;
 	io->start_ns = reactor_now_ns();
 	io->status = check(chan, io);
 	if (likely(io->status == BDEV_OK) && enter(chan, io, io->lba) == BDEV_QUEUED)
@@ -191,6 +211,7 @@ enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io)
 	struct waited_io waited = { .io = *io, .bdev = bdev };
 
 	waited.io.done = wake_waiter;
+	waited.io.flags |= BDEV_INDIVISIBLE;
 	reactor_post_and_wait(0, &waited.waiter, submit_for_waiter);
 	*io = waited.io;
 	return io->status;
@@ -233,7 +254,7 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->bdev = bdev;
 	chan->submit = driver->submit;
 	chan->nblocks = bdev->nblocks;
-	chan->refused_ops = bdev->read_only ? WRITING_OPS : 0;
+	chan->refused_ops = bdev->read_only ? BDEV_WRITING_OPS : 0;
 	chan->limits = bdev->limits;
 	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
 	chan->retry.poll = retry_backlog;
@@ -246,6 +267,7 @@ static void close_channel(void *bdev)
 {
 	struct bdev_chan *chan = bdev_channel(bdev, reactor_self());
 
+	bdev_cancel_unwatch(chan);
 	poller_cancel(&chan->retry);
 	poller_cancel(&chan->cutter.poller);
 	if (chan->queue && chan->bdev->driver->close_queue)
@@ -266,11 +288,13 @@ int bdev_channels_open(struct bdev *bdev, struct error *error)
 		return rc;
 	}
 	bdev_throttle_open(bdev);
+	bdev_full_open(bdev);
 	return 0;
 }
 
 void bdev_channels_close(struct bdev *bdev)
 {
+	bdev_full_close(bdev);
 	reactors_call(close_channel, bdev);
 	bdev_throttle_close(bdev);
 	bdev_cutters_close(bdev);

@@ -3,6 +3,10 @@
 
 #include "driver.h"
 
+#define BDEV_WRITING_OPS                                                                           \
+	(BIT(BDEV_WRITE) | BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES) | BIT(BDEV_COPY) |             \
+	 BIT(BDEV_WRITE_SAME) | BIT(BDEV_COMPARE_AND_WRITE))
+
 struct op_counters {
 	counter_t requests;
 	counter_t blocks;
@@ -15,10 +19,10 @@ enum budget_slot {
 	BUDGET_SLOTS,
 };
 
-struct lane {
-	struct bdev_io_queue held; /* the first has paid, and waits for the timer */
+struct throttle_queue {
+	struct bdev_io_queue held; /* the first pays, and waits for the timer */
 	struct timer timer;
-	struct bdev_chan *chan;
+	bool instalment_pending; /* the first has paid one that is not due yet */
 };
 
 /* One reactor's share in holding a device to its budgets. */
@@ -26,7 +30,35 @@ struct throttle {
 	struct bdev_budget *budgets[BUDGET_SLOTS];	/* NULL where nothing is limited */
 	uint64_t credit[BUDGET_SLOTS][BDEV_RATE_COUNT]; /* drawn and not yet spent */
 	/* Reads and all else wait apart, so a limit on the one does not hold the other back. */
-	struct lane lanes[2];
+	struct throttle_queue queues[2];
+};
+
+/* One reactor's writes that wait for room. */
+struct full_queue {
+	struct bdev_io_queue waiting;
+	struct timer timer;
+	struct bdev_io *probe;			/* the one that is being retried, or NULL */
+	void (*probe_done)(struct bdev_io *io); /* its own callback */
+};
+
+enum full_stage {
+	FULL_NO_MORE,
+	FULL_WAITING,
+	FULL_FAILING,
+};
+
+/* Reactors write this only while the device is full. */
+struct fullness {
+	_Atomic uint64_t since_ns;   /* 0 while there is room */
+	_Atomic uint64_t refused_ns; /* of the latest write that found none */
+	_Atomic uint64_t writes_at_refusal;
+	_Atomic int32_t timeout_s;
+	atomic_bool review_posted;
+	struct message review;
+
+	/* Control. */
+	int32_t own_timeout_s;
+	enum full_stage announced;
 };
 
 #define FRAGMENTS     256
@@ -64,6 +96,9 @@ struct bdev_chan {
 	struct poller retry;
 	struct cutter cutter;
 	struct throttle throttle;
+	struct full_queue full;
+	bool watched; /* by cancel.c */
+	LIST_ENTRY(bdev_chan) watched_link;
 };
 
 struct budget_user {
@@ -83,13 +118,15 @@ struct bdev_core {
 	counter_t *buckets;
 	uint64_t ended_at_last_tick;
 	unsigned silent_ticks;
+	struct fullness fullness;
 	char *reasons[BDEV_STATE_COUNT]; /* NULL for a state that it is not in */
 	struct bdev_chan chans[];	 /* one for each reactor */
 };
 
 /* channel.c. A request passes the throttle, is admitted, is cut if it must be, and is issued. */
 int bdev_channels_open(struct bdev *bdev, struct error *error);
-void bdev_channels_close(struct bdev *bdev);
+void bdev_channels_close(struct bdev *bdev);	    /* waits */
+enum bdev_result bdev_resubmit(struct bdev_io *io); /* from the top, once it has failed */
 enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
 
@@ -118,6 +155,18 @@ void bdev_cut(struct bdev_chan *chan, struct bdev_io *io, bool write_out_zeroes)
 void bdev_throttle_open(struct bdev *bdev);
 void bdev_throttle_close(struct bdev *bdev);
 enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io);
+void bdev_throttle_take_cancelled(struct bdev_chan *chan, struct bdev_io_queue *to);
+
+/* full.c */
+void bdev_full_open(struct bdev *bdev);
+void bdev_full_close(struct bdev *bdev);		 /* waits */
+enum bdev_result bdev_wait_for_room(struct bdev_io *io); /* BDEV_DONE if it is to fail */
+
+/* cancel.c. It looks for cancelled requests only at channels that it has been told to watch. */
+void bdev_cancel_watch(struct bdev_chan *chan);
+void bdev_cancel_unwatch(struct bdev_chan *chan);
+bool bdev_io_is_cancelled(struct bdev_io *io);
+void bdev_take_cancelled(struct bdev_io_queue *from, struct bdev_io_queue *to);
 
 /* stats.c */
 int bdev_histograms_open(struct bdev *bdev, struct error *error);
@@ -131,6 +180,29 @@ void bdev_pi_retag(const struct bdev *bdev, struct bdev_io *io, uint32_t ref_tag
 static inline struct bdev_io *bdev_io_parent(const struct bdev_io *io)
 {
 	return io->flags & BDEV_CHILD ? io->parent : NULL;
+}
+
+static inline struct bdev_io *bdev_io_root(struct bdev_io *io)
+{
+	while (bdev_io_parent(io))
+		io = io->parent;
+	return io;
+}
+
+/* NULL if the queue is empty. */
+static inline struct bdev_io *bdev_io_dequeue(struct bdev_io_queue *queue)
+{
+	struct bdev_io *io = STAILQ_FIRST(queue);
+
+	if (io)
+		STAILQ_REMOVE_HEAD(queue, link);
+	return io;
+}
+
+/* Zeroing that frees blocks and writes none, so bandwidth limits let it pass. */
+static inline bool bdev_zeroes_by_unmapping(const struct bdev *bdev, const struct bdev_io *io)
+{
+	return io->op == BDEV_WRITE_ZEROES && io->flags & BDEV_MAY_UNMAP && bdev->unmap_zeroes;
 }
 
 static inline bool bdev_op_has_data(enum bdev_op op)

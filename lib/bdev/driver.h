@@ -25,6 +25,8 @@ struct bdev_driver {
 	 * Answer an op that the device lacks with BDEV_UNSUPPORTED, at once or later. For
 	 * WRITE_ZEROES the core then writes the zeroes, and for QUERY_EXTENT it answers
 	 * "allocated".
+	 *
+	 * A write that ends with BDEV_NO_SPACE is submitted again later, so leave it as it came.
 	 */
 	enum bdev_result (*submit)(void *queue, struct bdev_io *io);
 

@@ -1,6 +1,9 @@
 /*
  * Rate limits. Each rate has a virtual clock that runs ahead as reactors draw credit from it, and
  * a request waits until real time has caught up with the credit that it spends.
+ *
+ * A large request pays in instalments before it goes. So a clock is never far ahead, and a request
+ * that is cancelled leaves no debt for others to wait out.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +13,8 @@
 /* A reactor draws this much at a time, so that a fast rate's clock is not written per request. */
 #define GRANT_NS (50 * NS_PER_US)
 /* How much unused time a user may make up for, so that a late guest still gets its rate. */
-#define CATCH_UP_NS (10 * NS_PER_MS)
+#define CATCH_UP_NS	 (10 * NS_PER_MS)
+#define INSTALMENT_BYTES MiB
 
 struct rate {
 	alignas(CACHE_LINE) _Atomic uint64_t per_second;
@@ -25,6 +29,9 @@ struct bdev_budget {
 /* In the scratch space of a request that is at a limit. */
 struct hold {
 	uint64_t since_ns;
+	uint64_t unpaid_bytes;
+	uint32_t instalment_bytes; /* of the latest */
+	bool paid;		   /* the latest was the last */
 };
 
 /* ---- On a reactor ---- */
@@ -46,6 +53,11 @@ static void count_wait(const struct bdev_io *io, uint64_t requests, uint64_t wai
 			count_at(io->origin, requests, waited_ns);
 }
 
+static uint64_t cost_of(uint64_t amount, uint64_t per_second)
+{
+	return (double)amount * NS_PER_S / (double)per_second;
+}
+
 /* Returns when `amount` may be spent. */
 static uint64_t draw(struct rate *rate, uint64_t *credit, uint64_t amount)
 {
@@ -60,7 +72,7 @@ static uint64_t draw(struct rate *rate, uint64_t *credit, uint64_t amount)
 		return 0;
 	}
 	grant = MAX(amount - *credit, per_second / (NS_PER_S / GRANT_NS));
-	cost_ns = (double)grant * NS_PER_S / (double)per_second;
+	cost_ns = cost_of(grant, per_second);
 	clock_ns = atomic_load(&rate->clock_ns);
 	while (!atomic_compare_exchange_weak(&rate->clock_ns, &clock_ns,
 					     MAX(clock_ns, earliest_ns) + cost_ns))
@@ -69,35 +81,50 @@ static uint64_t draw(struct rate *rate, uint64_t *credit, uint64_t amount)
 	return clock_ns;
 }
 
-static uint64_t bytes_written(const struct bdev_io *io)
+/* Undoes draw(). The credit goes back too, as it may not be due yet. */
+static uint64_t give_back(struct rate *rate, uint64_t *credit, uint64_t amount)
 {
-	switch (io->op) {
-	case BDEV_WRITE:
-	case BDEV_WRITE_SAME:
-	case BDEV_COMPARE_AND_WRITE:
-		return (uint64_t)io->nblocks * io->chan->bdev->block_size;
-	default:
+	uint64_t per_second = atomic_load_explicit(&rate->per_second, memory_order_relaxed);
+	uint64_t refund_ns, clock_ns = atomic_load(&rate->clock_ns);
+
+	if (per_second == 0 || amount == 0)
 		return 0;
-	}
+	refund_ns = cost_of(amount + *credit, per_second);
+	while (!atomic_compare_exchange_weak(&rate->clock_ns, &clock_ns,
+					     clock_ns - MIN(clock_ns, refund_ns)))
+		;
+	*credit = 0;
+	return 0;
 }
 
-/* Returns when the request may go. */
-static uint64_t pay(struct throttle *throttle, const struct bdev_io *io)
+static uint64_t bytes_moved(const struct bdev_io *io)
 {
-	uint64_t read_bytes = io->op == BDEV_READ ? io->data.bytes : 0;
-	uint64_t write_bytes = bytes_written(io);
+	const struct bdev *bdev = io->chan->bdev;
+
+	if (io->op == BDEV_UNMAP || io->op == BDEV_QUERY_EXTENT ||
+	    bdev_zeroes_by_unmapping(bdev, io))
+		return 0;
+	return (uint64_t)io->nblocks * bdev->block_size;
+}
+
+/* Calls draw() or give_back() for each rate, with the latest instalment. Returns when that is due.
+ */
+static uint64_t settle(struct bdev_io *io, typeof(draw) *transfer)
+{
+	const struct hold *hold = bdev_io_scratch(io, struct hold);
+	struct throttle *throttle = &io->chan->throttle;
 	const uint64_t amounts[BDEV_RATE_COUNT] = {
-		[BDEV_RATE_IOS] = 1,
-		[BDEV_RATE_BYTES] = read_bytes + write_bytes,
-		[BDEV_RATE_READ_BYTES] = read_bytes,
-		[BDEV_RATE_WRITE_BYTES] = write_bytes,
+		[BDEV_RATE_IOS] = hold->paid,
+		[BDEV_RATE_BYTES] = hold->instalment_bytes,
+		[BDEV_RATE_READ_BYTES] = io->op == BDEV_READ ? hold->instalment_bytes : 0,
+		[BDEV_RATE_WRITE_BYTES] = io->op == BDEV_READ ? 0 : hold->instalment_bytes,
 	};
 	uint64_t due_ns = 0;
 
 	for (unsigned slot = 0; slot < BUDGET_SLOTS; slot++) {
 		for (unsigned i = 0; throttle->budgets[slot] && i < BDEV_RATE_COUNT; i++) {
-			uint64_t ready_ns = draw(&throttle->budgets[slot]->rates[i],
-						 &throttle->credit[slot][i], amounts[i]);
+			uint64_t ready_ns = transfer(&throttle->budgets[slot]->rates[i],
+						     &throttle->credit[slot][i], amounts[i]);
 
 			due_ns = MAX(due_ns, ready_ns);
 		}
@@ -105,69 +132,112 @@ static uint64_t pay(struct throttle *throttle, const struct bdev_io *io)
 	return due_ns;
 }
 
-/* Pays, and starts the timer if the request must wait. */
-static bool must_wait(struct lane *lane, const struct bdev_io *io)
+/* Pays what it can. Returns true if the request may go, and otherwise starts the timer. */
+static bool pay(struct throttle_queue *queue, struct bdev_io *io)
 {
-	uint64_t due_ns = pay(&lane->chan->throttle, io);
+	struct hold *hold = bdev_io_scratch(io, struct hold);
 
-	if (due_ns <= reactor_now_ns())
-		return false;
-	timer_start(&lane->timer, due_ns);
+	while (!hold->paid) {
+		uint64_t due_ns;
+
+		hold->instalment_bytes = MIN(hold->unpaid_bytes, INSTALMENT_BYTES);
+		hold->unpaid_bytes -= hold->instalment_bytes;
+		hold->paid = hold->unpaid_bytes == 0;
+		due_ns = settle(io, draw);
+		if (due_ns > reactor_now_ns()) {
+			queue->instalment_pending = true;
+			timer_start(&queue->timer, due_ns);
+			return false;
+		}
+	}
 	return true;
 }
 
 enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
 {
-	struct lane *lane = &chan->throttle.lanes[io->op == BDEV_READ];
+	struct throttle_queue *queue = &chan->throttle.queues[io->op == BDEV_READ];
 
 	/* It comes back as reads and writes, which can be paced. */
 	if (io->op == BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
-	if (STAILQ_EMPTY(&lane->held) && !must_wait(lane, io))
+	*bdev_io_scratch(io, struct hold) =
+		(struct hold){ .since_ns = reactor_now_ns(), .unpaid_bytes = bytes_moved(io) };
+	if (STAILQ_EMPTY(&queue->held) && pay(queue, io))
 		return bdev_admit(chan, io);
-	bdev_io_scratch(io, struct hold)->since_ns = reactor_now_ns();
 	count_wait(io, 1, 0);
-	STAILQ_INSERT_TAIL(&lane->held, io, link);
+	STAILQ_INSERT_TAIL(&queue->held, io, link);
+	bdev_cancel_watch(chan);
 	return BDEV_QUEUED;
 }
 
-/* Lets the first held request go, and those after it that are due, or all. */
-static void release(struct lane *lane, bool all)
+static void end_wait(struct bdev_io *io)
+{
+	count_wait(io, 0, reactor_now_ns() - bdev_io_scratch(io, struct hold)->since_ns);
+}
+
+/* One zeroing may take minutes to pay for, so the others go ahead after each instalment. */
+static void take_turns(struct throttle_queue *queue)
+{
+	struct bdev_io *io = STAILQ_FIRST(&queue->held);
+
+	if (io && !bdev_op_has_data(io->op) && !bdev_io_scratch(io, struct hold)->paid) {
+		STAILQ_REMOVE_HEAD(&queue->held, link);
+		STAILQ_INSERT_TAIL(&queue->held, io, link);
+	}
+}
+
+/* Takes the first request's instalment as due, and lets go of all that can pay. */
+static void release(struct throttle_queue *queue)
 {
 	struct bdev_io_queue going = STAILQ_HEAD_INITIALIZER(going);
 	struct bdev_io *io;
 
+	timer_stop(&queue->timer);
+	queue->instalment_pending = false;
 	/* Sorted out first, as a completion may submit more. */
-	while ((io = STAILQ_FIRST(&lane->held))) {
-		if (!STAILQ_EMPTY(&going) && must_wait(lane, io) && !all)
-			break;
-		STAILQ_REMOVE_HEAD(&lane->held, link);
+	while ((io = STAILQ_FIRST(&queue->held)) && pay(queue, io)) {
+		STAILQ_REMOVE_HEAD(&queue->held, link);
 		STAILQ_INSERT_TAIL(&going, io, link);
 	}
-	if (!io)
-		timer_stop(&lane->timer);
-	while ((io = STAILQ_FIRST(&going))) {
-		STAILQ_REMOVE_HEAD(&going, link);
-		count_wait(io, 0, reactor_now_ns() - bdev_io_scratch(io, struct hold)->since_ns);
-		if (bdev_admit(lane->chan, io) == BDEV_DONE)
+	while ((io = bdev_io_dequeue(&going))) {
+		end_wait(io);
+		if (bdev_admit(io->chan, io) == BDEV_DONE)
 			bdev_complete(io, io->status);
 	}
 }
 
 static void release_due(struct timer *timer)
 {
-	release(container_of(timer, struct lane, timer), false);
+	struct throttle_queue *queue = container_of(timer, struct throttle_queue, timer);
+
+	take_turns(queue);
+	release(queue);
 }
 
-static void release_lanes(struct bdev_chan *chan, bool all)
+static void take_cancelled(struct throttle_queue *queue, struct bdev_io_queue *to)
 {
-	for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.lanes); i++)
-		release(&chan->throttle.lanes[i], all);
+	struct bdev_io_queue cancelled = STAILQ_HEAD_INITIALIZER(cancelled);
+	struct bdev_io *first = STAILQ_FIRST(&queue->held), *io;
+
+	bdev_take_cancelled(&queue->held, &cancelled);
+	STAILQ_FOREACH(io, &cancelled, link)
+		end_wait(io);
+	STAILQ_CONCAT(to, &cancelled);
+	if (first == STAILQ_FIRST(&queue->held))
+		return;
+	if (queue->instalment_pending)
+		settle(first, give_back);
+	queue->instalment_pending = false;
+	if (STAILQ_EMPTY(&queue->held))
+		timer_stop(&queue->timer);
+	else
+		timer_start(&queue->timer, 0);
 }
 
-static void release_all(void *bdev)
+void bdev_throttle_take_cancelled(struct bdev_chan *chan, struct bdev_io_queue *to)
 {
-	release_lanes(bdev_channel(bdev, reactor_self()), true);
+	for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.queues); i++)
+		take_cancelled(&chan->throttle.queues[i], to);
 }
 
 static bool limits_anything(const struct bdev_budget *budget)
@@ -192,7 +262,8 @@ static void adopt_budgets(void *arg)
 		chan->throttled |= throttle->budgets[slot] != NULL;
 	}
 	memset(throttle->credit, 0, sizeof(throttle->credit));
-	release_lanes(chan, false);
+	for (unsigned i = 0; i < ARRAY_SIZE(throttle->queues); i++)
+		release(&throttle->queues[i]);
 }
 
 /* ---- Control ---- */
@@ -252,27 +323,15 @@ void bdev_set_group_budget(struct bdev *bdev, struct bdev_budget *budget)
 	reactors_call(adopt_budgets, bdev);
 }
 
-void bdev_expedite(struct bdev *bdev)
-{
-	struct bdev *base;
-
-	if (limits_anything(bdev_own_budget(bdev)) || limits_anything(bdev_group_budget(bdev)))
-		reactors_call(release_all, bdev);
-	for (unsigned i = 0; bdev->driver->base && (base = bdev->driver->base(bdev, i)); i++)
-		bdev_expedite(base);
-}
-
 void bdev_throttle_open(struct bdev *bdev)
 {
 	join(bdev, BUDGET_OWN, bdev_budget_create());
 	for (unsigned reactor = 0; reactor < reactor_count(); reactor++) {
 		struct bdev_chan *chan = bdev_channel(bdev, reactor);
 
-		for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.lanes); i++) {
-			struct lane *lane = &chan->throttle.lanes[i];
-
-			*lane = (struct lane){ .timer.expire = release_due, .chan = chan };
-			STAILQ_INIT(&lane->held);
+		for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.queues); i++) {
+			chan->throttle.queues[i].timer.expire = release_due;
+			STAILQ_INIT(&chan->throttle.queues[i].held);
 		}
 	}
 }

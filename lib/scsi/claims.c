@@ -17,18 +17,43 @@ void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim)
 
 COLD bool scsi_park(struct scsi_task *task, enum scsi_wait wait)
 {
-	task->claim = (struct scsi_claim){ .task = task, .fate = SCSI_COMPLETED };
+	task->claim = (struct scsi_claim){
+		.task = task, .fate = SCSI_COMPLETED, .parked = true, .wait = wait
+	};
 	TAILQ_INSERT_TAIL(&task->path->parked[wait], &task->claim, link);
 	return false;
+}
+
+static void unpark(struct scsi_task *task)
+{
+	TAILQ_REMOVE(&task->path->parked[task->claim.wait], &task->claim, link);
+	task->claim.parked = false;
 }
 
 void scsi_wake_first(struct scsi_claims *parked)
 {
 	struct scsi_task *task = TAILQ_FIRST(parked)->task;
 
-	TAILQ_REMOVE(parked, &task->claim, link);
+	unpark(task);
 	if (scsi_dispatch(task))
 		task->done(task);
+}
+
+static void cancel(struct scsi_task *task, enum scsi_outcome outcome)
+{
+	if (!task->claim.parked) {
+		bdev_cancel(&task->io);
+		return;
+	}
+	unpark(task);
+	scsi_abandon(task, outcome);
+	task->done(task);
+}
+
+void scsi_cancel(struct scsi_task *task)
+{
+	task->claim.cancelled = true;
+	cancel(task, SCSI_CANCELLED);
 }
 
 /* ---- Searches, which Control runs on every reactor ---- */
@@ -36,12 +61,12 @@ void scsi_wake_first(struct scsi_claims *parked)
 struct search {
 	struct scsi_lu *lu;
 	const struct scsi_selection *which;
-	void (*visit)(struct search *search, struct scsi_claims *parked, struct scsi_claim *claim);
+	void (*visit)(struct search *search, struct scsi_claim *claim);
 	enum scsi_outcome fate;
 	bool found;
 };
 
-static void search_list(struct search *search, struct scsi_claims *list, bool parked)
+static void search_list(struct search *search, struct scsi_claims *list)
 {
 	const struct scsi_selection *which = search->which;
 
@@ -49,7 +74,7 @@ static void search_list(struct search *search, struct scsi_claims *list, bool pa
 		next = TAILQ_NEXT(claim, link);
 		if ((!which->by_tag || claim->task->tag == which->tag) &&
 		    !(which->spare_strand && claim->on_strand))
-			search->visit(search, parked ? list : NULL, claim);
+			search->visit(search, claim);
 	}
 }
 
@@ -61,9 +86,9 @@ static void search_here(void *arg)
 	LIST_FOREACH(path, &search->lu->locals[reactor_self()].paths, link) {
 		if (search->which->nexus_id && search->which->nexus_id != path->nexus->id)
 			continue;
-		search_list(search, &path->running, false);
+		search_list(search, &path->running);
 		for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
-			search_list(search, &path->parked[wait], true);
+			search_list(search, &path->parked[wait]);
 	}
 }
 
@@ -73,14 +98,10 @@ static bool run_search(struct search *search)
 	return search->found;
 }
 
-static void abort_one(struct search *search, struct scsi_claims *parked, struct scsi_claim *claim)
+static void abort_one(struct search *search, struct scsi_claim *claim)
 {
 	claim->fate = search->fate;
-	if (parked) {
-		TAILQ_REMOVE(parked, claim, link);
-		scsi_abandon(claim->task, search->fate);
-		claim->task->done(claim->task);
-	}
+	cancel(claim->task, search->fate);
 }
 
 void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which, enum scsi_outcome fate)
@@ -88,7 +109,7 @@ void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which, enum scs
 	run_search(&(struct search){ .lu = lu, .which = which, .visit = abort_one, .fate = fate });
 }
 
-static void note_any(struct search *search, struct scsi_claims *parked, struct scsi_claim *claim)
+static void note_any(struct search *search, struct scsi_claim *claim)
 {
 	search->found = true;
 }
@@ -98,18 +119,18 @@ bool scsi_has_commands(struct scsi_lu *lu, const struct scsi_selection *which)
 	return run_search(&(struct search){ .lu = lu, .which = which, .visit = note_any });
 }
 
-static void note_aborted(struct search *search, struct scsi_claims *parked,
-			 struct scsi_claim *claim)
+static void note_aborted(struct search *search, struct scsi_claim *claim)
 {
-	search->found |= claim->fate != SCSI_COMPLETED;
+	if (claim->fate == SCSI_COMPLETED)
+		return;
+	search->found = true;
+	bdev_cancel(&claim->task->io); /* it may have begun to wait since the abort */
 }
 
 void scsi_await_aborted(struct scsi_lu *lu, const struct scsi_selection *which)
 {
 	unsigned round = 0;
 
-	while (run_search(&(struct search){ .lu = lu, .which = which, .visit = note_aborted })) {
-		bdev_expedite(lu->bdev);
+	while (run_search(&(struct search){ .lu = lu, .which = which, .visit = note_aborted }))
 		control_pause(&round);
-	}
 }

@@ -280,7 +280,7 @@ bool scsi_receive_copy_parameters(struct scsi_task *task)
 	uint8_t data[46] = {
 		[3] = sizeof(data) - 4,
 		[4] = 0x01, /* lists need no identifier */
-		[36] = JOBS_PER_PATH,
+		[36] = GENERAL_JOBS_PER_PATH,
 		[37] = task->path->block_shift,
 		[43] = 2,
 		[44] = COPY_BLOCK_TO_BLOCK,
@@ -291,6 +291,6 @@ bool scsi_receive_copy_parameters(struct scsi_task *task)
 	put16(data + 10, MAX_COPY_SEGMENTS);
 	put32(data + 12, MAX_COPY_DESCRIPTOR_BYTES);
 	put32(data + 16, UINT16_MAX << task->path->block_shift);
-	put16(data + 34, JOBS_PER_PATH);
+	put16(data + 34, GENERAL_JOBS_PER_PATH);
 	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
 }

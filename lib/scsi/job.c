@@ -1,6 +1,20 @@
 /* Jobs: the passage from one step to the next. */
 #include "job.h"
 
+#define OPCODE_UNMAP 0x42
+
+static bool has_free_job(const struct scsi_path *path, enum scsi_wait wait)
+{
+	return path->job_count <
+	       (wait == WAIT_FOR_UNMAP_JOB ? JOBS_PER_PATH : GENERAL_JOBS_PER_PATH);
+}
+
+static void wake_for_job(struct scsi_path *path, enum scsi_wait wait)
+{
+	while (has_free_job(path, wait) && !TAILQ_EMPTY(&path->parked[wait]))
+		scsi_wake_first(&path->parked[wait]);
+}
+
 void scsi_job_finish(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
@@ -13,8 +27,8 @@ void scsi_job_finish(struct scsi_job *job)
 	scsi_claim_remove(path, &task->claim);
 	scsi_job_put(job);
 	path->job_count--;
-	while (path->job_count < JOBS_PER_PATH && !TAILQ_EMPTY(&path->parked[WAIT_FOR_JOB]))
-		scsi_wake_first(&path->parked[WAIT_FOR_JOB]);
+	wake_for_job(path, WAIT_FOR_JOB);
+	wake_for_job(path, WAIT_FOR_UNMAP_JOB);
 	task->done(task);
 }
 
@@ -53,13 +67,14 @@ void scsi_job_pause(struct scsi_job *job, uint64_t delay_ns, scsi_step *next)
 
 bool scsi_job_start(struct scsi_task *task, struct scsi_range range, scsi_step *first)
 {
+	enum scsi_wait wait = task->cdb[0] == OPCODE_UNMAP ? WAIT_FOR_UNMAP_JOB : WAIT_FOR_JOB;
 	struct scsi_path *path = task->path;
 	struct scsi_job *job;
 
 	if (scsi_is_locked(path, range))
 		return scsi_park(task, WAIT_FOR_LOCK);
-	if (path->job_count == JOBS_PER_PATH)
-		return scsi_park(task, WAIT_FOR_JOB);
+	if (!has_free_job(path, wait))
+		return scsi_park(task, wait);
 
 	job = scsi_job_get();
 	memset(job, 0, offsetof(struct scsi_job, locals));
@@ -98,6 +113,9 @@ void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *ne
 		return;
 	job->next = next;
 	job->task->io.done = request_ended;
+	/* It must not be left half done, nor keep the lock while it waits for room. */
+	if (job->holds_lock)
+		job->task->io.flags |= BDEV_INDIVISIBLE;
 	if (bdev_submit(path->chan, &job->task->io) == BDEV_DONE) {
 		job->timer.expire = request_ended_at_once;
 		timer_start(&job->timer, 0);

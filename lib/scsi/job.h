@@ -7,7 +7,9 @@
 #include "command.h"
 
 /* The bound on memory is by path, so a disk that hangs or a guest that floods starves no other. */
-#define JOBS_PER_PATH	 4
+#define GENERAL_JOBS_PER_PATH 4
+/* One more for UNMAP, since the others may all be waiting for the room that it makes. */
+#define JOBS_PER_PATH	 (GENERAL_JOBS_PER_PATH + 1)
 #define JOB_BUFFER_BYTES (256 * KiB)
 #define JOB_LOCALS_BYTES (7 * KiB)
 

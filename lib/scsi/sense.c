@@ -91,6 +91,16 @@ bool scsi_bad_parameter(struct scsi_task *task, unsigned byte)
 	return fail_in_field(task, INVALID_FIELD_IN_PARAMETER_LIST, 0, byte);
 }
 
+static bool end_cancelled(struct scsi_task *task)
+{
+	if (task->claim.fate != SCSI_COMPLETED)
+		return scsi_abandon(task, task->claim.fate);
+	if (task->claim.cancelled)
+		return scsi_abandon(task, SCSI_CANCELLED);
+	/* What was aborted is a copy's claim on its source or its destination. */
+	return scsi_end(task, COPY_ABORTED);
+}
+
 COLD bool scsi_fail_io(struct scsi_task *task)
 {
 	const struct bdev_io *io = &task->io;
@@ -108,6 +118,8 @@ COLD bool scsi_fail_io(struct scsi_task *task)
 		return scsi_end(task, LOGICAL_UNIT_FAILURE);
 	case BDEV_UNSUPPORTED:
 		return scsi_end(task, INVALID_OPCODE);
+	case BDEV_CANCELLED:
+		return end_cancelled(task);
 	case BDEV_MISCOMPARE:
 		return scsi_fail_at(task, MISCOMPARE_DURING_VERIFY, io->mismatch_byte);
 	default:

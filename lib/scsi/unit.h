@@ -33,6 +33,7 @@ enum scsi_gate {
 enum scsi_wait {
 	WAIT_FOR_LOCK,
 	WAIT_FOR_JOB,
+	WAIT_FOR_UNMAP_JOB,
 	WAIT_COUNT,
 };
 

@@ -114,14 +114,6 @@ int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error)
 	return 0;
 }
 
-void ctrlr_expedite(struct vhost_ctrlr *ctrlr)
-{
-	struct bdev *bdev;
-
-	for (const void *cursor = NULL; (bdev = ctrlr->type->next_disk(ctrlr, &cursor));)
-		bdev_expedite(bdev);
-}
-
 int vhost_set_coalescing(struct vhost_ctrlr *ctrlr, uint32_t delay_us, uint32_t iops_threshold,
 			 struct error *error)
 {

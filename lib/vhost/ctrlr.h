@@ -118,9 +118,6 @@ static inline void ctrlr_count_failure(const struct vq *vq)
 	((struct vhost_ctrlr *)vq->config.device)->failed_requests++;
 }
 
-/* So that a drain need not wait for rate limits. */
-void ctrlr_expedite(struct vhost_ctrlr *ctrlr);
-
 /* session.c. On the controller's strand; they wait. */
 extern const struct listener_ops session_listener_ops;
 

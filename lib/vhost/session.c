@@ -60,7 +60,8 @@ static bool stop_by(struct session *session, struct queue *queue, uint64_t deadl
 			vq_cancel_drain(queue->vq);
 			return false;
 		}
-		ctrlr_expedite(session->ctrlr);
+		if (deadline_ns == NO_DEADLINE)
+			vq_cancel_waiting(queue->vq);
 	}
 	if (queue->vq)
 		queue->base = vq_free(queue->vq);

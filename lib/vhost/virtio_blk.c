@@ -103,12 +103,18 @@ static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
 
 static bool is_drained(struct blk_ctrlr *blk)
 {
-	ctrlr_expedite(&blk->ctrlr);
+	bool drained = true;
+
 	/* Newer requests fail within their pass, so any that outlast one are on the device. */
-	for (unsigned i = 0; i < MAX_QUEUES; i++)
-		if (ctrlr_vq(&blk->ctrlr, i) && !vq_is_idle(ctrlr_vq(&blk->ctrlr, i)))
-			return false;
-	return true;
+	for (unsigned i = 0; i < MAX_QUEUES; i++) {
+		struct vq *vq = ctrlr_vq(&blk->ctrlr, i);
+
+		if (vq && !vq_is_idle(vq)) {
+			vq_cancel_waiting(vq);
+			drained = false;
+		}
+	}
+	return drained;
 }
 
 static void let_go(struct bdev_holder *holder)

@@ -77,6 +77,9 @@ static void finish(struct bdev_io *io)
 	}
 	if (likely(io->status == BDEV_OK))
 		respond(blk_request, VIRTIO_BLK_S_OK, io->op == BDEV_READ ? io->data.bytes : 0);
+	else if (io->status == BDEV_CANCELLED &&
+		 blk_ctrlr_of(blk_request->request.vq->config.device)->serving)
+		vq_put_back(&blk_request->request); /* the queue stops, but the disk stays */
 	else
 		fail_io(blk_request);
 }
@@ -193,7 +196,13 @@ static void start_requests(struct vq *vq, struct vq_request *const *requests, un
 		start_request(container_of(requests[i], struct blk_request, request), blk, bdev);
 }
 
+static void cancel_request(struct vq_request *request)
+{
+	bdev_cancel(&container_of(request, struct blk_request, request)->io);
+}
+
 const struct vq_handler virtio_blk_handler = {
 	.request_bytes = sizeof(struct blk_request),
 	.start = start_requests,
+	.cancel = cancel_request,
 };

@@ -46,8 +46,13 @@ static inline void respond(struct command *command, uint8_t response, uint8_t st
 
 static void finish(struct scsi_task *task)
 {
-	respond(container_of(task, struct command, task), responses[task->outcome], task->status,
-		task->sense_bytes, task->residual_bytes);
+	struct command *command = container_of(task, struct command, task);
+
+	if (unlikely(task->outcome == SCSI_CANCELLED))
+		vq_put_back(&command->request);
+	else
+		respond(command, responses[task->outcome], task->status, task->sense_bytes,
+			task->residual_bytes);
 }
 
 static inline size_t header_bytes(bool with_pi)
@@ -126,7 +131,13 @@ static void start_commands(struct vq *vq, struct vq_request *const *requests, un
 		start_command(container_of(requests[i], struct command, request), port, with_pi);
 }
 
+static void cancel_command(struct vq_request *request)
+{
+	scsi_cancel(&container_of(request, struct command, request)->task);
+}
+
 const struct vq_handler virtio_scsi_command_handler = {
 	.request_bytes = sizeof(struct command),
 	.start = start_commands,
+	.cancel = cancel_command,
 };

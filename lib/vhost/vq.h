@@ -40,6 +40,8 @@ struct vq_handler {
 	size_t request_bytes;
 	/* Must vq_complete() each, now or later. NULL: buffers wait in the ring for vq_pull(). */
 	void (*start)(struct vq *vq, struct vq_request *const *requests, unsigned count);
+	/* Optional. See vq_cancel_waiting(). It is also given requests that are not under way. */
+	void (*cancel)(struct vq_request *request);
 };
 
 /* They outlast the vq, which is made anew whenever the front end changes something. */
@@ -113,6 +115,8 @@ struct vq {
 		uint64_t window_start_count;
 		bool above_threshold;
 	} coalescer;
+	uint16_t *put_back; /* heads, for vq_rewind() */
+	uint16_t put_back_count;
 
 	/* All in one reservation, which costs only what is touched. */
 	uint8_t *requests, *fresh_requests, *requests_end;
@@ -260,6 +264,20 @@ void vq_interrupt_if_wanted(struct vq *vq);
 
 /* After writing guest memory. */
 void vq_mark_dirty(struct vq *vq, const volatile void *host, size_t bytes);
+
+/* ---- Putting requests back (vq_put_back.c) ---- */
+
+/*
+ * Control. Cancels the requests that wait at a rate limit or for room. Call it again and again
+ * during a drain that will not be called off.
+ */
+void vq_cancel_waiting(struct vq *vq);
+
+/* In place of vq_complete(), for such a request. The next vq takes it anew. */
+void vq_put_back(struct vq_request *request) COLD;
+
+/* On the reactor, after the drain. Returns those requests to the available ring. */
+void vq_rewind(struct vq *vq);
 
 static inline bool vq_has_feature(const struct vq *vq, unsigned feature)
 {

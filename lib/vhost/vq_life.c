@@ -10,7 +10,8 @@ static size_t lay_out(struct vq *vq, const struct vq_config *config)
 		CACHE_LINE; /* odd, to spread over the cache's sets */
 	size_t staged = roundup(sizeof(*vq), CACHE_LINE);
 	size_t replay = staged + config->size * sizeof(*vq->staged);
-	size_t busy = replay + config->size * sizeof(*vq->replay);
+	size_t put_back = replay + config->size * sizeof(*vq->replay);
+	size_t busy = put_back + config->size * sizeof(*vq->put_back);
 	size_t records = roundup(busy + config->size, CACHE_LINE);
 	size_t requests = records + (config->records ? 0 : inflight_queue_bytes(config->size));
 	size_t depth = MIN(config->size, VQ_MAX_DEPTH);
@@ -22,6 +23,7 @@ static size_t lay_out(struct vq *vq, const struct vq_config *config)
 
 		vq->staged = (struct vring_used_elem *)(start + staged);
 		vq->replay = (uint16_t *)(start + replay);
+		vq->put_back = (uint16_t *)(start + put_back);
 		vq->busy = start + busy;
 		/* Private records where the front end keeps none, so that requests need not ask. */
 		vq->config.records = config->records ?: (inflight_t *)(start + records);
@@ -178,6 +180,7 @@ static void detach(void *arg)
 	struct vq *vq = arg;
 
 	poller_cancel(&vq->publisher);
+	vq_rewind(vq);
 	vq_interrupt_if_wanted(vq);
 	if (is_polled(vq)) {
 		source_remove(&vq->source);

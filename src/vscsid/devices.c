@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "config.h"
+#include "full_timeout.h"
 #include "qos.h"
 #include "stats.h"
 
@@ -232,6 +233,7 @@ void devices_save(json_object *calls)
 	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));) {
 		if (device_will_last(bdev)) {
 			qos_save(bdev, calls);
+			full_timeout_save(bdev, calls);
 			stats_save(bdev, calls);
 		}
 	}

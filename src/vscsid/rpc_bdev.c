@@ -57,6 +57,7 @@ static void describe(struct bdev *bdev, json_object *entry)
 	if (bdev_base(bdev, 0))
 		add_bases(bdev, rpc_add_array(entry, "stacked_on"));
 	qos_describe(bdev, entry);
+	rpc_add(entry, "full_timeout_sec", json_object_new_int(bdev_full_timeout(bdev)));
 	rpc_add_bool(entry, "claimed", bdev->holder);
 	if (bdev->holder)
 		rpc_add_format(entry, "claimed_by", "%s '%s'", bdev->holder->kind,

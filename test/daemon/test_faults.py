@@ -65,6 +65,7 @@ def test_failures_strike_their_type_as_often_as_asked(daemon, vm):
     vm.write(8, DATA)
     assert vm.read(0, 16) == DATA * 2
 
+    daemon.rpc("bdev_set_full_timeout", name="EE_base", timeout_sec=0)
     inject(daemon, "write", "nvme_failure", nvme_sct=0, nvme_sc=0x81)
     assert vm.submit_write(0, DATA).wait().sense_code == NO_SPACE
     inject(daemon, "read", "nomem", num=100)

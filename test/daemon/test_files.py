@@ -147,6 +147,7 @@ def test_a_full_file_system_recovers(host, daemon, engine, file_system):
         with (folder / "ballast").open("wb") as ballast:
             room = os.statvfs(folder)
             os.posix_fallocate(ballast.fileno(), 0, room.f_bavail * room.f_bsize - 600 * KIB)
+        daemon.rpc("bdev_set_full_timeout", name="disk", timeout_sec=0)
         for flags in [0, FUA]:
             assert vm.submit_write(8192, DATA, flags=flags).wait().sense_code == NO_SPACE
         vm.write(0, DATA[MIB : 2 * MIB])

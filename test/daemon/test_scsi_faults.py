@@ -178,6 +178,7 @@ def test_each_failure_has_its_sense_code(daemon, vm):
         lambda: scsi.compare_and_write(vm, 0, bytes(512), bytes(512)),
         lambda: scsi.copy(vm, sound, 0, faulty, 0, 8, target=1),
     ]
+    daemon.rpc("bdev_set_full_timeout", name=FAULTY, timeout_sec=0)
     for write in writers:
         inject(daemon, "write", "nvme_failure", nvme_sct=0, nvme_sc=0x81)  # capacity exceeded
         assert write().wait().sense_code == (7, 0x27, 7)

@@ -5,7 +5,7 @@ import os
 import time
 
 import pytest
-from support.calls import in_flight
+from support.calls import in_flight, limit
 from support.daemon import frozen, wait_until
 from support.frontend import MIB, ScsiFrontend, Tmf, wait_all
 from support.perf import Perf, run_perf, verified_load
@@ -147,10 +147,6 @@ def test_a_full_queue_does_not_keep_another_waiting(start_daemon, blocks, most_a
 # ---- Rate limits. A slow machine can only be under a limit, so only the excess is checked. ----
 
 
-def limit(daemon, disk, **rates):
-    daemon.rpc("bdev_set_qos_limit", name=disk, **rates)
-
-
 def assert_takes(seconds, submit, count):
     """Less a little, as a limit lets a guest make up for 10 ms."""
     start = time.monotonic()
@@ -200,15 +196,19 @@ def test_the_other_direction_is_not_held_back(daemon):
         assert not writes[-1].done()
 
 
-@pytest.mark.parametrize("way_out", ["lifted", "paused"])
-def test_held_requests_are_let_go(daemon, way_out):
+@pytest.mark.parametrize("paused", [False, True])
+def test_held_requests_go_when_the_limit_is_lifted(daemon, paused):
     """At the limit these reads would take over two minutes."""
     with ScsiFrontend(daemon.controller("vm", null_disk(daemon, "disk"))) as vm:
         limit(daemon, "disk", rw_ios_per_sec=1)
         reads = [vm.submit_read(0, 1) for _ in range(128)]
         wait_until(lambda: in_flight(daemon, "vm") + vm.queues[0].used_index >= 128, "the reads")
         assert not reads[-1].done()
-        limit(daemon, "disk", rw_ios_per_sec=0) if way_out == "lifted" else vm.stop()
+        if paused:
+            vm.stop()
+            vm.start()
+            assert not reads[-1].done()
+        limit(daemon, "disk", rw_ios_per_sec=0)
         assert all(reply.ok for reply in wait_all(reads))
 
 

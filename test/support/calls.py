@@ -7,6 +7,10 @@ def iostat(daemon, name="disk"):
     return daemon.rpc("bdev_get_iostat", names=[name])["bdevs"][0]
 
 
+def limit(daemon, disk, **rates):
+    daemon.rpc("bdev_set_qos_limit", name=disk, **rates)
+
+
 def sessions(daemon, controller):
     return daemon.rpc("vhost_get_controllers", name=controller)[0]["sessions"]
 

@@ -1,0 +1,67 @@
+/* Ending requests that the core keeps waiting, at a rate limit or for room. */
+#include "core.h"
+
+static enum poll_result sweep(struct poller *poller);
+
+/* This reactor's channels at which a request has ever waited. */
+static _Thread_local LIST_HEAD(, bdev_chan) watched;
+static _Thread_local struct poller sweeper = { .poll = sweep };
+
+void bdev_cancel_watch(struct bdev_chan *chan)
+{
+	if (!chan->watched)
+		LIST_INSERT_HEAD(&watched, chan, watched_link);
+	chan->watched = true;
+}
+
+void bdev_cancel_unwatch(struct bdev_chan *chan)
+{
+	if (chan->watched)
+		LIST_REMOVE(chan, watched_link);
+	chan->watched = false;
+}
+
+bool bdev_io_is_cancelled(struct bdev_io *io)
+{
+	const struct bdev_io *root = bdev_io_root(io);
+
+	/* Other parts of it may have been written already. */
+	if (root != io && root->flags & BDEV_INDIVISIBLE)
+		return false;
+	return root->cancelled;
+}
+
+void bdev_take_cancelled(struct bdev_io_queue *from, struct bdev_io_queue *to)
+{
+	struct bdev_io_queue all = STAILQ_HEAD_INITIALIZER(all);
+	struct bdev_io *io;
+
+	STAILQ_CONCAT(&all, from);
+	while ((io = bdev_io_dequeue(&all))) {
+		struct bdev_io_queue *queue = bdev_io_is_cancelled(io) ? to : from;
+
+		STAILQ_INSERT_TAIL(queue, io, link);
+	}
+}
+
+/* Collects them all first, as a completion may submit more. */
+static enum poll_result sweep(struct poller *poller)
+{
+	struct bdev_io_queue cancelled = STAILQ_HEAD_INITIALIZER(cancelled);
+	struct bdev_chan *chan;
+	struct bdev_io *io;
+
+	LIST_FOREACH(chan, &watched, watched_link) {
+		bdev_throttle_take_cancelled(chan, &cancelled);
+		bdev_take_cancelled(&chan->full.waiting, &cancelled);
+	}
+	while ((io = bdev_io_dequeue(&cancelled)))
+		bdev_complete(io, BDEV_CANCELLED);
+	return POLL_DONE;
+}
+
+void bdev_cancel(struct bdev_io *io)
+{
+	io->cancelled = true;
+	poller_wake(&sweeper);
+}
