@@ -221,3 +221,21 @@ def test_the_view_of_one_disk(daemon):
 def test_each_tool_has_the_daemons_version(script):
     version = output_of(BIN / "vscsid", "--version").removeprefix("vscsid v")
     assert output_of(script, "--version") == f"vscsi-{script.stem} {version}"
+
+
+def test_a_disks_state_and_reason_are_shown(daemon):
+    daemon.rpc("bdev_aio_create", name="file", filename=daemon.image("file.img"), block_size=512)
+    daemon.rpc("bdev_split_create", base_bdev="file", split_count=8)
+    daemon.controller("web", "filep0")
+    (daemon.dir / "file.img").unlink()
+    wait_until(lambda: daemon.bdevs()["file"]["state"] == "unlinked")
+    reason = daemon.bdevs()["filep0"]["reason"]
+    report = top(daemon)
+    assert f"\ndisk filep0: unlinked: {reason}\n" in report
+    assert re.search(r"^  filep0 .* unlinked$", report, re.M)
+    assert re.search(r"^State +unlinked: Under it", top(daemon, "--disk", "filep0"), re.M)
+    with Terminal(daemon.dir, sys.executable, TOP, "-s", daemon.rpc_socket) as terminal:
+        terminal.wait_for(r"^disk file: unlinked: .*\n.*\n.*\n6 more are not online")
+    with exporter(daemon) as url:
+        (state,) = series(scrape(url), "vscsi_disk_state", disk="filep0")
+    assert state.labels == {"disk": "filep0", "state": "unlinked", "reason": reason}
