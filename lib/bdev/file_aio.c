@@ -47,14 +47,15 @@ static struct file_ring *open_ring(struct error *error)
 	struct aio_ring *ring;
 
 	if (rc) {
-		error_set(error, "Cannot set up asynchronous I/O: %s. %s", strerror(-rc),
-			  rc == -EAGAIN ? "Raise the sysctl fs.aio-max-nr." : "Use a uring disk.");
+		fail(error, -rc, "Cannot set up asynchronous I/O: %s. %s", strerror(-rc),
+		     rc == -EAGAIN ? "Raise the sysctl fs.aio-max-nr." : "Use a uring disk.");
 		return NULL;
 	}
 	if (!has_known_layout(context)) {
 		io_destroy(context);
-		error_set(error, "This kernel's ring of AIO events has an unknown layout. Use a "
-				 "uring disk.");
+		fail(error, ENOTSUP,
+		     "This kernel's ring of AIO events has an unknown layout. Use a "
+		     "uring disk.");
 		return NULL;
 	}
 	ring = xalloc(sizeof(*ring));

@@ -26,11 +26,11 @@ static struct file_ring *open_ring(struct error *error)
 	unsigned most_workers[2] = { FILE_RING_SLOTS, 0 };
 
 	if (rc) {
-		error_set(error,
-			  "Cannot set up io_uring: %s. Allow it (see the sysctl "
-			  "kernel.io_uring_disabled and any seccomp filter; it needs Linux 5.19), "
-			  "or use an aio disk.",
-			  strerror(-rc));
+		fail(error, -rc,
+		     "Cannot set up io_uring: %s. Allow it (see the sysctl "
+		     "kernel.io_uring_disabled and any seccomp filter; it needs Linux 5.19), "
+		     "or use an aio disk.",
+		     strerror(-rc));
 		free(ring);
 		return NULL;
 	}

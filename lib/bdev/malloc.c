@@ -426,11 +426,10 @@ static bool fits_in_memory(const struct bdev *bdev, struct error *error)
 
 	if (bytes <= limit || mem_bulk_is_reserved())
 		return true;
-	error_set(error,
-		  "RAM disks would hold %" PRIu64 " MiB together, but the host or the daemon's "
-		  "control group has %" PRIu64
-		  " MiB of memory. Ask for less, or pass `overcommit`.",
-		  howmany(bytes, MiB), limit / MiB);
+	fail(error, ENOMEM,
+	     "RAM disks would hold %" PRIu64 " MiB together, but the host or the daemon's "
+	     "control group has %" PRIu64 " MiB of memory. Ask for less, or pass `overcommit`.",
+	     howmany(bytes, MiB), limit / MiB);
 	return false;
 }
 

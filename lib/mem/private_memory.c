@@ -40,7 +40,7 @@ void *mem_reserve(size_t bytes, struct error *error)
 			    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
 	if (memory == MAP_FAILED) {
-		error_set(error, "Cannot reserve %zu bytes of address space: %m.", bytes);
+		fail(error, errno, "Cannot reserve %zu bytes of address space: %m.", bytes);
 		return NULL;
 	}
 	/* Or one touched byte could cost 2 MiB. */
@@ -59,7 +59,7 @@ static void *map_hugetlbfs(size_t bytes, struct error *error)
 	void *memory;
 
 	if (fd < 0) {
-		error_set(error, "Cannot create a file in the hugepage folder: %m.");
+		fail(error, errno, "Cannot create a file in the hugepage folder: %m.");
 		return NULL;
 	}
 	memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

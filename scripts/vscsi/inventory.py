@@ -35,6 +35,7 @@ class Vm:
             disks = [device["block"]["bdev"]]
         else:
             disks = [lun["bdev_name"] for target in device["scsi"] for lun in target["luns"]]
+            disks += [lun["bdev_name"] for lun in listing.get("waiting_luns", [])]
         return cls(
             listing.get("state", ONLINE),
             listing.get("reason", ""),

@@ -135,6 +135,7 @@ def test_errors_have_spdks_words_and_codes(daemon):
         ("bdev_aio_create", aio | {"name": "new"}, -errno.EBUSY, busy),
         ("bdev_aio_create", {"name": "new", "filename": "/none"}, -errno.ENOENT, "No such file"),
         ("bdev_aio_delete", {"name": "none"}, -errno.ENODEV, absent),
+        ("bdev_malloc_create", {"num_blocks": 1 << 40, "block_size": 512}, -errno.ENOMEM, "Cannot"),
         ("bdev_error_create", {"base_name": "used"}, -errno.EBUSY, busy),
         ("bdev_raid_create", raid, -errno.EEXIST, exists),
         ("bdev_set_qos_limit", {"name": "none", "rw_ios_per_sec": 0}, -errno.ENODEV, absent),
