@@ -76,11 +76,22 @@ static void send_events(void *arg)
 		delivery->scsi->events_missed = false;
 }
 
+/*
+ * A guest may never post one, and each tick would then wait for the reactor in vain. It is safe to
+ * look from here, as this queue is not polled, and changes only within a reactor_call().
+ */
+static bool lacks_buffers(struct vq *vq)
+{
+	return vq_has_feature(vq, VIRTIO_SCSI_F_HOTPLUG) && !vq_source_ops.has_work(&vq->source);
+}
+
 void virtio_scsi_deliver_events(struct scsi_ctrlr *scsi)
 {
 	struct delivery delivery = { scsi, ctrlr_vq(&scsi->ctrlr, SCSI_EVENT_QUEUE), 0 };
 
 	if (!delivery.vq || (!scsi->event_count && !scsi->events_missed))
+		return;
+	if (lacks_buffers(delivery.vq))
 		return;
 	reactor_call(delivery.vq->config.reactor, send_events, &delivery);
 	while (delivery.sent--)
