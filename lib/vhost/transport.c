@@ -5,6 +5,7 @@
  */
 #include "transport.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -19,6 +20,7 @@
 #define RETRY_US	10000
 #define MAX_LISTENERS	1000 /* the library watches 1,024 descriptors */
 #define MAX_CONNECTIONS 8    /* to one listener: one VM, and some that are being turned away */
+#define USUAL_VM_FDS	16
 
 struct listener {
 	char *path;
@@ -323,7 +325,17 @@ void listener_close(struct listener *listener)
 	free_listener(listener);
 }
 
+/* Each time that it doubles the table, Linux waits some 10 ms for RCU. So have it grow just once.
+ */
+static void grow_descriptor_table(void)
+{
+	int last = MIN(getdtablesize(), MAX_LISTENERS * USUAL_VM_FDS) - 1;
+
+	close_if_open(fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, last));
+}
+
 int transport_init(unsigned heap_mib, struct error *error)
 {
+	grow_descriptor_table();
 	return dpdk_start(heap_mib, take_connection, error);
 }
