@@ -1,5 +1,6 @@
 """What idle VMs cost, how the daemon scales, and how it shares itself among VMs."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -168,17 +169,28 @@ def on_reactors(count):
     return measure
 
 
-def restart(bed, target):
-    layout = layouts.serving(bed, layouts.null, 48)
+def restart(bed, target, vms=48, iops_each=1000):
+    layout = layouts.serving(bed, layouts.null, vms)
 
-    def all_are_served():
-        disks = daemon.rpc("bdev_get_iostat")["bdevs"]
-        return sum(disk["num_read_ops"] > 0 for disk in disks) >= 48
+    def unserved(names):
+        stats = daemon.rpc("bdev_get_iostat", names=names)["bdevs"]
+        return [disk["name"] for disk in stats if not disk["num_read_ops"]]
 
-    flags = "--time", 0, "--depth", 1, "--rate", 1000, "--completion", "sleep", "--reconnect"
+    def start_and_serve(left):
+        """Listing every disk again and again would slow the daemon, so it watches one."""
+        daemon.start()
+        while left:
+            wait_until(lambda last=left[-1:]: perf.check() or not unserved(last), "I/O")
+            left = unserved(left)
+
+    flags = "--time", 0, "--depth", 1, "--rate", iops_each, "--completion", "sleep", "--reconnect"
     with served(bed, target, layout) as (daemon, sockets), Perf(*flags, *sockets) as perf:
+        disks = [
+            name for name, disk in daemon.bdevs().items() if "split" in disk["driver_specific"]
+        ]
+        assert len(disks) == vms
         daemon.kill()
-        elapsed_s = timed(lambda: daemon.start() and wait_until(all_are_served, "I/O"))
+        elapsed_s = timed(lambda: start_and_serve(disks))
         perf.finish()
     return {"exec to I/O on all, ms": 1000 * elapsed_s}
 
@@ -262,6 +274,11 @@ WORKLOADS = [
         baseline=("one reactor", on_reactors(1)),
     ),
     Workload("restart", "SIGKILL and a restart under 48 VMs", restart),
+    Workload(
+        "restart-1000",
+        "the same under 1,000 VMs",
+        functools.partial(restart, vms=1000, iops_each=10),
+    ),
     raced("equal-shares", "48 equal VMs on splits of a RAM disk", equal_shares),
     raced("flood-deep", "a VM beside one at depth 128", beside_flood("--depth", 128)),
     raced("flood-large", "a VM beside one with 1 MiB reads", beside_flood("--size", "1m")),
