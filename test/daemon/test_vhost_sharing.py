@@ -73,7 +73,7 @@ def test_no_interrupt_is_missed_as_the_guest_falls_asleep(daemon, flags):
 def keep_busy(vm, queues):
     """Starts WRITE SAMEs that take the reactor far longer than the rest of a round takes us."""
     fill, block = "93 00 0000000000001000 00010000 00 00", pattern(0, 512)
-    return [vm.submit(fill, data_out=block, queue=q) for q in queues * (32 // len(queues))]
+    return [vm.submit(fill, data_out=block, queue=q) for q in queues * 16]
 
 
 def pair_on_one_reactor(daemon):
@@ -85,15 +85,16 @@ def work_until_parted(daemon, vm, pair):
     """Only the first has a backlog, so the second drains in time on a machine of any speed."""
 
     def work_and_look():
-        seed = next(seeds)
-        writes = [vm.submit_write(8 * q, pattern(seed + q), queue=q) for q in pair]
+        # So much that the balancer, which goes by bytes, finds either queue worth moving.
+        data = {q: pattern(next(seeds), 65536) for q in pair}
+        writes = [vm.submit_write(128 * q, data[q], queue=q) for q in pair]
         writes += keep_busy(vm, pair[:1])
         assert all(reply.ok for reply in wait_all(writes))
-        assert all(vm.read(8 * q, 8, queue=q) == pattern(seed + q) for q in pair)
+        assert all(vm.read(128 * q, 128, queue=q) == data[q] for q in pair)
         placed = queue_reactors(daemon, "vm")
         return placed[pair[0]] != placed[pair[1]]
 
-    seeds = itertools.count(0, 10)
+    seeds = itertools.count()
     wait_until(work_and_look, "a queue to move")
     work_and_look()
 
