@@ -1,5 +1,5 @@
 # DPDK is linked statically, because a shared EAL loads every driver that is installed.
-# In copies of two of its archives, three system calls are renamed to lib/vhost/dpdk.c's functions.
+# In copies of two of its archives, four system calls are renamed to lib/vhost/dpdk.c's functions.
 
 DPDK_LIBDIR := $(shell pkg-config --variable=libdir libdpdk)
 DPDK_OTHERS := $(filter-out -lrte_vhost -lrte_eal,$(filter -lrte_%,$(shell pkg-config --libs libdpdk)))
@@ -17,9 +17,10 @@ require_call = nm --undefined-only $< 2>/dev/null | grep -Eq ' ($(1))$$' || \
 $(OUT)/obj/librte_vhost.a: $(DPDK_LIBDIR)/librte_vhost.a mk/dpdk.mk
 	@mkdir -p $(@D)
 	@$(call require_call,accept)
+	@$(call require_call,listen)
 	@$(call require_call,poll|__poll_chk|epoll_wait)
 	@objcopy --redefine-sym accept=dpdk_accept --redefine-sym __poll_chk=poll $< $@.new
-	@objcopy --redefine-sym poll=dpdk_poll $@.new $@ && rm $@.new
+	@objcopy --redefine-sym listen=dpdk_listen --redefine-sym poll=dpdk_poll $@.new $@ && rm $@.new
 
 $(OUT)/obj/librte_eal.a: $(DPDK_LIBDIR)/librte_eal.a mk/dpdk.mk
 	@mkdir -p $(@D)

@@ -1,11 +1,12 @@
 /*
  * The only user of DPDK. librte_vhost would read all VMs' messages on one thread, with blocking
  * calls, so that one VM could hold up the rest. It has no call to hand a connection over, and none
- * to wake that thread. So mk/dpdk.mk links three of DPDK's system calls to the functions below, and
+ * to wake that thread. So mk/dpdk.mk links four of DPDK's system calls to the functions below, and
  * fails the build if DPDK no longer makes them.
  */
 #include "dpdk.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
@@ -14,21 +15,23 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #define DEFAULT_HEAP_MIB 8
-#define MAX_POLLED	 1024 /* the library's own limit */
+#define MAX_EVENTS	 32
 #define CALIBRATION_NS	 NS_PER_MS
 
 int dpdk_accept(int socket, struct sockaddr *peer, socklen_t *peer_bytes);
+int dpdk_listen(int socket, int backlog);
 int dpdk_poll(struct pollfd *fds, nfds_t count, int timeout_ms);
 int dpdk_nanosleep(const struct timespec *duration, struct timespec *left);
 
 static void (*report_caller)(const char *path, int socket);
-static int wake_fd;
+static int epoll_fd, wake_fd;
 static _Thread_local bool starting;
 
 /* ---- In place of DPDK's system calls ---- */
@@ -44,22 +47,34 @@ int dpdk_accept(int socket, struct sockaddr *peer, socklen_t *peer_bytes)
 	return -1;
 }
 
-/* DPDK 22.11 would see a new socket only after its time-out of a second. 24.11 uses epoll. */
+static int watch(int fd)
+{
+	return epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd,
+			 &(struct epoll_event){ EPOLLIN, { .fd = fd } });
+}
+
+int dpdk_listen(int socket, int backlog)
+{
+	return fcntl(socket, F_SETFL, O_NONBLOCK) ?: listen(socket, backlog) ?: watch(socket);
+}
+
+/*
+ * DPDK 22.11 would see a new socket only after its time-out of a second, and have the kernel go
+ * through all sockets for each connection. 24.11 uses epoll itself.
+ */
 int dpdk_poll(struct pollfd *fds, nfds_t count, int timeout_ms)
 {
-	struct pollfd all[1 + MAX_POLLED] = { { wake_fd, POLLIN, 0 } };
-	int ready;
+	struct epoll_event events[MAX_EVENTS];
+	int woken = epoll_wait(epoll_fd, events, MAX_EVENTS, timeout_ms), ready = 0;
 
-	if (count > MAX_POLLED)
-		abort();
-	memcpy(all + 1, fds, count * sizeof(*fds));
-	ready = poll(all, 1 + count, timeout_ms);
-	for (nfds_t i = 0; i < count; i++)
-		fds[i].revents = all[1 + i].revents;
-	if (ready > 0 && all[0].revents) {
-		eventfd_read(wake_fd, &(eventfd_t){ 0 });
-		ready--;
+	for (struct pollfd *polled = fds; polled < fds + count; polled++) {
+		polled->revents = 0;
+		for (int i = 0; i < woken; i++)
+			if (events[i].data.fd == polled->fd)
+				polled->revents = POLLIN;
+		ready += polled->revents != 0;
 	}
+	eventfd_read(wake_fd, &(eventfd_t){ 0 });
 	return ready;
 }
 
@@ -72,16 +87,15 @@ int dpdk_nanosleep(const struct timespec *duration, struct timespec *left)
 
 /* ---- Sockets ---- */
 
-bool dpdk_listen(const char *path)
+bool dpdk_open_socket(const char *path)
 {
-	return !rte_vhost_driver_register(path, 0) && !rte_vhost_driver_start(path) &&
-	       !eventfd_write(wake_fd, 1);
+	return !rte_vhost_driver_register(path, 0) && !rte_vhost_driver_start(path);
 }
 
-void dpdk_unlisten(const char *path)
+void dpdk_close_socket(const char *path)
 {
 	rte_vhost_driver_unregister(path);
-	eventfd_write(wake_fd, 1);
+	eventfd_write(wake_fd, 1); /* only the library's thread frees the socket's slot */
 }
 
 /* ---- EAL ---- */
@@ -142,6 +156,8 @@ int dpdk_start(unsigned heap_mib, void (*on_caller)(const char *path, int socket
 {
 	report_caller = on_caller;
 	wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-	return wake_fd < 0 ? fail(error, EMFILE, "Cannot create an eventfd: %m.")
-			   : start_eal(heap_mib, error);
+	epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+	if (wake_fd < 0 || epoll_fd < 0 || watch(wake_fd))
+		return fail(error, EMFILE, "Cannot prepare to wait for VMs: %m.");
+	return start_eal(heap_mib, error);
 }

@@ -8,7 +8,7 @@ int dpdk_start(unsigned heap_mib, void (*on_caller)(const char *path, int socket
 	       struct error *error);
 
 /* False, with errno set, on failure. */
-bool dpdk_listen(const char *path);
+bool dpdk_open_socket(const char *path);
 
-/* Also after a failed dpdk_listen(). Waits for any `on_caller` that is running for `path`. */
-void dpdk_unlisten(const char *path);
+/* Also after a failed dpdk_open_socket(). Waits for any `on_caller` that is running for `path`. */
+void dpdk_close_socket(const char *path);

@@ -241,7 +241,7 @@ static void take_connection(const char *path, int listening)
 /* For one that is not in the list. */
 static void free_listener(struct listener *listener)
 {
-	dpdk_unlisten(listener->path);
+	dpdk_close_socket(listener->path);
 	socket_path_release(listener->path, listener->claim);
 	free(listener->path);
 	free(listener);
@@ -275,7 +275,7 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 	};
 	/* The lock keeps an early caller out until it is known that the listener stays. */
 	pthread_mutex_lock(&lock);
-	listening = dpdk_listen(path) && !grant_access(path, access);
+	listening = dpdk_open_socket(path) && !grant_access(path, access);
 	if (listening) {
 		LIST_INSERT_HEAD(&listeners, listener, link);
 		listener_count++;

@@ -28,7 +28,7 @@ def test_the_first_controller_adds_no_socket_but_its_own(daemon):
 def test_with_no_descriptor_left_callers_wait_and_each_socket_logs_one_error(daemon):
     path = daemon.controller("vm")
     limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
-    # poll() refuses more descriptors than the limit, so it cannot be 0.
+    # Not 0, as poll() refuses more descriptors than the limit.
     resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (5, limits[1]))
     with Connection.open(path) as vm, daemon.connect() as rpc:
         vm.send(Message.GET_FEATURES)
@@ -42,3 +42,12 @@ def test_with_no_descriptor_left_callers_wait_and_each_socket_logs_one_error(dae
         assert rpc.receive()["result"]
     blamed = re.findall(r"error: \S*/(\S+): .*Too many open files", daemon.log())
     assert sorted(blamed) == ["rpc.sock", "vm"]
+
+
+def test_sockets_can_come_and_go_more_often_than_the_library_has_slots(daemon):
+    with daemon.connect() as rpc:
+        for _ in range(1100):
+            rpc.call("vhost_create_scsi_controller", ctrlr="vm")
+            rpc.call("vhost_delete_controller", ctrlr="vm")
+    with Connection.open(daemon.controller("vm")) as vm:
+        assert vm.ask_u64(Message.GET_FEATURES)
