@@ -89,6 +89,10 @@ void balance_place(struct vhost_ctrlr *ctrlr, struct queue *queue, const void *r
 {
 	struct placement_queue newcomer;
 
+	if (reactor_count() == 1) {
+		queue->reactor = 0;
+		return;
+	}
 	queue->memory_node = node_of(ring);
 	newcomer = describe(ctrlr, queue);
 	count_queues();
