@@ -51,7 +51,6 @@ static bool is_fence(const struct draft *draft)
 	const char *any_stranger = "";
 	bool fences = draft->change->notices.abort_unregistered ||
 		      after->settings.write_protect > before->settings.write_protect ||
-		      after->settings.stopped > before->settings.stopped ||
 		      loses_access(draft, any_stranger);
 
 	for (unsigned i = 0; i < before->registrant_count; i++)

@@ -136,8 +136,11 @@ bool scsi_inquire_absent(struct scsi_task *task);
 
 /* status.c */
 scsi_handler scsi_do_nothing, scsi_request_sense, scsi_report_luns, scsi_read_capacity_10,
-	scsi_read_capacity_16, scsi_read_defect_data, scsi_start_stop_unit;
+	scsi_read_capacity_16, scsi_read_defect_data;
 bool scsi_list_luns(struct scsi_task *task, struct scsi_target *target);
+
+/* stop.c */
+scsi_handler scsi_start_stop_unit;
 
 /* read_write.c */
 scsi_handler scsi_read, scsi_write, scsi_synchronize_cache, scsi_prefetch;

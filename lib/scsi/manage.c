@@ -49,13 +49,20 @@ static void change_if_needed(struct scsi_lu *lu, const struct scsi_port *port,
 
 static bool has_settings(const struct scsi_state *state)
 {
-	return !is_zero(&state->settings, sizeof(state->settings));
+	return !is_zero(&state->settings, sizeof(state->settings)) || scsi_stopped_count(state);
 }
 
 /* The cache stays off if it was: a guest that has stopped flushing would not start again. */
 static void clear_settings(struct scsi_state *state)
 {
 	state->settings = (struct scsi_settings){ .cache_mode = state->settings.cache_mode };
+	memset(state->stopped_for, 0, sizeof(state->stopped_for));
+}
+
+static enum scsi_verdict drop_own(struct scsi_change *change)
+{
+	scsi_forget_stop(change->state, change->initiator);
+	return scsi_release_own(change);
 }
 
 /* ---- The initiator comes and goes ---- */
@@ -137,7 +144,7 @@ static bool has_moved_on(const struct scsi_state *state)
 
 static enum scsi_verdict leave(struct scsi_change *change)
 {
-	return has_moved_on(change->state) ? GOOD : scsi_release_own(change);
+	return has_moved_on(change->state) ? GOOD : drop_own(change);
 }
 
 /* Like switching the disk off: the next VM must not find it stopped or protected. */
@@ -164,11 +171,12 @@ static void disconnect(const struct visit *visit)
 	const char *vm = visit->port->name, *disk = visit->lu->bdev->name;
 	struct scsi_settings settings = visit->lu->state->settings;
 	bool reserved = !strcmp(visit->lu->state->reserver, vm);
+	bool stopped = scsi_is_stopped(visit->lu->state, vm);
 	const struct scsi_state *after;
 
 	scsi_lu_leave(visit->lu, visit->port);
 	after = visit->lu->state;
-	if ((reserved && !after->reserver[0]) ||
+	if ((reserved && !after->reserver[0]) || (stopped && !scsi_is_stopped(after, vm)) ||
 	    memcmp(&settings, &after->settings, sizeof(settings)) != 0)
 		log_warning(
 			"%s: its RESERVE(6) or mode settings on disk %s have ended, as the VM has "
@@ -231,12 +239,12 @@ static void reset_unit(const struct visit *visit)
 /* A VM that may only read a shared disk resets no more than its own view of it. */
 static void reset_own_view(const struct visit *visit)
 {
-	reset(visit, visit->nexus_id, scsi_release_own, DEVICE_RESET_OCCURRED);
+	reset(visit, visit->nexus_id, drop_own, DEVICE_RESET_OCCURRED);
 }
 
 static void reset_nexus(const struct visit *visit)
 {
-	reset(visit, visit->nexus_id, scsi_release_own, NEXUS_LOSS_OCCURRED);
+	reset(visit, visit->nexus_id, drop_own, NEXUS_LOSS_OCCURRED);
 }
 
 enum scsi_tmf_result scsi_manage(struct scsi_port *port, enum scsi_tmf function, unsigned target,

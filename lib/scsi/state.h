@@ -4,6 +4,7 @@
 #include "wire.h"
 
 #define MAX_REGISTRANTS 128
+#define MAX_STOPPED	128
 
 enum scsi_reservation_type {
 	NOT_RESERVED = 0,
@@ -33,7 +34,7 @@ struct scsi_settings {
 	uint8_t cache_mode;
 	uint8_t write_protect;
 	uint8_t descriptor_sense;
-	uint8_t stopped;
+	uint8_t stopped; /* for every initiator: only version 1 of the file sets it */
 	uint8_t check_app_tag;
 	uint8_t unused;
 	uint16_t app_tag;
@@ -44,7 +45,7 @@ struct scsi_registrant {
 	char initiator[NAME_BYTES];
 };
 
-/* Names are padded with zeroes, and so is the list, so equal states have equal bytes. */
+/* Names are padded with zeroes, and so are the lists, so equal states have equal bytes. */
 struct scsi_state {
 	uuid_t server; /* the process that last served those who made `settings` and `reserver` */
 	struct scsi_settings settings;
@@ -56,6 +57,8 @@ struct scsi_state {
 	uint16_t registrant_count;
 	char holder[NAME_BYTES]; /* empty if all registrants are */
 	struct scsi_registrant registrants[MAX_REGISTRANTS];
+
+	uint64_t stopped_for[MAX_STOPPED]; /* the CRC-64 of each such initiator's name */
 };
 
 /* ---- state_file.c. These block, and need no lock. ---- */
@@ -95,6 +98,12 @@ void scsi_state_unlock(struct scsi_state_lock *lock);
 int scsi_state_set_present(const uuid_t disk, bool present, struct error *error);
 void scsi_state_await_saves(const uuid_t disk);
 int scsi_state_check_alone(const uuid_t disk, struct error *error);
+
+/* ---- stop.c ---- */
+
+unsigned scsi_stopped_count(const struct scsi_state *state);
+bool scsi_is_stopped(const struct scsi_state *state, const char *initiator);
+void scsi_forget_stop(struct scsi_state *state, const char *initiator);
 
 /* ---- reservations.c ---- */
 

@@ -9,10 +9,13 @@
 #include "state.h"
 
 #define MAGIC	     "vscsi-lu"
-#define VERSION	     1
+#define VERSION	     2
 #define BOOT_ID_PATH "/proc/sys/kernel/random/boot_id"
 
-/* Little-endian. It ends after the last registrant. */
+/*
+ * Little-endian. Version 1 ends after the last registrant. In version 2, `stopped_for` follows that
+ * one at once. A file that does not need it is written as version 1, which 0.1.0 can read.
+ */
 struct state_file {
 	char magic[8];
 	uint32_t version;
@@ -73,15 +76,36 @@ static char *path_of(const uuid_t disk, const char *suffix)
 	return xasprintf("%s/%s.%s", folder, name, suffix);
 }
 
-static size_t bytes_of(const struct state_file *file)
+static size_t version_1_bytes(const struct state_file *file)
 {
 	return FIXED_BYTES + file->state.registrant_count * sizeof(struct scsi_registrant);
+}
+
+static size_t bytes_of(const struct state_file *file)
+{
+	return version_1_bytes(file) + (file->version == 2 ? sizeof(file->state.stopped_for) : 0);
 }
 
 static uint32_t crc_of(const struct state_file *file)
 {
 	return crc32_gzip_refl(0, (const uint8_t *)file + offsetof(struct state_file, host),
 			       bytes_of(file) - offsetof(struct state_file, host));
+}
+
+/* From the stored layout to the one in memory. */
+static void unpack(struct state_file *file)
+{
+	uint8_t *stored = (uint8_t *)file + version_1_bytes(file);
+
+	memmove(file->state.stopped_for, stored, sizeof(file->state.stopped_for));
+	memset(stored, 0, (uint8_t *)file->state.stopped_for - stored);
+}
+
+static void pack(struct state_file *file)
+{
+	file->version = scsi_stopped_count(&file->state) ? 2 : 1;
+	memmove((uint8_t *)file + version_1_bytes(file), file->state.stopped_for,
+		sizeof(file->state.stopped_for));
 }
 
 static bool is_sound(const struct scsi_state *state)
@@ -109,8 +133,9 @@ static int read_file(const char *path, struct state_file *file, struct error *er
 			  "%s was written by a newer version of this program. Run that version, or "
 			  "delete the file to drop the disk's reservations.",
 			  path);
-	else if (!ours || file->version != VERSION || (size_t)bytes != bytes_of(file) ||
-		 file->crc != crc_of(file) || !is_sound(&file->state))
+	else if (!ours || !file->version || file->state.registrant_count > MAX_REGISTRANTS ||
+		 (size_t)bytes != bytes_of(file) || file->crc != crc_of(file) ||
+		 !is_sound(&file->state))
 		rc = fail(
 			error, EILSEQ,
 			"%s is damaged. Restore it, or delete it to drop the disk's reservations.",
@@ -123,6 +148,7 @@ static int read_file(const char *path, struct state_file *file, struct error *er
 static void power_cycle(struct scsi_state *state)
 {
 	state->generation = 0;
+	memset(state->stopped_for, 0, sizeof(state->stopped_for));
 	memset(state, 0,
 	       state->survives_reboot ? offsetof(struct scsi_state, generation) : sizeof(*state));
 }
@@ -140,6 +166,7 @@ int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *e
 	free(path);
 	if (rc)
 		return rc;
+	unpack(&file);
 	look_around_once();
 	/* Another host's boot ID says nothing: its VM may just have migrated here. */
 	if (!strncmp(file.host, here.host, sizeof(here.host)) && uuid_compare(file.boot, here.boot))
@@ -150,13 +177,14 @@ int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *e
 
 int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct error *error)
 {
-	struct state_file file = { .magic = MAGIC, .version = VERSION, .state = *state };
+	struct state_file file = { .magic = MAGIC, .state = *state };
 	char *path = path_of(disk, "lu");
 	int rc;
 
 	look_around_once();
 	memcpy(file.host, here.host, sizeof(file.host));
 	uuid_copy(file.boot, here.boot);
+	pack(&file);
 	file.crc = crc_of(&file);
 	rc = file_replace(path, &file, bytes_of(&file), error);
 	free(path);

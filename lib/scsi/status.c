@@ -1,5 +1,5 @@
-/* Small commands that tell how the unit is, and the one that starts and stops it. */
-#include "job.h"
+/* Small commands that tell how the unit is. */
+#include "command.h"
 
 /* For commands that passing the gate answers. */
 bool scsi_do_nothing(struct scsi_task *task)
@@ -85,38 +85,4 @@ bool scsi_read_defect_data(struct scsi_task *task)
 	if ((data[1] & 0x07) == 0x07)
 		return scsi_bad_cdb_field(task, request);
 	return scsi_reply(task, cdb_length(task->cdb), data, is_short ? 4 : 8);
-}
-
-/* ---- START STOP UNIT ---- */
-
-#define START		0x01
-#define LOAD_OR_EJECT	0x02
-#define NO_FLUSH	0x04
-#define POWER_CONDITION 0xf0
-
-static enum scsi_verdict set_stopped(struct scsi_change *change)
-{
-	change->state->settings.stopped = !(scsi_job_of(change)->task->cdb[4] & START);
-	return GOOD;
-}
-
-static void flush_stopped(struct scsi_job *job)
-{
-	if (job->task->cdb[4] & (START | NO_FLUSH))
-		scsi_job_finish(job);
-	else
-		scsi_job_flush(job, job->task->path, scsi_job_finish);
-}
-
-static void start_or_stop(struct scsi_job *job)
-{
-	scsi_job_change(job, set_stopped, job->task->cdb[4] & START ? HEED_RESERVE : HEED_AS_CHANGE,
-			flush_stopped);
-}
-
-bool scsi_start_stop_unit(struct scsi_task *task)
-{
-	if (task->cdb[4] & (POWER_CONDITION | LOAD_OR_EJECT))
-		return scsi_bad_cdb_field(task, 4);
-	return scsi_job_start(task, NO_BLOCKS, start_or_stop);
 }

@@ -10,7 +10,7 @@ static unsigned gate_for(const struct scsi_nexus *nexus, const struct scsi_state
 {
 	return scsi_reservation_gate(state, nexus->port->name) | nexus->lu->storage_gate |
 	       (nexus->attentions ? GATE_ATTENTION : 0) |
-	       (state->settings.stopped ? GATE_STOPPED : 0) |
+	       (scsi_is_stopped(state, nexus->port->name) ? GATE_STOPPED : 0) |
 	       (state->settings.write_protect ? GATE_WRITE_PROTECT : 0) |
 	       (scsi_is_read_only(nexus) ? GATE_READ_ONLY : 0);
 }

@@ -11,6 +11,7 @@ from support.scsi import is_fenced
 from support.vhost import leaving_nothing
 
 BLOCK = b"\x5a" * 512
+WRITE_PROTECT = "0a0a 20 10 08 00 0000 ffff 0000"
 UUID = "0b5e55ed-0000-4000-8000-000000000001"
 
 
@@ -122,6 +123,17 @@ def test_a_vm_that_goes_away_keeps_only_its_persistent_reservation(daemon):
             assert is_fenced(newcomer)
 
 
+def test_a_vm_that_stops_a_shared_disk_stops_no_other(daemon):
+    with two_vms(daemon, daemon.malloc("ram")) as (a, b):
+        a.command("1b 00 00 00 00 00").check()
+        assert a.submit_read(0, 1).wait().sense_code == (2, 4, 2)
+        assert not is_fenced(b)
+        a.hang_up()
+        assert not is_fenced(b)
+        with ScsiFrontend(daemon.socket("a")) as next_vm:
+            assert not is_fenced(next_vm)
+
+
 def test_removing_a_lun_is_its_vm_going_away(daemon):
     def remove(controller):
         daemon.rpc("vhost_scsi_controller_remove_target", ctrlr=controller, scsi_target_num=0)
@@ -196,7 +208,7 @@ def test_a_fence_fails_while_another_daemon_runs_a_vm_on_the_disk(start_daemon, 
             assert is_fenced(b)
             scsi.reserve_out(b, scsi.REGISTER, new_key=0xB).wait().check()
             assert preempt().sense_code == (4, 0x44, 0)
-            assert a.command("1b 00 00 00 00 00").sense_code == (4, 0x44, 0)
+            assert scsi.select_page(a, WRITE_PROTECT).wait().sense_code == (4, 0x44, 0)
             assert not is_fenced(b)
             a.command("16", target=1).check()
 

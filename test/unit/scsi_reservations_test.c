@@ -288,6 +288,36 @@ static void stored_state_is_pinned(void)
 	tear_down();
 }
 
+/* Version 2: the same, but stopped for "b" alone. */
+static void a_stop_is_one_initiators_own(void)
+{
+	uint8_t file[520 + 1024] = { 0 };
+	uint32_t crc;
+
+	make_disk();
+	make_file(file, "another host", false);
+	file[8] = 2;
+	file[115] = 0;
+	from_hex("31d482859efea874", file + 520);
+	crc = crc32_gzip_refl(0, file + 16, sizeof(file) - 16);
+	memcpy(file + 12, &crc, sizeof(crc));
+	file_replace(state_path, file, sizeof(file), NULL);
+	connect_all();
+	CU_ASSERT(may(&a, "rw") && ready(&b) == 0x02020402 && ready(&c) == SAW_GOOD);
+
+	CU_ASSERT_EQUAL(send_cdb(&a, "1b 00 00 00 00 00"), SAW_GOOD);
+	CU_ASSERT_EQUAL(send_cdb(&c, "1b 00 00 00 01 00"), SAW_GOOD);
+	CU_ASSERT_EQUAL(send_cdb(&b, "1b 00 00 00 01 00"), SAW_GOOD);
+	free_all(); /* as in a restart */
+	connect_all();
+	CU_ASSERT(ready(&a) == 0x02020402 && ready(&b) == SAW_GOOD && ready(&c) == SAW_GOOD);
+	CU_ASSERT(may(&b, ""));
+	scsi_port_disconnect(a.port);
+	scsi_port_resume(a.port);
+	CU_ASSERT(may(&a, "rw"));
+	tear_down();
+}
+
 static bool is_refused(const uint8_t *file, size_t bytes, const char *reason)
 {
 	struct scsi_port *port = scsi_port_create("a", NULL, NULL);
@@ -309,7 +339,7 @@ static void bad_files_are_refused(void)
 	CU_ASSERT(is_refused(file, 0, "damaged") && is_refused(file, 519, "damaged"));
 	file[390] ^= 1;
 	CU_ASSERT(is_refused(file, sizeof(file), "damaged"));
-	file[8] = 2;
+	file[8] = 3;
 	CU_ASSERT(is_refused(file, sizeof(file), "newer version"));
 	bdev_delete_all();
 }
@@ -325,6 +355,7 @@ int main(void)
 		TEST(write_through_outlasts_the_last_initiator),
 		TEST(a_reader_cannot_shut_others_out),
 		TEST(stored_state_is_pinned),
+		TEST(a_stop_is_one_initiators_own),
 		TEST(bad_files_are_refused),
 		CU_TEST_INFO_NULL,
 	};
