@@ -5,7 +5,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define INFLIGHT_VERSION 1
+#define INFLIGHT_VERSION 2
+
+_Static_assert(sizeof(struct inflight_entry) == 16 && offsetof(struct inflight_entry, next) == 6,
+	       "a stored layout");
 
 int inflight_create_file(struct vhost_inflight_area *area, struct error *error)
 {
@@ -54,11 +57,14 @@ int inflight_recover(inflight_t *records, unsigned ring_size, uint16_t used_inde
 	if (version > INFLIGHT_VERSION)
 		return fail(error, EPROTO, "Its in-flight records have the unknown version %u.",
 			    version);
-	if (version == 0)
-		for (unsigned head = 0; head < ring_size; head++)
-			inflight_end(records, head);
-	else
+	if (version)
 		end_last_batch(records, ring_size, used_index);
+	for (unsigned head = 0; head < ring_size; head++) {
+		if (version == 0 || !records->entries[head].in_flight)
+			inflight_end(records, head);
+		else if (version == 1)
+			records->entries[head].note = INFLIGHT_NOTE_UNKNOWN;
+	}
 	/* Also in fresh records: after a migration the ring does not start at 0. */
 	records->used_index = used_index;
 	records->size = ring_size;

@@ -7,9 +7,20 @@
 
 #include "protocol.h"
 
+/* A new request's note is 0. This one is for a request of version 1, which kept no notes. */
+#define INFLIGHT_NOTE_UNKNOWN UINT16_MAX
+
 struct inflight_entry {
-	uint8_t in_flight;
-	uint8_t padding[5];
+	union {
+		struct {
+			uint8_t in_flight;
+			uint8_t unused;
+			/* Since version 2, in the protocol's padding: how far the device got. */
+			uint16_t note;
+		};
+		uint32_t progress; /* so that one store clears both */
+	};
+	uint16_t padding;
 	uint16_t next; /* in the last batch */
 	uint64_t order;
 };
@@ -58,5 +69,5 @@ static inline void inflight_stage(inflight_t *records, uint16_t head)
 /* For each head, after that; and then, last of all, set `used_index`. */
 static inline void inflight_end(inflight_t *records, uint16_t head)
 {
-	records->entries[head].in_flight = 0;
+	records->entries[head].progress = 0;
 }
