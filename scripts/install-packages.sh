@@ -8,7 +8,7 @@ demo="$build busybox-static cpio debian-archive-keyring fio kmod qemu-system-x86
 deb="$build librbd-dev debhelper dh-python"
 test="$demo $deb clang clang-format clang-tidy libclang-rt-14-dev shellcheck python3-venv valgrind
 	python3-matplotlib libvirt-clients libvirt-daemon-driver-qemu udev
-	git man-db e2fsprogs xfsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi
+	git strace man-db e2fsprogs xfsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi
 	tmux"
 
 case ${1-} in

@@ -129,6 +129,14 @@ struct scsi_task {
 	uint8_t sense[SCSI_SENSE_BYTES];
 };
 
+/*
+ * A transport that sends unanswered commands again after a crash keeps a note for each, which is 0
+ * in a new command and outlasts the daemon. UINT16_MAX says that it was not kept. The few commands
+ * that need theirs ask for it, from any thread. Control; before the first command.
+ */
+typedef volatile uint16_t *scsi_note_fn(struct scsi_task *task);
+void scsi_port_keep_notes(struct scsi_port *port, scsi_note_fn *note_of);
+
 /* True if the results are final. Otherwise `done` runs once, later, on this reactor. */
 bool scsi_execute(struct scsi_port *port, unsigned target, unsigned lun, struct scsi_task *task);
 

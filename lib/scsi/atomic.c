@@ -1,5 +1,6 @@
 /* Commands that no other may be seen to interrupt. Each runs under the unit's range lock. */
 #include "job.h"
+#include "journal.h"
 
 uint32_t scsi_max_compare_blocks(const struct bdev *bdev)
 {
@@ -37,16 +38,45 @@ static void read_piece(struct scsi_job *job, scsi_step *next)
 
 /* ---- COMPARE AND WRITE ---- */
 
+static void note_result(struct scsi_job *job)
+{
+	struct scsi_task *task = job->task;
+	enum scsi_effect effect = EFFECT_UNKNOWN;
+
+	if (task->outcome == SCSI_COMPLETED && task->io.status == BDEV_OK)
+		effect = EFFECT_LANDED;
+	else if (task->io.status == BDEV_MISCOMPARE || task->io.status == BDEV_CANCELLED)
+		effect = EFFECT_NONE;
+	if (task->path->nexus->lu->shared)
+		scsi_note_effect(task, effect);
+	else
+		scsi_journal_end(task, INTENT_WRITE, effect);
+}
+
+/* Where another host may write meanwhile, the blocks cannot show whether this write landed. */
+static void note_write(struct scsi_job *job, struct scsi_intent intent)
+{
+	if (job->task->path->nexus->lu->shared)
+		scsi_note_effect(job->task, EFFECT_UNKNOWN);
+	else
+		scsi_journal_begin(job->task, INTENT_WRITE, intent);
+	job->cleanup = note_result;
+}
+
 static void compare_then_write(struct scsi_job *job)
 {
 	struct scsi_range range = cdb_range(job->task->cdb);
 	uint32_t bytes = range.nblocks << job->task->path->block_shift;
+	struct scsi_intent intent = { .range = range };
 
 	if (!scsi_job_matches(job, job->buffer, 0, bytes)) {
 		scsi_job_finish(job);
 		return;
 	}
+	intent.before = scsi_checksum(job->buffer, bytes);
 	io_vec_read(&job->task->data, bytes, job->buffer, bytes);
+	intent.after = scsi_checksum(job->buffer, bytes);
+	note_write(job, intent);
 	write_buffer(job, range, scsi_job_finish);
 }
 
@@ -71,6 +101,7 @@ static void compare_on_device(struct scsi_job *job)
 				     .lba = job->rest.lba,
 				     .nblocks = 1,
 				     .data = io_vec_over(&job->segment, job->buffer, bytes) };
+	note_write(job, (struct scsi_intent){ 0 });
 	scsi_job_submit(job, task->path, scsi_job_finish);
 }
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "job.h"
+#include "journal.h"
 
 /* A change in the making. Nothing here needs the control lock. */
 struct draft {
@@ -68,6 +69,23 @@ static int prepare_fence(struct draft *draft)
 	return rc ?: scsi_storage_fence(draft->lu, &draft->error);
 }
 
+static int replace_file(struct draft *draft)
+{
+	const struct scsi_state *after = draft->change->state;
+	struct scsi_task *task = draft->change->task;
+	int rc;
+
+	if (task)
+		scsi_journal_begin(task, INTENT_CHANGE,
+				   (struct scsi_intent){
+					   .before = scsi_checksum(&draft->before, sizeof(*after)),
+					   .after = scsi_checksum(after, sizeof(*after)) });
+	rc = scsi_state_save(draft->lu->bdev->uuid, after, &draft->error);
+	if (task)
+		scsi_journal_end(task, INTENT_CHANGE, rc ? EFFECT_UNKNOWN : EFFECT_LANDED);
+	return rc;
+}
+
 static int save(struct draft *draft)
 {
 	struct scsi_state *after = draft->change->state;
@@ -75,7 +93,7 @@ static int save(struct draft *draft)
 	int rc = fences ? prepare_fence(draft) : 0;
 
 	uuid_copy(after->server, scsi_this_server());
-	rc = rc ?: scsi_state_save(draft->lu->bdev->uuid, after, &draft->error);
+	rc = rc ?: replace_file(draft);
 	if ((fences || scsi_state_excludes(&draft->before)) &&
 	    !scsi_state_excludes(rc ? &draft->before : after))
 		bdev_unfence(draft->lu->user);
@@ -209,6 +227,7 @@ void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi
 		.change = { .edit = edit,
 			    .initiator = nexus->port->name,
 			    .read_only = scsi_is_read_only(nexus),
+			    .task = job->task,
 			    .heeds = heeds },
 		.job = job,
 		.next = next,

@@ -16,7 +16,8 @@ struct scsi_command {
 	scsi_handler *run;
 	uint16_t heeds;
 	bool has_service_action;
-	bool needs_examining;	       /* it has a service action, or not every disk offers it */
+	bool keeps_note;	       /* see journal.h */
+	bool needs_examining;	       /* for either of those, or as not every disk offers it */
 	uint64_t reserved[2];	       /* bits of the CDB that must be zero; made from `usage` */
 	uint8_t usage[SCSI_CDB_BYTES]; /* opcode, service action, and the bits that may be set */
 	bool (*offered)(const struct bdev *bdev); /* NULL for always */

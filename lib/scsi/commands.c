@@ -125,6 +125,14 @@ static struct scsi_command commands[] = {
 
 const struct scsi_command *scsi_commands_by_opcode[256];
 
+/* A second run of any other command has the same effect and result as the first. */
+static bool keeps_note(scsi_handler *run)
+{
+	return run == scsi_compare_and_write || run == scsi_persistent_reserve_out ||
+	       run == scsi_reserve || run == scsi_release || run == scsi_mode_select ||
+	       run == scsi_start_stop_unit;
+}
+
 static __attribute__((constructor)) void index_commands(void)
 {
 	for (struct scsi_command *command = commands; command < COMMANDS_END; command++) {
@@ -136,7 +144,9 @@ static __attribute__((constructor)) void index_commands(void)
 		reserved[length - 1] &= ~VENDOR_BITS;
 		if (length == 6)
 			reserved[1] &= ~LEGACY_LUN_BITS;
-		command->needs_examining = command->has_service_action || command->offered;
+		command->keeps_note = keeps_note(command->run);
+		command->needs_examining =
+			command->has_service_action || command->keeps_note || command->offered;
 		if (!scsi_commands_by_opcode[command->usage[0]])
 			scsi_commands_by_opcode[command->usage[0]] = command;
 	}

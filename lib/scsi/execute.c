@@ -1,5 +1,6 @@
 /* From a target and LUN to a command's handler. */
-#include "command.h"
+#include "job.h"
+#include "journal.h"
 
 #define OPCODE_REQUEST_SENSE 0x03
 #define OPCODE_INQUIRY	     0x12
@@ -36,12 +37,43 @@ static bool refuse_reserved_bits(const struct scsi_command *command, struct scsi
 	return scsi_bad_cdb_field(task, byte);
 }
 
+static void flush_and_finish(struct scsi_job *job)
+{
+	scsi_job_flush(job, job->task->path, scsi_job_finish);
+}
+
+/* Whatever has closed the gate since then came after this command. */
+static bool answer_again(const struct scsi_command *command, struct scsi_task *task,
+			 enum scsi_effect effect)
+{
+	uint32_t bytes = task->data.bytes;
+
+	if (effect == EFFECT_UNKNOWN) {
+		log_error("%s: disk %s: command 0x%02x was under way at a crash, and nothing can "
+			  "show whether it took effect",
+			  task->path->nexus->port->name, scsi_bdev(task)->name, task->cdb[0]);
+		return scsi_end(task, INTERNAL_TARGET_FAILURE);
+	}
+	task->residual_bytes = command->run == scsi_compare_and_write
+				       ? 0
+				       : bytes - MIN(bytes, cdb_length(task->cdb));
+	/* These two flush after their change. The others must not wait, or a stop could put them
+	 * back. */
+	if (command->run == scsi_mode_select || command->run == scsi_start_stop_unit)
+		return scsi_job_start(task, NO_BLOCKS, flush_and_finish);
+	return true;
+}
+
 /* Finds out which of the things that stopped scsi_dispatch() matter, in the standard's order. */
 static COLD bool examine(const struct scsi_command *command, struct scsi_task *task)
 {
 	struct scsi_path *path = task->path;
+	enum scsi_effect earlier =
+		command && command->keeps_note ? scsi_earlier_effect(task) : EFFECT_NONE;
 	enum scsi_verdict verdict = GOOD;
 
+	if (earlier != EFFECT_NONE)
+		return answer_again(command, task, earlier);
 	if (path->gate & (command ? command->heeds : GATE_ATTENTION) & GATE_ATTENTION)
 		verdict = scsi_take_attention(path);
 	if (verdict)

@@ -15,6 +15,11 @@ struct scsi_port *scsi_port_create(const char *name, scsi_event_fn *on_event, vo
 	return port;
 }
 
+void scsi_port_keep_notes(struct scsi_port *port, scsi_note_fn *note_of)
+{
+	port->note_of = note_of;
+}
+
 const struct scsi_lun_config *scsi_port_next(struct scsi_port *port,
 					     const struct scsi_lun_config *previous)
 {

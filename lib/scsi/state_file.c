@@ -191,6 +191,15 @@ int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct er
 	return rc;
 }
 
+int scsi_state_sync(void)
+{
+	int fd = folder ? open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+	bool synced = fd >= 0 && fsync(fd) == 0;
+
+	close_if_open(fd);
+	return synced ? 0 : -EIO;
+}
+
 bool scsi_state_exists(const uuid_t disk)
 {
 	char *path = folder ? path_of(disk, "lu") : NULL;

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "journal.h"
+
 /* Most units never have another. Not const, so that it takes no room in the program's file. */
 static struct scsi_state blank_state;
 
@@ -147,6 +149,7 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	}
 	lu->state = &blank_state;
 	lu->user = bdev_user_create(bdev);
+	lu->shared = bdev_user_shares(lu->user);
 	STAILQ_INIT(&lu->lock.waiters);
 	for (unsigned i = 0; i < reactor_count(); i++)
 		lu->locals[i] = (struct scsi_local){ .state = lu->state, .lu = lu };
@@ -189,6 +192,9 @@ static int open_anew(struct bdev *bdev, const struct scsi_identity *identity,
 		destroy(lu);
 		return rc;
 	}
+	scsi_lu_begin_blocking(lu);
+	scsi_journal_open(lu);
+	scsi_lu_end_blocking(lu);
 	scsi_storage_join(lu);
 	lu->usable = true;
 	lu->references = 1;
@@ -248,5 +254,6 @@ void scsi_lu_put(struct scsi_lu *lu)
 	/* The last command may have ended just ahead of the messages that it caused. */
 	control_wait_until(strand_is_idle(&lu->strand) && scsi_lock_is_idle(lu));
 	scsi_storage_leave(lu);
+	scsi_journal_close(lu);
 	destroy(lu);
 }

@@ -84,6 +84,8 @@ struct scsi_lu {
 	struct bdev *bdev;
 	struct scsi_identity identity;
 	unsigned home;
+	struct journal *journal; /* NULL if it could not be made */
+	bool shared;		 /* other hosts may write the storage */
 
 	/* Control. */
 	struct bdev_holder holder;
@@ -141,6 +143,7 @@ struct scsi_target {
 struct scsi_port {
 	struct scsi_target *_Atomic targets[SCSI_MAX_TARGETS];
 	char name[NAME_BYTES];
+	scsi_note_fn *note_of; /* NULL if commands are never sent again */
 
 	/* Control. */
 	scsi_event_fn *on_event;
@@ -256,9 +259,10 @@ struct scsi_notices {
 struct scsi_change {
 	/* Edits `state` and `notices`. It runs without a lock, and perhaps twice. */
 	enum scsi_verdict (*edit)(struct scsi_change *change);
-	const char *initiator; /* a port's name, with its padding */
-	bool read_only;	       /* refuse the edit unless it leaves all as it is */
-	bool arrives;	       /* first make the unit present to other daemons */
+	const char *initiator;	/* a port's name, with its padding */
+	bool read_only;		/* refuse the edit unless it leaves all as it is */
+	struct scsi_task *task; /* the command that asks for it, if one does */
+	bool arrives;		/* first make the unit present to other daemons */
 	unsigned heeds;
 
 	struct scsi_state *state;

@@ -100,6 +100,7 @@ struct vhost_ctrlr *vhost_scsi_create(const char *name, const cpu_set_t *cpus, s
 	}
 	STAILQ_INIT(&scsi->events);
 	scsi->port = scsi_port_create(name, virtio_scsi_post_event, scsi);
+	scsi_port_keep_notes(scsi->port, virtio_scsi_note_of);
 	ctrlr_publish(&scsi->ctrlr);
 	return &scsi->ctrlr;
 }

@@ -40,6 +40,8 @@ extern const struct vq_handler virtio_scsi_command_handler;
 extern const struct vq_handler virtio_scsi_control_handler;
 extern const struct vq_handler virtio_scsi_event_handler;
 
+scsi_note_fn virtio_scsi_note_of;
+
 /* Control. */
 scsi_event_fn virtio_scsi_post_event;
 void virtio_scsi_deliver_events(struct scsi_ctrlr *scsi);

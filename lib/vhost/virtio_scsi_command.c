@@ -17,6 +17,13 @@ static const uint8_t responses[] = {
 	[SCSI_RESET] = VIRTIO_SCSI_S_RESET,
 };
 
+volatile uint16_t *virtio_scsi_note_of(struct scsi_task *task)
+{
+	const struct vq_request *request = &container_of(task, struct command, task)->request;
+
+	return &request->vq->config.records->entries[request->head].note;
+}
+
 /* For sense data, or a response in several pieces. */
 static COLD void respond_in_full(struct command *command, uint32_t sense_bytes,
 				 uint32_t residual_bytes, uint32_t verdict)

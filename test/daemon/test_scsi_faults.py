@@ -1,11 +1,13 @@
 """Task management and errors, against disks that hang, fail or hold wrong data."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import scsi
 from support.daemon import wait_until
 from support.frontend import Response, ScsiFrontend, Tmf, wait_all
+from support.strace import traced
 
 BLOCK = b"\x5a" * 512
 FAULTY = "EE_ram"
@@ -38,8 +40,8 @@ def peer(daemon, vm):
         yield peer
 
 
-def is_known(vm, request):
-    return vm.tmf(Tmf.QUERY_TASK, tag=request.tag) == Response.FUNCTION_SUCCEEDED
+def is_known(vm, request, **options):
+    return vm.tmf(Tmf.QUERY_TASK, tag=request.tag, **options) == Response.FUNCTION_SUCCEEDED
 
 
 def hold_a_write(daemon, vm, **options):
@@ -223,3 +225,26 @@ def test_a_block_corrupted_in_a_ram_disk_is_an_error_and_not_data(daemon, dif_ty
             assert reply.sense[:14].hex() == "f0000b000000090a000000001001"
             assert reply.data == b""
         assert vm.read(8, 1) == BLOCK
+
+
+def test_many_jobs_at_once_map_no_memory_and_delay_no_other_disk(daemon, vm):
+    disks = [f"EE_ram{number}" for number in range(12)]
+    for disk in disks:
+        daemon.rpc("bdev_error_create", base_name=daemon.malloc(disk[3:], 1))
+        daemon.rpc(
+            "bdev_error_inject_error", name=disk, io_type="write", error_type="pending", num=4
+        )
+    socket = daemon.controller("many", *disks)
+    with ScsiFrontend(socket) as many, traced(daemon, "-etrace=mmap,munmap"):
+        requests = [
+            scsi.write_same(many, 0, 8, BLOCK, target=target)
+            for target in range(len(disks))
+            for _ in range(5)
+        ]
+        assert is_known(many, requests[-1], target=len(disks) - 1)
+        assert stays_pending(vm, *requests)
+        for disk in disks:
+            daemon.rpc("bdev_error_inject_error", name=disk, io_type="clear", error_type="failure")
+        assert all(reply.ok for reply in wait_all(requests))
+    sizes = re.findall(r"map\(\w+, (\d+)", (daemon.dir / "trace").read_text())
+    assert not [size for size in sizes if 260 << 10 < int(size) < 280 << 10]  # as a job is

@@ -275,10 +275,10 @@ def test_corrupt_records_cost_no_more_than_a_reset(vm):
 
 def test_records_of_an_unknown_version(daemon, vm):
     vm.hang_up()
-    corrupt_records(vm, random.Random(2), version=2)
+    corrupt_records(vm, random.Random(2), version=3)
     with pytest.raises(Disconnected):
         vm.reconnect()
-    wait_until(lambda: "records have the unknown version 2" in daemon.log(), "the reason")
+    wait_until(lambda: "records have the unknown version 3" in daemon.log(), "the reason")
 
 
 @pytest.mark.parametrize("sent", [5, HEADER.size, HEADER.size + 3])
