@@ -46,3 +46,11 @@ void bdev_leave(struct bdev_user *user);
  */
 int bdev_fence(struct bdev_user *user, struct error *error);
 void bdev_unfence(struct bdev_user *user);
+
+/* ---- Control, waits. For a holder that knows nothing of fences, and so must stay clear of all.
+ * ---- */
+
+/* Holds the device and joins. NULL if it is fenced, or has been deleted meanwhile. */
+struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
+				     struct error *error);
+void bdev_release_unfenced(struct bdev_user *user);

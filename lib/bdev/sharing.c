@@ -209,3 +209,38 @@ void bdev_unfence(struct bdev_user *user)
 {
 	clear_marks(user, BDEV_MARK_FENCED);
 }
+
+/* ---- Holders that know nothing of fences ---- */
+
+struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
+				     struct error *error)
+{
+	struct bdev_user *user;
+	int rc;
+
+	if (bdev_hold(bdev, holder, error))
+		return NULL;
+	user = bdev_user_create(bdev);
+	if (!bdev_user_needs_marks(user))
+		return user;
+	control_unlock();
+	rc = bdev_join(user, NULL, error);
+	control_lock();
+	if (rc == 0 && bdev_find(bdev->name, NULL) != bdev)
+		rc = fail(error, ENODEV, "'%s' is being deleted.", bdev->name);
+	if (rc == 0)
+		return user;
+	bdev_release_unfenced(user);
+	return NULL;
+}
+
+void bdev_release_unfenced(struct bdev_user *user)
+{
+	if (bdev_user_needs_marks(user)) {
+		control_unlock();
+		bdev_leave(user);
+		control_lock();
+	}
+	bdev_release(user->bdev);
+	free(user);
+}

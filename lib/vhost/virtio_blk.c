@@ -126,7 +126,7 @@ static void let_go(struct bdev_holder *holder)
 	note_change(holder);
 	control_wait_until(is_drained(blk));
 	blk->nblocks = blk->held->nblocks;
-	bdev_release(blk->held);
+	bdev_release_unfenced(blk->user);
 	blk->held = NULL;
 }
 
@@ -143,6 +143,7 @@ static void destroy(struct vhost_ctrlr *ctrlr)
 {
 	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
 
+	control_wait_until(!blk->attaching);
 	let_go(&blk->holder);
 	control_wait_until(!blk->held);
 	free(blk);
@@ -187,8 +188,12 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 
 	blk->holder =
 		(struct bdev_holder){ "the blk controller", blk->ctrlr.name, note_change, evict };
-	if (ctrlr_init(&blk->ctrlr, &blk_type, name, cpus, error) ||
-	    bdev_hold(bdev, &blk->holder, error)) {
+	if (ctrlr_init(&blk->ctrlr, &blk_type, name, cpus, error) == 0)
+		blk->user = bdev_hold_unfenced(bdev, &blk->holder, error);
+	/* Again, as the name may have been taken during the wait. */
+	if (!blk->user || ctrlr_init(&blk->ctrlr, &blk_type, name, cpus, error)) {
+		if (blk->user)
+			bdev_release_unfenced(blk->user);
 		free(blk);
 		return NULL;
 	}
@@ -210,6 +215,18 @@ static const char *shortfall(const struct blk_ctrlr *blk, const struct bdev *bde
 	return blk->can_discard && !bdev->can_unmap ? "cannot discard" : NULL;
 }
 
+static int check_fit(const struct blk_ctrlr *blk, const struct bdev *bdev, struct error *error)
+{
+	const struct vhost_ctrlr *ctrlr = &blk->ctrlr;
+
+	if (ctrlr->session && shortfall(blk, bdev))
+		return fail(error, EINVAL,
+			    "'%s' cannot replace the disk that the VM on '%s' knows: it %s. Stop "
+			    "the VM, or unplug its device, first.",
+			    bdev->name, ctrlr->name, shortfall(blk, bdev));
+	return 0;
+}
+
 int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error *error)
 {
 	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
@@ -219,15 +236,18 @@ int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error 
 		return fail(error, EINVAL,
 			    "'%s' is a SCSI controller. Use vhost_scsi_controller_add_target.",
 			    ctrlr->name);
+	if (blk->attaching)
+		return fail(error, EBUSY, "The controller '%s' is taking a disk already.",
+			    ctrlr->name);
 	if (blk->held)
 		return fail(error, EBUSY, "The controller '%s' has the disk '%s' already.",
 			    ctrlr->name, blk->held->name);
-	if (ctrlr->session && shortfall(blk, bdev))
-		return fail(error, EINVAL,
-			    "'%s' cannot replace the disk that the VM on '%s' knows: it %s. Stop "
-			    "the VM, or unplug its device, first.",
-			    bdev->name, ctrlr->name, shortfall(blk, bdev));
-	rc = bdev_hold(bdev, &blk->holder, error);
+	blk->attaching = true;
+	blk->user = bdev_hold_unfenced(bdev, &blk->holder, error);
+	rc = blk->user ? check_fit(blk, bdev, error) : -EBUSY;
+	if (rc && blk->user)
+		bdev_release_unfenced(blk->user);
+	blk->attaching = false;
 	if (rc)
 		return rc;
 	serve(blk, bdev);

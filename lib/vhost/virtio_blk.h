@@ -4,6 +4,7 @@
 #include <linux/virtio_blk.h>
 
 #include "ctrlr.h"
+#include "vscsi/sharing.h"
 
 #define BLK_SECTOR_BYTES      512
 #define BLK_MAX_RANGE_SECTORS (GiB / BLK_SECTOR_BYTES) /* of a discard, or of zeroes */
@@ -13,6 +14,8 @@ struct blk_ctrlr {
 	struct bdev *_Atomic serving; /* NULL from when the device is being taken away */
 	struct bdev *held;	      /* until no request is left on it */
 	struct bdev_holder holder;
+	struct bdev_user *user; /* of `held` */
+	bool attaching;
 	bool asked_read_only;
 	/* What a VM is told. It outlasts the disk, and the next disk must live up to it. */
 	bool read_only;

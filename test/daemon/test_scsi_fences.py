@@ -92,6 +92,17 @@ def test_a_newcomer_is_shut_out_even_while_the_holders_daemon_is_dead(start_daem
     assert "is reserved through another disk, or a daemon" in there.log()
 
 
+def test_a_blk_controller_and_a_fence_exclude_each_other(start_daemon, path):
+    here, there = start_daemon(), start_daemon()
+    blk = {"ctrlr": "blk", "dev_name": serve(there, path)}
+    with vm_on(here, serve(here, path)) as vm:
+        there.rpc("vhost_create_blk_controller", **blk)
+        assert reserve(vm).sense_code == REFUSED
+        there.rpc("vhost_delete_controller", ctrlr="blk")
+        reserve(vm).check()
+        assert "is reserved through" in there.error("vhost_create_blk_controller", **blk).message
+
+
 def test_a_preempt_is_not_refused_for_one_that_is_shut_out(start_daemon, path):
     here, there = start_daemon(), start_daemon()
     with vm_on(here, serve(here, path)) as a, vm_on(here, "disk", "b") as b:
