@@ -6,6 +6,8 @@ shopt -s nullglob
 readonly NAME=${0##*/}
 readonly PCI=/sys/bus/pci
 readonly CLASS_NVME=0x010802
+readonly RULES=/run/udev/rules.d
+readonly OWN_COPY=/run/vscsi-setup.sh
 
 usage() {
 	cat <<END
@@ -15,7 +17,7 @@ Usage: $NAME status [ADDRESS]...
 Move NVMe drives between the kernel and vscsid.
 
   status       show drives, and what uses them
-  bind         hand drives to VFIO, until the next boot
+  bind         hand drives to VFIO until the next boot, also when they are plugged in again
   unbind       hand drives back to the kernel
   --user USER  the user who runs vscsid (default: root)
   -h, --help   show this, and exit
@@ -151,6 +153,38 @@ rebind() {
 	echo "$1" >"$PCI/drivers_probe"
 }
 
+# An idle drive must keep its power, or a restart of the daemon would empty its cache.
+allow_power_off() {
+	local switch=$PCI/devices/$1/d3cold_allowed
+	if [[ -e $switch ]]; then echo "$2" >"$switch"; fi
+}
+
+rule_of() { echo "$RULES/90-vscsi-$1.rules"; }
+reload_rules() { udevadm control --reload 2>/dev/null || true; }
+
+# The kernel gives a drive that is plugged in again to its own driver, so udev must repeat the bind.
+# It runs a copy of this script, which only root can change.
+bind_again_on_return() {
+	local command="/bin/bash $OWN_COPY bind${user:+ --user $(id -u -- "$user")} $1"
+	[[ $0 -ef $OWN_COPY ]] && return
+	install -m 644 -- "$0" "$OWN_COPY"
+	mkdir -p "$RULES"
+	echo "ACTION==\"add\", SUBSYSTEM==\"pci\", KERNEL==\"$1\", RUN+=\"$command\"" >"$(rule_of "$1")"
+	reload_rules
+}
+
+# A kernel may have VFIO's container, or iommufd in its place.
+load_vfio() {
+	modprobe vfio-pci || die "This kernel has no VFIO. Install its modules."
+	modprobe -q vfio_iommu_type1 || modprobe -q iommufd ||
+		die "This kernel has neither vfio_iommu_type1 nor iommufd. Install its modules."
+}
+
+grant_access() {
+	chown -- "$user" "/dev/vfio/$(group_of "$1")"
+	if [[ ! -e /dev/vfio/vfio && -e /dev/iommu ]]; then chown -- "$user" /dev/iommu; fi
+}
+
 show_drives() {
 	local drive driver group disks
 	if ((${#drives[@]} == 0)); then
@@ -175,14 +209,20 @@ bind_drives() {
 		check_group "$drive"
 		has_driver "$drive" vfio-pci || check_unused "$drive"
 	done
-	modprobe -a vfio-pci vfio_iommu_type1 || die "This kernel has no VFIO. Install its modules."
+	load_vfio
 	for drive in "${drives[@]}"; do
 		has_driver "$drive" vfio-pci || rebind "$drive" vfio-pci || true
 		if ! has_driver "$drive" vfio-pci; then
 			rebind "$drive" ""
 			die "vfio-pci did not take $drive. The kernel's log has the cause."
 		fi
-		if [[ $user ]]; then chown -- "$user" "/dev/vfio/$(group_of "$drive")"; fi
+		if [[ ! -e /dev/vfio/$(group_of "$drive") ]]; then
+			rebind "$drive" ""
+			die "This kernel lacks VFIO's groups (CONFIG_VFIO_GROUP), which vscsid needs."
+		fi
+		allow_power_off "$drive" 0
+		if [[ $user ]]; then grant_access "$drive"; fi
+		bind_again_on_return "$drive"
 		echo "$drive is bound to vfio-pci${user:+, for $user}."
 	done
 	if [[ $user ]]; then
@@ -197,6 +237,9 @@ unbind_drives() {
 	done
 	modprobe nvme || die "This kernel has no NVMe driver. Install its modules."
 	for drive in "${drives[@]}"; do
+		rm -f "$(rule_of "$drive")"
+		reload_rules
+		allow_power_off "$drive" 1
 		has_driver "$drive" nvme || rebind "$drive" "" || true
 		has_driver "$drive" nvme ||
 			die "The kernel's driver did not take $drive. The kernel's log has the cause."
