@@ -188,6 +188,7 @@ struct bdev {
 	void *tag; /* for whoever asked for the device */
 	/* private */
 	struct bdev_core *core;
+	struct bdev_loss *loss;
 };
 
 /* Devices that have no identity of their own take one from this name and theirs. */
@@ -245,6 +246,17 @@ struct bdev_condition {
 
 /* Control. The worst state of the device and of those under it. */
 struct bdev_condition bdev_condition(struct bdev *bdev);
+
+/* ---- Lost writes ---- */
+
+/* Where the marks are kept; `path` must last. Without one, a mark ends with its device. */
+void bdev_set_state_dir(const char *path);
+
+/* From any thread. Whether this very device is marked, and so fails every flush. */
+bool bdev_has_lost_writes(const struct bdev *bdev);
+
+/* Control, waits. Clears the mark, if there is one. Fails if it is a device's under this one. */
+int bdev_accept_loss(struct bdev *bdev, struct error *error);
 
 /* ---- Statistics ---- */
 

@@ -22,6 +22,9 @@ struct nvme_function_ops {
 	void (*write)(struct nvme_function *function, unsigned offset, uint32_t value);
 	bool (*is_wanted_back)(struct nvme_function *function); /* Control. By the kernel. */
 
+	/* A reset of the link or the firmware hides the registers until this is called. */
+	void (*enable_memory)(struct nvme_function *function);
+
 	/* Both are true if they took effect. An absent device counts as no bus master. */
 	bool (*set_bus_master)(struct nvme_function *function, bool on);
 	bool (*reset)(struct nvme_function *function);
@@ -76,8 +79,10 @@ enum nvme_state {
 
 struct nvme_controller_info {
 	enum nvme_state state;
-	bool wanted_back; /* the kernel waits for the controller to be closed */
+	struct error trouble; /* why it is not running, as a sentence */
+	bool wanted_back;     /* the kernel waits for the controller to be closed */
 	uint64_t resets;
+	uint64_t power_cycles; /* as of the last reset; 0 if the drive does not say */
 	char model[41], serial[21], firmware[9];
 	uint16_t vendor_id, controller_id;
 	uint32_t version;
@@ -129,7 +134,7 @@ struct nvme_format {
 struct nvme_namespace {
 	uint32_t id;
 	_Atomic bool gone; /* detached, reformatted or shrunk: requests fail for good */
-	/* The drive's cache may have dropped writes that had completed: flushes fail for good. */
+	/* A reset may have dropped completed writes from the drive's cache. The user clears it. */
 	_Atomic bool lost_writes;
 	struct nvme_format format;
 
@@ -140,6 +145,7 @@ struct nvme_namespace {
 	bool read_only;
 	bool zeroes_can_deallocate;
 	struct error refusal; /* why it cannot be used; empty if it can */
+	bool refusal_logged;  /* for the user */
 	void *user;	      /* while this is set, the namespace is not freed */
 
 	/* private */
@@ -150,6 +156,9 @@ struct nvme_namespace {
 /* Control. NULL starts and ends. */
 struct nvme_namespace *nvme_next_namespace(struct nvme_controller *controller,
 					   struct nvme_namespace *previous);
+
+/* Control, before any request. The drive's cache may hold writes of an earlier user. */
+void nvme_inherit_cached_writes(struct nvme_namespace *ns);
 
 /* ---- Requests ---- */
 
@@ -186,9 +195,8 @@ struct nvme_request {
 
 #define NVME_STATUS(type, code) (NVME_SCT_##type << NVME_SCT_SHIFT | NVME_SC_##code)
 /* The driver's own verdicts. */
-#define NVME_STATUS_NO_DEVICE	NVME_STATUS(GENERIC, INVALID_NS)
-#define NVME_STATUS_GAVE_UP	NVME_STATUS(PATH, CMD_ABORTED_BY_HOST)
-#define NVME_STATUS_LOST_WRITES NVME_STATUS(MEDIA, WRITE_FAULT)
+#define NVME_STATUS_NO_DEVICE NVME_STATUS(GENERIC, INVALID_NS)
+#define NVME_STATUS_GAVE_UP   NVME_STATUS(PATH, CMD_ABORTED_BY_HOST)
 
 /* On the channel's reactor. Never fails for want of room. A batch shares one doorbell write. */
 void nvme_submit(struct nvme_channel *channel, struct nvme_request *request);

@@ -161,6 +161,9 @@ void close_if_open(int fd); /* does nothing if `fd` is negative */
 /* The first line of a small file, without its newline. False if it is missing or empty. */
 bool file_read_line(const char *path, char *text, size_t size);
 
+/* Makes the file's name durable. Blocks. */
+bool sync_parent_folder(const char *path);
+
 /* Replaces a file whole, and durably: a crash leaves the old content or the new. Blocks. */
 int file_replace(const char *path, const void *content, size_t bytes, struct error *error);
 

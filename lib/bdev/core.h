@@ -137,6 +137,9 @@ void bdev_states_free(struct bdev_core *core);
 int bdev_upkeep_start(const struct bdev *bdev, struct error *error); /* if that needs it */
 void bdev_upkeep_stop(void);					     /* waits */
 
+/* loss.c */
+void bdev_loss_show(struct bdev *bdev); /* as a state */
+
 /* shape.c */
 bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io);
 uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op op, uint64_t lba);

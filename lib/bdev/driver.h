@@ -60,6 +60,10 @@ struct bdev_driver {
 	/* For storage that others can reach too: see marks.h. */
 	const struct bdev_mark_ops *marks;
 
+	/* Control. Optional: drops its own evidence of lost writes, as the operator accepts them.
+	 */
+	void (*forget_loss)(struct bdev *bdev);
+
 	/* Control; may wait. Frees the device, which is idle, flushed and has no queues. */
 	void (*destroy)(struct bdev *bdev);
 };

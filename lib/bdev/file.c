@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include "file.h"
+#include "loss.h"
 #include "marks.h"
 
 static void free_disk(struct file_disk *disk)
 {
+	bdev_loss_close(&disk->bdev);
 	if (disk->fd >= 0) {
 		/* The last close of a file may write it back, or free all its blocks. */
 		control_unlock();
@@ -149,6 +151,7 @@ struct bdev *bdev_file_create(const struct bdev_file_config *config, struct erro
 	rc = open_disk(disk, config, error);
 	control_lock();
 
+	rc = rc ?: file_check_for_loss(disk, error);
 	if (rc == 0 && uuid_is_null(config->uuid))
 		set_apart_from_twin(disk);
 	if (rc || bdev_register(&disk->bdev, config->name, error)) {

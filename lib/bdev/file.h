@@ -68,7 +68,6 @@ struct file_disk {
 	LIST_HEAD(, file_range) ranges;
 	pthread_mutex_t sync_lock;
 	_Atomic uint64_t syncs_begun;
-	bool sync_failed;
 };
 
 static inline bool file_is_device(const struct file_disk *disk)
@@ -170,6 +169,14 @@ enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io); /* an
 
 /* Logs the failure. */
 enum bdev_status file_failure(struct file_disk *disk, const struct bdev_io *io, int errnum);
+
+/* ---- Lost writes ---- */
+
+/* Control, waits. Loads the disk's mark, and flushes if its last user was killed. */
+int file_check_for_loss(struct file_disk *disk, struct error *error);
+
+/* Blocks. Right after a failed fdatasync(), with its errno. */
+void file_note_failed_sync(struct file_disk *disk);
 
 /* ---- On a reactor ---- */
 

@@ -64,17 +64,12 @@ enum bdev_status file_sync(struct file_disk *disk, uint64_t mark)
 	if (disk->bdev.read_only)
 		return BDEV_OK;
 	pthread_mutex_lock(&disk->sync_lock);
-	if (!disk->sync_failed && disk->syncs_begun == mark) {
+	if (disk->syncs_begun == mark) {
 		disk->syncs_begun++;
-		/* The kernel reports lost writes once, and does not say which they were. */
-		disk->sync_failed = fdatasync(disk->fd) != 0;
-		if (disk->sync_failed)
-			log_error(
-				"%s: cannot flush %s: %m; writes may be lost, so every flush will "
-				"fail until the disk is deleted and created again",
-				disk->name, disk->path);
+		if (fdatasync(disk->fd))
+			file_note_failed_sync(disk);
 	}
-	failed = disk->sync_failed;
+	failed = bdev_has_lost_writes(&disk->bdev);
 	pthread_mutex_unlock(&disk->sync_lock);
 	return failed ? BDEV_IO_ERROR : BDEV_OK;
 }

@@ -1,8 +1,9 @@
 #include "nvme_disk.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-#include "driver.h"
+#include "loss.h"
 
 #define MAX_COMMAND_BLOCKS 65536
 
@@ -10,6 +11,8 @@ struct disk {
 	struct bdev bdev;
 	struct bdev_nvme_drive *drive;
 	struct nvme_namespace *ns;
+	_Atomic bool flush_failed;
+	struct strand marker; /* a flush waits here until the loss that it reports is stored */
 };
 
 static struct disk *disk_of(struct bdev *bdev)
@@ -56,6 +59,63 @@ static FLAT void finish(struct nvme_request *request, uint16_t status)
 		      likely(status == 0) ? BDEV_OK : translate(status));
 }
 
+/* In the scratch space of a flush that has ended. */
+struct failed_flush {
+	struct message message;
+	struct disk *disk;
+	unsigned reactor;
+};
+
+static void end_failed_flush(struct message *message)
+{
+	bdev_complete(bdev_io_of_scratch(message), BDEV_IO_ERROR);
+}
+
+static enum bdev_loss_cause evidence_of_loss(const struct disk *disk)
+{
+	if (disk->ns->lost_writes)
+		return BDEV_LOSS_DRIVE_STOPPED;
+	return disk->flush_failed ? BDEV_LOSS_FAILED_FLUSH : BDEV_LOSS_NONE;
+}
+
+/* Control, waits. */
+static void mark_any_loss(struct disk *disk)
+{
+	enum bdev_loss_cause cause = evidence_of_loss(disk);
+
+	if (cause != BDEV_LOSS_NONE)
+		bdev_mark_loss(&disk->bdev, cause);
+}
+
+static void mark_and_return(struct message *message)
+{
+	struct failed_flush *flush = container_of(message, struct failed_flush, message);
+
+	control_lock();
+	mark_any_loss(flush->disk);
+	control_unlock();
+	reactor_post(flush->reactor, message, end_failed_flush);
+}
+
+static void finish_flush(struct nvme_request *request, uint16_t status)
+{
+	struct bdev_io *io = bdev_io_of_scratch(request);
+	struct failed_flush *flush = bdev_io_scratch(io, struct failed_flush);
+	struct disk *disk = disk_of(bdev_of_channel(io->chan));
+
+	/* The driver's own verdicts follow a reset, which has found out whether anything is lost.
+	 */
+	if (status && status != NVME_STATUS_NO_DEVICE && status != NVME_STATUS_GAVE_UP)
+		disk->flush_failed = true;
+	if (likely(evidence_of_loss(disk) == BDEV_LOSS_NONE &&
+		   !bdev_has_lost_writes(&disk->bdev))) {
+		finish(request, status);
+		return;
+	}
+	*flush = (struct failed_flush){ .disk = disk, .reactor = reactor_self() };
+	strand_post(&disk->marker, &flush->message, mark_and_return);
+}
+
 /* Whoever receives the data checks it: the drive for a write, and the core for a read. */
 static void add_protection(struct nvme_request *request, const struct bdev_io *io)
 {
@@ -73,8 +133,11 @@ static void add_protection(struct nvme_request *request, const struct bdev_io *i
 static void prepare_without_data(struct nvme_request *request, const struct port *port,
 				 const struct bdev_io *io)
 {
-	*request = (struct nvme_request){ .opcode = nvme_cmd_flush };
-	if (io->op == BDEV_UNMAP) {
+	*request = (struct nvme_request){ .done = finish };
+	if (io->op == BDEV_FLUSH) {
+		request->opcode = nvme_cmd_flush;
+		request->done = finish_flush;
+	} else if (io->op == BDEV_UNMAP) {
 		request->opcode = nvme_cmd_dsm;
 	} else if (io->op == BDEV_WRITE_ZEROES) {
 		request->opcode = nvme_cmd_write_zeroes;
@@ -93,6 +156,7 @@ static FLAT enum bdev_result submit(void *queue, struct bdev_io *io)
 		request->opcode = io->op == BDEV_READ ? nvme_cmd_read : nvme_cmd_write;
 		request->control = io->flags & BDEV_FUA ? NVME_IO_FUA : 0;
 		request->data = &io->data;
+		request->done = finish;
 		if (port->has_pi)
 			add_protection(request, io);
 	} else if (port->missing_ops & BIT(io->op)) {
@@ -103,7 +167,6 @@ static FLAT enum bdev_result submit(void *queue, struct bdev_io *io)
 	}
 	request->lba = io->device_lba;
 	request->nblocks = io->nblocks;
-	request->done = finish;
 	nvme_submit(port->channel, request);
 	return BDEV_QUEUED;
 }
@@ -130,8 +193,17 @@ static void *open_port(struct bdev *bdev, unsigned reactor, struct error *error)
 
 static void destroy(struct bdev *bdev)
 {
-	disk_of(bdev)->ns->user = NULL;
-	free(disk_of(bdev));
+	struct disk *disk = disk_of(bdev);
+
+	control_wait_until(strand_is_idle(&disk->marker));
+	disk->ns->user = NULL;
+	free(disk);
+}
+
+static void forget_loss(struct bdev *bdev)
+{
+	disk_of(bdev)->flush_failed = false;
+	disk_of(bdev)->ns->lost_writes = false;
 }
 
 static const struct bdev_driver driver = {
@@ -141,6 +213,7 @@ static const struct bdev_driver driver = {
 	.stores_pi = true,
 	.open_queue = open_port,
 	.close_queue = free,
+	.forget_loss = forget_loss,
 	.destroy = destroy,
 };
 
@@ -162,6 +235,15 @@ static void choose_uuid(uuid_t uuid, const struct disk *disk)
 		bdev_derive_uuid(uuid, format->identifier, "nvme eui64");
 	else
 		uuid_copy(uuid, format->identifier);
+}
+
+/* From all that the drive says: its identifiers may be every drive's, or go unused by choice. */
+static void identify_storage(uuid_t storage, const struct disk *disk)
+{
+	const struct nvme_controller_info *info = nvme_info(disk->drive->controller);
+
+	bdev_derive_uuid(storage, disk->ns->format.identifier, "nvme storage\n%s\n%s\n%u",
+			 info->model, info->serial, disk->ns->id);
 }
 
 static int check_unique(const struct disk *disk, const char *name, struct error *error)
@@ -198,6 +280,28 @@ static struct bdev_limits limits_of(const struct nvme_controller_info *info,
 	};
 }
 
+/* Waits. The cache may hold a killed daemon's writes, which its guests have not flushed yet. */
+static int publish(struct disk *disk, const char *name, struct error *error)
+{
+	const struct nvme_controller_info *info = nvme_info(disk->drive->controller);
+	struct bdev *bdev = &disk->bdev;
+	int rc = check_unique(disk, name, error) ?: bdev_check_unused(name, bdev->uuid, error);
+
+	if (rc)
+		return rc;
+	memccpy(bdev->name, name, 0, NAME_BYTES);
+	if (bdev->write_cache)
+		rc = bdev_loss_open(bdev, info->power_cycles, error);
+	if (rc == 0 && bdev_was_interrupted(bdev))
+		nvme_inherit_cached_writes(disk->ns);
+	rc = rc ?: bdev_register(bdev, name, error);
+	if (rc)
+		return rc;
+	bdev_nvme_show_state(bdev);
+	bdev_flush(bdev);
+	return 0;
+}
+
 int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,
 		       struct error *error)
 {
@@ -226,13 +330,40 @@ int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,
 		.nblocks = ns->nblocks,
 	};
 	choose_uuid(disk->bdev.uuid, disk);
-	rc = check_unique(disk, name, error) ?: bdev_register(&disk->bdev, name, error);
-	if (rc)
-		free(disk);
-	else
-		ns->user = &disk->bdev;
+	identify_storage(disk->bdev.storage, disk);
+	ns->user = &disk->bdev;
+	rc = publish(disk, name, error);
+	if (rc) {
+		bdev_loss_close(&disk->bdev);
+		destroy(&disk->bdev);
+	}
 	free(name);
 	return rc;
+}
+
+void bdev_nvme_show_state(struct bdev *bdev)
+{
+	const struct nvme_controller_info *info = nvme_info(disk_of(bdev)->drive->controller);
+
+	if (!bdev->core)
+		return;
+	if (info->state == NVME_RESETTING)
+		bdev_enter_state(bdev, BDEV_STALLED, "%s", info->trouble.text);
+	else
+		bdev_leave_state(bdev, BDEV_STALLED);
+	if (info->state == NVME_FAILED || info->state == NVME_REMOVED)
+		bdev_enter_state(bdev, BDEV_FAILED, "%s", info->trouble.text);
+	else
+		bdev_leave_state(bdev, BDEV_FAILED);
+}
+
+void bdev_nvme_record_reset(struct bdev *bdev)
+{
+	/* Read first: a reset sets it only after it has set any evidence that it finds. */
+	uint64_t power_cycles = nvme_info(disk_of(bdev)->drive->controller)->power_cycles;
+
+	mark_any_loss(disk_of(bdev));
+	bdev_note_power_cycles(bdev, power_cycles);
 }
 
 struct bdev_nvme_drive *bdev_nvme_drive_of(struct bdev *bdev)

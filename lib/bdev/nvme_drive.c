@@ -14,13 +14,16 @@ struct drive {
 	unsigned users; /* that wait, or are about to run; detaching waits for them */
 	bool has_news;
 	struct message news;
+	/* Not the controller's own thread: deleting a device waits for I/O, which may need a reset.
+	 */
+	struct strand follower;
 	TAILQ_ENTRY(drive) link;
 };
 
 static TAILQ_HEAD(, drive) drives = TAILQ_HEAD_INITIALIZER(drives);
 
-/* Not the controller's own thread: deleting a device waits for I/O, which may need a reset. */
-static struct strand follower;
+/* Frees the drives that have left by themselves, as a strand cannot free itself. */
+static struct strand cleaner;
 
 static struct drive *drive_of(struct bdev_nvme_drive *shown)
 {
@@ -63,7 +66,7 @@ static unsigned count_disks(struct drive *drive)
 	return count;
 }
 
-/* Goes on after a failure, and reports the last. */
+/* Waits. Goes on after a failure, and reports the last. */
 static int add_and_grow_disks(struct drive *drive, struct error *error)
 {
 	unsigned room = (drive->shown.config.max_disks ?: UINT32_MAX) - count_disks(drive);
@@ -82,6 +85,51 @@ static int add_and_grow_disks(struct drive *drive, struct error *error)
 	return rc;
 }
 
+static void log_new_refusals(struct drive *drive)
+{
+	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));) {
+		if (ns->refusal.text[0] && !ns->refusal_logged)
+			log_warning("%s: namespace %u cannot be used. %s", drive->name, ns->id,
+				    ns->refusal.text);
+		ns->refusal_logged = true;
+	}
+}
+
+/* ---- Leaving ---- */
+
+/* Waits. False if a flush failed. */
+static bool close_drive(struct drive *drive)
+{
+	bool was_listed = drive->listed, flushed = true;
+
+	drive->listed = false;
+	control_wait_until(drive->users == 0);
+	if (drive->shown.controller) {
+		flushed = delete_disks(drive, true);
+		nvme_close(drive->shown.controller);
+	}
+	if (was_listed)
+		log_notice("%s: detached", drive->name);
+	return flushed;
+}
+
+/* Waits. Not from the drive's own strand. */
+static void free_drive(struct drive *drive)
+{
+	control_wait_until(strand_is_idle(&drive->follower));
+	TAILQ_REMOVE(&drives, drive, link);
+	free(drive->name);
+	free(drive->address);
+	free(drive);
+}
+
+static void free_departed(struct message *message)
+{
+	control_lock();
+	free_drive(container_of(message, struct drive, news));
+	control_unlock();
+}
+
 /* ---- News from the controller ---- */
 
 static void follow(struct message *news)
@@ -93,17 +141,24 @@ static void follow(struct message *news)
 
 	control_lock();
 	drive->has_news = false;
+	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
+		if (ns->user)
+			bdev_nvme_record_reset(ns->user);
 	info = nvme_info(drive->shown.controller);
 	leaves = info->state == NVME_REMOVED || info->wanted_back;
-	if (drive->listed && !leaves) {
+	if (drive->listed && !leaves && info->state != NVME_RESETTING) {
+		log_new_refusals(drive);
 		delete_disks(drive, false);
 		if (add_and_grow_disks(drive, &error))
 			log_warning("%s: a namespace is not served as it is. %s", drive->name,
 				    error.text);
 	}
 	drive->users--;
-	if (drive->listed && leaves)
-		bdev_nvme_detach(&drive->shown);
+	/* With more news queued behind this, closing would wait for it for ever. */
+	if (drive->listed && leaves && !drive->has_news) {
+		close_drive(drive);
+		strand_post(&cleaner, &drive->news, free_departed);
+	}
 	control_unlock();
 }
 
@@ -111,11 +166,16 @@ static void hear(void *arg)
 {
 	struct drive *drive = arg;
 
+	if (!drive->shown.controller)
+		return;
+	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
+		if (ns->user)
+			bdev_nvme_show_state(ns->user);
 	if (!drive->listed || drive->has_news)
 		return;
 	drive->has_news = true;
 	drive->users++;
-	strand_post(&follower, &drive->news, follow);
+	strand_post(&drive->follower, &drive->news, follow);
 }
 
 /* ---- Attaching and detaching ---- */
@@ -193,6 +253,8 @@ struct bdev_nvme_drive *bdev_nvme_attach(const struct bdev_nvme_config *config, 
 		return NULL;
 	}
 	drive->listed = true;
+	log_new_refusals(drive);
+	hear(drive); /* of what happened meanwhile */
 	log_notice("%s: attached the drive at %s, with %u of %u reactors on a queue of their own",
 		   drive->name, drive->address, nvme_info(drive->shown.controller)->queue_count,
 		   reactor_count());
@@ -201,20 +263,9 @@ struct bdev_nvme_drive *bdev_nvme_attach(const struct bdev_nvme_config *config, 
 
 bool bdev_nvme_detach(struct bdev_nvme_drive *shown)
 {
-	struct drive *drive = drive_of(shown);
-	bool flushed = true;
+	bool flushed = close_drive(drive_of(shown));
 
-	drive->listed = false;
-	control_wait_until(drive->users == 0);
-	if (shown->controller) {
-		flushed = delete_disks(drive, true);
-		nvme_close(shown->controller);
-		log_notice("%s: detached", drive->name);
-	}
-	TAILQ_REMOVE(&drives, drive, link);
-	free(drive->name);
-	free(drive->address);
-	free(drive);
+	free_drive(drive_of(shown));
 	return flushed;
 }
 

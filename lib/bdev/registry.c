@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "core.h"
+#include "loss.h"
 
 static TAILQ_HEAD(core_list, bdev_core) devices = TAILQ_HEAD_INITIALIZER(devices);
 static void *by_name, *by_uuid; /* trees of struct bdev */
@@ -193,6 +194,7 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	tsearch(bdev, &by_name, compare_names);
 	tsearch(bdev, &by_uuid, compare_uuids);
 	TAILQ_INSERT_TAIL(&devices, bdev->core, link);
+	bdev_loss_show(bdev);
 	log_debug(LOG_BDEV, "%s: created, %" PRIu64 " blocks of %u bytes", bdev->name,
 		  (uint64_t)bdev->nblocks, bdev->block_size);
 	return 0;
@@ -307,6 +309,7 @@ bool bdev_delete(struct bdev *bdev)
 		bdev->holder->evict(bdev->holder);
 	control_wait_until(!bdev->holder && !core->flushers);
 	flushed = flush_for_good(bdev);
+	bdev_loss_close(bdev);
 
 	log_debug(LOG_BDEV, "%s: deleted", bdev->name);
 	bdev_channels_close(bdev);

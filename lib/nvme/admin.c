@@ -3,6 +3,7 @@
 
 #define EVENT_COMMAND_ID  0x8000 /* others count below it */
 #define CONTIGUOUS	  1	 /* and, for a completion queue, no interrupts */
+#define MEDIUM_PRIORITY	  (2 << 1)
 #define AFTER_CREATION_MS 1
 #define IDENTIFY_RETRIES  3
 #define BEFORE_RETRY_MS	  20
@@ -168,6 +169,8 @@ int nvme_create_queue(struct nvme_controller *controller, struct nvme_queue *que
 	command.opcode = nvme_admin_create_sq;
 	command.prp[0] = queue->rings.sq_iova;
 	command.dword11 = queue->id << 16 | CONTIGUOUS;
+	if (controller->quirks & NVME_QUIRK_MEDIUM_PRIORITY)
+		command.dword11 |= MEDIUM_PRIORITY;
 	rc = run(controller, "Create I/O Submission Queue", command, error);
 	if (controller->quirks & NVME_QUIRK_REST_AFTER_QUEUE_CREATION)
 		nvme_rest(AFTER_CREATION_MS);

@@ -71,7 +71,8 @@ static void learn_identity(struct nvme_controller *controller)
 	info->max_transfer_bytes = MIN(limit_bytes(identity->mdts), NVME_MAX_TRANSFER_BYTES);
 	info->max_deallocate_blocks = UINT32_MAX;
 	/* The transfer limit should not apply to zeroing, but on some drives it does. */
-	if (identity->oncs & NVME_CTRL_ONCS_WRITE_ZEROES)
+	if (identity->oncs & NVME_CTRL_ONCS_WRITE_ZEROES &&
+	    !(controller->quirks & NVME_QUIRK_BROKEN_WRITE_ZEROES))
 		info->max_zero_bytes = limit_bytes(identity->mdts);
 	if (sgl == SGL_ANY_ALIGNMENT || sgl == SGL_DWORD_ALIGNED)
 		info->max_segments = NVME_MAX_SGL_SEGMENTS;
@@ -95,13 +96,23 @@ static void learn_command_limits(struct nvme_controller *controller)
 		info->max_deallocate_blocks = MIN(info->max_deallocate_blocks, limits->dmsl);
 }
 
+/* A drive that does not say can still serve. */
+static void learn_power_cycles(struct nvme_controller *controller)
+{
+	const struct nvme_smart_log *log = (void *)controller->admin.page.start;
+	uint64_t count = 0;
+
+	if (nvme_get_log(controller, NVME_LOG_LID_SMART, sizeof(*log), NULL) == 0)
+		memcpy(&count, log->power_cycles, sizeof(count));
+	controller->info.power_cycles = count;
+}
+
 /* Users rely on the limits and promises that they were first told. New firmware may change them. */
 static bool is_same_drive(const struct nvme_id_ctrl *old, const struct nvme_id_ctrl *now)
 {
 	return !memcmp(old->sn, now->sn, sizeof(old->sn)) &&
 	       !memcmp(old->mn, now->mn, sizeof(old->mn)) && old->mdts == now->mdts &&
-	       old->vwc == now->vwc && old->awupf == now->awupf && !(old->sgls & ~now->sgls) &&
-	       !(old->oncs & ~now->oncs);
+	       old->vwc == now->vwc && !(old->sgls & ~now->sgls) && !(old->oncs & ~now->oncs);
 }
 
 static int identify(struct nvme_controller *controller, struct error *error)
@@ -117,6 +128,7 @@ static int identify(struct nvme_controller *controller, struct error *error)
 	controller->identity = *identity;
 	learn_identity(controller);
 	learn_command_limits(controller);
+	learn_power_cycles(controller);
 	return 0;
 }
 

@@ -10,6 +10,9 @@ enum nvme_quirk {
 	NVME_QUIRK_BROKEN_SGL = 1 << 3,
 	NVME_QUIRK_BASIC_IDENTIFY = 1 << 4, /* only of the controller and of a namespace */
 	NVME_QUIRK_VENDOR_STRIPE = 1 << 5,  /* the I/O boundary is in a vendor's byte */
+	NVME_QUIRK_BROKEN_WRITE_ZEROES = 1 << 6,
+	NVME_QUIRK_NO_DESCRIPTOR_LIST = 1 << 7,
+	NVME_QUIRK_MEDIUM_PRIORITY = 1 << 8, /* it takes a queue with no priority for urgent */
 };
 
 unsigned nvme_quirks(uint16_t vendor_id, uint16_t device_id);
@@ -31,6 +34,8 @@ struct nvme_controller {
 	struct nvme_controller_config config;
 	struct nvme_controller_info info;
 	uint64_t capabilities;
+	uint64_t ready_timeout_ns;
+	bool given_up; /* it was absent for a whole time-out, and has not answered since */
 	unsigned quirks;
 	struct nvme_id_ctrl identity;
 	struct nvme_admin admin;
@@ -47,6 +52,11 @@ struct nvme_controller {
 
 void nvme_rest(unsigned ms);
 uint32_t nvme_read_status(struct nvme_controller *controller);
+void nvme_poll_kernel_request(struct nvme_controller *controller); /* sets `wanted_back` */
+
+/* False if the registers stay out of reach for longer than a reset of the link can explain. */
+bool nvme_await_presence(struct nvme_controller *controller);
+
 int nvme_read_capabilities(struct nvme_controller *controller, struct error *error);
 int nvme_alloc_rings(struct nvme_controller *controller, struct nvme_rings *rings, unsigned id,
 		     uint32_t entries, struct error *error);

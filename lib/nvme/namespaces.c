@@ -105,8 +105,8 @@ static uint32_t decode_atomic_blocks(const struct nvme_controller *controller,
 				     const struct nvme_namespace *ns)
 {
 	bool own = identity->nsfeat & NVME_NS_FEAT_NATOMIC;
-	uint32_t promised =
-		(own && identity->nawupf ? identity->nawupf : controller->identity.awupf) + 1;
+	/* Not the controller's AWUPF: it counts blocks, but does not say of which format. */
+	uint32_t promised = own ? identity->nawupf + 1 : 1;
 	uint32_t edges = BIT(31 - __builtin_clz(promised)) | ns->boundary_blocks |
 			 controller->info.max_transfer_bytes >> ns->format.block_shift;
 
@@ -126,7 +126,9 @@ static void decode(struct nvme_namespace *ns, const struct nvme_controller *cont
 	if (decode_format(&ns->format, identity, &ns->refusal))
 		return;
 	ns->read_only = identity->nsattr & NVME_NS_NSATTR_WRITE_PROTECTED;
-	ns->zeroes_can_deallocate = identity->dlfeat & NVME_NS_DLFEAT_WRITE_ZEROES;
+	ns->zeroes_can_deallocate =
+		identity->dlfeat & NVME_NS_DLFEAT_WRITE_ZEROES &&
+		(identity->dlfeat & NVME_NS_DLFEAT_RB) == NVME_NS_DLFEAT_RB_ALL_0S;
 	ns->deallocate_granularity_blocks = has_hints ? identity->npdg + 1 : 1;
 	ns->boundary_blocks = decode_boundary(controller, identity, ns->format.block_shift);
 	ns->atomic_blocks = decode_atomic_blocks(controller, identity, ns);
@@ -146,7 +148,8 @@ static int identify(struct nvme_controller *controller, struct nvme_namespace *f
 		return rc == -ENXIO ? 0 : rc;
 	decode(found, controller, page);
 	if (!found->nblocks || controller->info.version < VERSION_1_3 ||
-	    !nvme_has_modern_identify(controller))
+	    !nvme_has_modern_identify(controller) ||
+	    controller->quirks & NVME_QUIRK_NO_DESCRIPTOR_LIST)
 		return 0;
 	rc = nvme_identify(controller, NVME_IDENTIFY_CNS_NS_DESC_LIST, found->id, error);
 	if (rc == 0)
@@ -175,9 +178,6 @@ static void add(struct nvme_controller *controller, const struct nvme_namespace 
 		};
 	}
 	TAILQ_INSERT_TAIL(&controller->namespaces, ns, link);
-	if (ns->refusal.text[0])
-		log_warning("%s: namespace %u cannot be used. %s", controller->config.name, ns->id,
-			    ns->refusal.text);
 }
 
 static void merge(struct nvme_controller *controller, const struct nvme_namespace *found)

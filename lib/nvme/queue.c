@@ -33,9 +33,14 @@ bool nvme_has_unflushed_writes(const struct nvme_namespace *ns)
 	return flushed < cached;
 }
 
-void nvme_note_cache_saved(struct nvme_namespace *ns)
+void nvme_note_cache_empty(struct nvme_namespace *ns)
 {
 	counter_set(&ns->channels[0].flushed_writes, count_cached_writes(ns));
+}
+
+void nvme_inherit_cached_writes(struct nvme_namespace *ns)
+{
+	counter_add(&ns->channels[0].cached_writes, 1);
 }
 
 static void note_success(const struct nvme_request *request)
@@ -104,8 +109,6 @@ static inline void start(struct nvme_queue *queue, struct nvme_request *request)
 
 	if (unlikely(ns->gone)) {
 		refuse(queue, request, NVME_STATUS_NO_DEVICE);
-	} else if (unlikely(request->opcode == nvme_cmd_flush && ns->lost_writes)) {
-		refuse(queue, request, NVME_STATUS_LOST_WRITES);
 	} else if (likely(slot)) {
 		queue->free_slots = slot->next_free;
 		queue->outstanding++;
@@ -187,8 +190,12 @@ static bool may_retry(struct nvme_request *request, uint64_t retries)
 	return request->attempts++ < MIN(retries, UINT16_MAX - 1);
 }
 
-static uint64_t retries_for(uint16_t status)
+static uint64_t retries_for(const struct nvme_request *request, uint16_t status)
 {
+	/* The drive may have dropped what it could not write, and a second flush would succeed. */
+	if (request->opcode == nvme_cmd_flush &&
+	    (status & NVME_STATUS_MASK) >> NVME_SCT_SHIFT == NVME_SCT_MEDIA)
+		return 0;
 	switch (status & (NVME_STATUS_MASK | NVME_SC_DNR)) {
 	case NVME_STATUS(GENERIC, NS_NOT_READY):
 		return MAX(nvme_policy.retries, nvme_policy.io_timeout_ns / REST_NS);
@@ -206,7 +213,7 @@ COLD static void retry_or_fail(struct nvme_queue *queue, struct nvme_request *re
 {
 	const struct nvme_namespace *ns = request->channel->ns;
 
-	if (may_retry(request, retries_for(status))) {
+	if (may_retry(request, retries_for(request, status))) {
 		log_debug(LOG_NVME,
 			  "%s: command %#04x on namespace %u is retried after status %#05x",
 			  queue->name, request->opcode, ns->id, status & NVME_STATUS_MASK);

@@ -84,4 +84,4 @@ void nvme_queue_refuse(struct nvme_queue *queue, uint16_t status);
 
 /* These two only while the namespace's queues are paused. */
 bool nvme_has_unflushed_writes(const struct nvme_namespace *ns);
-void nvme_note_cache_saved(struct nvme_namespace *ns);
+void nvme_note_cache_empty(struct nvme_namespace *ns);

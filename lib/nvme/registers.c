@@ -7,6 +7,8 @@
 #define SHUTDOWN_DONE NVME_SET(NVME_CSTS_SHST_CMPLT, CSTS_SHST)
 #define ENABLE	      BIT(NVME_CC_EN_SHIFT)
 
+#define HAS_CRTO 1 /* in CAP.CRMS */
+
 #define READY_UNIT_NS		(500 * NS_PER_MS)
 #define SHUTDOWN_NS		(10 * NS_PER_S)
 #define AFTER_DISABLE_MS	2500
@@ -51,6 +53,37 @@ uint32_t nvme_read_status(struct nvme_controller *controller)
 	return get(controller, NVME_REG_CSTS);
 }
 
+void nvme_poll_kernel_request(struct nvme_controller *controller)
+{
+	struct nvme_function *function = controller->function;
+
+	if (controller->info.wanted_back || !function->ops->is_wanted_back(function))
+		return;
+	log_error("%s: the kernel wants the drive back, as it is being removed from the bus or "
+		  "unbound, so its disks go away",
+		  controller->config.name);
+	controller->info.wanted_back = true;
+	controller->config.changed(controller->config.arg);
+}
+
+bool nvme_await_presence(struct nvme_controller *controller)
+{
+	uint64_t deadline_ns = monotonic_ns() + controller->ready_timeout_ns;
+
+	for (unsigned round = 0; nvme_read_status(controller) == NVME_ABSENT;
+	     control_pause(&round)) {
+		if (controller->given_up)
+			return false;
+		nvme_poll_kernel_request(controller);
+		controller->given_up = controller->info.wanted_back || monotonic_ns() > deadline_ns;
+		control_unlock();
+		controller->function->ops->enable_memory(controller->function);
+		control_lock();
+	}
+	controller->given_up = false;
+	return true;
+}
+
 /* False on a time-out, on removal, or when a `hopeless` bit is set. */
 static bool await_status(struct nvme_controller *controller, uint32_t mask, uint32_t wanted,
 			 uint32_t hopeless, uint64_t timeout_ns)
@@ -61,6 +94,8 @@ static bool await_status(struct nvme_controller *controller, uint32_t mask, uint
 		bool late = monotonic_ns() > deadline_ns;
 		uint32_t status = nvme_read_status(controller);
 
+		if (status == NVME_ABSENT && nvme_await_presence(controller))
+			status = nvme_read_status(controller);
 		if (status == NVME_ABSENT || status & hopeless)
 			return false;
 		if ((status & mask) == wanted)
@@ -68,11 +103,6 @@ static bool await_status(struct nvme_controller *controller, uint32_t mask, uint
 		if (late)
 			return false;
 	}
-}
-
-static uint64_t ready_timeout_ns(const struct nvme_controller *controller)
-{
-	return (NVME_CAP_TO(controller->capabilities) + 1) * READY_UNIT_NS;
 }
 
 static size_t doorbell_stride_bytes(const struct nvme_controller *controller)
@@ -96,6 +126,25 @@ int nvme_alloc_rings(struct nvme_controller *controller, struct nvme_rings *ring
 	return nvme_rings_alloc(rings, entries, doorbells, stride_bytes, error);
 }
 
+static uint64_t get64(struct nvme_controller *controller, unsigned offset)
+{
+	uint64_t low = get(controller, offset);
+
+	return (uint64_t)get(controller, offset + 4) << 32 | low;
+}
+
+/* CRTO should never be the shorter of the two, but on some drives it is. */
+static void learn_ready_timeout(struct nvme_controller *controller)
+{
+	uint64_t capabilities = get64(controller, NVME_REG_CAP);
+	uint32_t timeouts =
+		NVME_CAP_CRMS(capabilities) & HAS_CRTO ? get(controller, NVME_REG_CRTO) : 0;
+	uint64_t units = MAX(NVME_CAP_TO(capabilities), NVME_CRTO_CRWMT(timeouts));
+
+	if (capabilities != UINT64_MAX && timeouts != NVME_ABSENT)
+		controller->ready_timeout_ns = (units + 1) * READY_UNIT_NS;
+}
+
 int nvme_read_capabilities(struct nvme_controller *controller, struct error *error)
 {
 	uint64_t capabilities;
@@ -103,14 +152,14 @@ int nvme_read_capabilities(struct nvme_controller *controller, struct error *err
 	/* Opening a function resets it. */
 	if (controller->quirks & NVME_QUIRK_REST_AFTER_FUNCTION_RESET)
 		nvme_rest(AFTER_FUNCTION_RESET_MS);
-	capabilities = get(controller, NVME_REG_CAP);
-	capabilities |= (uint64_t)get(controller, NVME_REG_CAP + 4) << 32;
-	controller->capabilities = capabilities;
+	controller->capabilities = capabilities = get64(controller, NVME_REG_CAP);
+	learn_ready_timeout(controller);
 	controller->info.version = get(controller, NVME_REG_VS);
 
 	if (capabilities == UINT64_MAX)
 		return fail(error, ENODEV, "The drive does not answer. Check that it is in place.");
-	if (!(NVME_CAP_CSS(capabilities) & NVME_CAP_CSS_NVM))
+	/* Some drives name no command set at all. */
+	if (NVME_CAP_CSS(capabilities) && !(NVME_CAP_CSS(capabilities) & NVME_CAP_CSS_NVM))
 		return fail(error, ENOTSUP, "The drive lacks the NVM command set.");
 	if (NVME_CAP_MPSMIN(capabilities))
 		return fail(error, ENOTSUP,
@@ -123,18 +172,19 @@ int nvme_read_capabilities(struct nvme_controller *controller, struct error *err
 
 static bool disable(struct nvme_controller *controller)
 {
-	uint32_t configuration = get(controller, NVME_REG_CC);
+	uint32_t configuration =
+		nvme_await_presence(controller) ? get(controller, NVME_REG_CC) : NVME_ABSENT;
 
 	if (configuration == NVME_ABSENT)
 		return false;
 	/* Clearing the bit while the drive is still starting has undefined results. */
 	if (configuration & ENABLE)
-		await_status(controller, READY, READY, FATAL, ready_timeout_ns(controller));
+		await_status(controller, READY, READY, FATAL, controller->ready_timeout_ns);
 	put(controller, NVME_REG_CC,
 	    configuration & ~(ENABLE | NVME_SET(NVME_CC_SHN_MASK, CC_SHN)));
 	if (controller->quirks & NVME_QUIRK_REST_AFTER_DISABLE)
 		nvme_rest(AFTER_DISABLE_MS);
-	return await_status(controller, READY | FATAL, 0, 0, ready_timeout_ns(controller));
+	return await_status(controller, READY | FATAL, 0, 0, controller->ready_timeout_ns);
 }
 
 static bool reset_function(struct nvme_controller *controller)
@@ -179,8 +229,9 @@ int nvme_enable(struct nvme_controller *controller, struct error *error)
 	put64(controller, NVME_REG_ASQ, rings->sq_iova);
 	put64(controller, NVME_REG_ACQ, rings->cq_iova);
 	put(controller, NVME_REG_CC, configuration);
+	learn_ready_timeout(controller); /* it may depend on that configuration */
 	put(controller, NVME_REG_CC, configuration | ENABLE);
-	if (!await_status(controller, READY, READY, FATAL, ready_timeout_ns(controller)))
+	if (!await_status(controller, READY, READY, FATAL, controller->ready_timeout_ns))
 		return fail(error, EIO,
 			    "The drive did not become ready (its status is %#x). Cycle its power.",
 			    nvme_read_status(controller));
@@ -194,7 +245,8 @@ bool nvme_shut_down(struct nvme_controller *controller)
 	uint64_t timeout_ns = MAX(controller->identity.rtd3e * NS_PER_US,
 				  MIN(SHUTDOWN_NS, nvme_policy.admin_timeout_ns));
 
-	if ((nvme_read_status(controller) & (READY | FATAL)) != READY)
+	if (!nvme_await_presence(controller) ||
+	    (nvme_read_status(controller) & (READY | FATAL)) != READY)
 		return false;
 	put(controller, NVME_REG_CC,
 	    get(controller, NVME_REG_CC) | NVME_SET(NVME_CC_SHN_NORMAL, CC_SHN));

@@ -1,4 +1,5 @@
 /* A PCI function, through VFIO. */
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/pci_regs.h>
 #include <linux/vfio.h>
@@ -51,22 +52,38 @@ static uint16_t read_command(const struct vfio_function *vfio)
 	return command;
 }
 
+/* VFIO emulates some bits of the command register, so they tell nothing of an absent device. */
+static bool is_absent(uint16_t command)
+{
+	const uint16_t reserved = 0xf800;
+
+	return (command & reserved) == reserved;
+}
+
+/*
+ * A reset behind the kernel's back clears Memory Enable and the BARs. VFIO restores the BARs when
+ * that bit is set again, but takes our mapping away if it is written as clear. So every write sets
+ * it.
+ */
 static bool change_command(const struct vfio_function *vfio, uint16_t set, uint16_t clear)
 {
-	uint16_t command = (read_command(vfio) | set) & ~clear;
+	uint16_t command = read_command(vfio);
 
+	if (is_absent(command))
+		return false;
+	set |= PCI_COMMAND_MEMORY | PCI_COMMAND_INTX_DISABLE;
+	command = (command | set) & ~clear;
 	if (pwrite(vfio->fd, &command, sizeof(command), vfio->config_offset + PCI_COMMAND) < 0)
 		return false;
 	/* The answer also follows whatever the device had already sent towards memory. */
 	return (read_command(vfio) & (set | clear)) == set;
 }
 
-/* VFIO emulates some bits of the command register, so they tell nothing of an absent device. */
-static bool is_absent(const struct vfio_function *vfio)
+static bool decodes_memory(const struct vfio_function *vfio)
 {
-	const uint16_t reserved = 0xf800;
+	uint16_t command = read_command(vfio);
 
-	return (read_command(vfio) & reserved) == reserved;
+	return !is_absent(command) && command & PCI_COMMAND_MEMORY;
 }
 
 static uint32_t read_register(struct nvme_function *function, unsigned offset)
@@ -75,14 +92,19 @@ static uint32_t read_register(struct nvme_function *function, unsigned offset)
 	const struct vfio_function *vfio = vfio_of(function);
 
 	/* A lost mapping reads as zeroes, and behind some bridges so does an absent device. */
-	return value == 0 && (vfio->bar->lost || is_absent(vfio)) ? UINT32_MAX : value;
+	return value == 0 && (vfio->bar->lost || !decodes_memory(vfio)) ? UINT32_MAX : value;
+}
+
+static void enable_memory(struct nvme_function *function)
+{
+	change_command(vfio_of(function), 0, 0);
 }
 
 static bool set_bus_master(struct nvme_function *function, bool on)
 {
 	const struct vfio_function *vfio = vfio_of(function);
 
-	if (is_absent(vfio))
+	if (is_absent(read_command(vfio)))
 		return !on;
 	return on ? change_command(vfio, PCI_COMMAND_MASTER, 0)
 		  : change_command(vfio, 0, PCI_COMMAND_MASTER);
@@ -93,7 +115,7 @@ static bool reset(struct nvme_function *function)
 	const struct vfio_function *vfio = vfio_of(function);
 
 	/* The kernel would wait a minute for an absent device to come back. */
-	return !is_absent(vfio) && ioctl(vfio->fd, VFIO_DEVICE_RESET) == 0;
+	return !is_absent(read_command(vfio)) && ioctl(vfio->fd, VFIO_DEVICE_RESET) == 0;
 }
 
 static void close_function(struct nvme_function *function)
@@ -112,6 +134,7 @@ static const struct nvme_function_ops vfio_ops = {
 	.read = read_register,
 	.write = write_register,
 	.is_wanted_back = is_wanted_back,
+	.enable_memory = enable_memory,
 	.set_bus_master = set_bus_master,
 	.reset = reset,
 	.close = close_function,
@@ -141,6 +164,20 @@ static const char *read_link(const char *address, const char *name, char target[
 	return basename(target);
 }
 
+/* VFIO would spend a minute on resetting a drive that is listed but gone. */
+static bool answers(const char *address)
+{
+	char *path = xasprintf(PCI_DEVICES "/%s/config", address);
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	uint16_t command;
+	bool absent = fd >= 0 && pread(fd, &command, sizeof(command), PCI_COMMAND) > 0 &&
+		      is_absent(command);
+
+	close_if_open(fd);
+	free(path);
+	return !absent;
+}
+
 static bool is_behind_iommu(const char *group)
 {
 	char *unprotected = xasprintf("/dev/vfio/noiommu-%s", group);
@@ -148,6 +185,11 @@ static bool is_behind_iommu(const char *group)
 
 	free(unprotected);
 	return behind;
+}
+
+static int report_silence(const char *address, struct error *error)
+{
+	return fail(error, ENODEV, "%s does not answer. Check that it is in place.", address);
 }
 
 static int check_device(const char *address, const char *group, struct error *error)
@@ -174,7 +216,7 @@ static int check_device(const char *address, const char *group, struct error *er
 			    "as root.",
 			    address, driver[0] ? "the kernel's driver " : "no driver", driver,
 			    address);
-	return 0;
+	return answers(address) ? 0 : report_silence(address, error);
 }
 
 /* ---- Opening ---- */
@@ -214,9 +256,8 @@ static int open_device(struct vfio_function *vfio, const char *address, struct e
 		return fail(error, EIO, "VFIO cannot open %s: %m. The kernel's log has the cause.",
 			    address);
 	vfio->config_offset = config.offset;
-	if (!change_command(vfio, PCI_COMMAND_MEMORY | PCI_COMMAND_INTX_DISABLE,
-			    PCI_COMMAND_MASTER))
-		return fail(error, EIO, "%s does not answer. Check that it is in place.", address);
+	if (!change_command(vfio, 0, PCI_COMMAND_MASTER))
+		return report_silence(address, error);
 	vfio->bar = shared_map_open_device(vfio->fd, bar.offset, bar.size, error);
 	if (!vfio->bar)
 		return -EIO;
@@ -245,7 +286,7 @@ struct nvme_function *nvme_vfio_open(const char *address, struct error *error)
 		return NULL;
 	vfio = xalloc(sizeof(*vfio));
 	*vfio = (struct vfio_function){ .group = group, .fd = -1, .request_fd = -1 };
-	if (open_device(vfio, address, error) == 0)
+	if (open_device(vfio, address, error) == 0 && nvme_vfio_publish_iommu(error) == 0)
 		return &vfio->function;
 	close_function(&vfio->function);
 	return NULL;

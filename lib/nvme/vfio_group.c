@@ -11,6 +11,7 @@
 #include "vscsi/mem.h"
 
 #define CONTAINER_PATH "/dev/vfio/vfio"
+#define IOMMUFD_PATH   "/dev/iommu"
 
 struct vfio_group {
 	char *path;
@@ -74,17 +75,28 @@ static void read_ranges(struct iommu *iommu)
 	}
 }
 
-/* Each group may narrow the ranges. */
-static int publish_iommu(struct error *error)
+int nvme_vfio_publish_iommu(struct error *error)
 {
 	struct iommu iommu = { .map = map, .unmap = unmap };
+	int rc;
 
+	pthread_mutex_lock(&lock);
 	read_ranges(&iommu);
-	if (iommu.range_count == 0)
-		return fail(
+	if (iommu.range_count)
+		rc = dma_use_iommu(&iommu, error);
+	else
+		rc = fail(
 			error, ENOTSUP,
 			"VFIO does not say which addresses the IOMMU has. Use Linux 5.4 or later.");
-	return dma_use_iommu(&iommu, error);
+	pthread_mutex_unlock(&lock);
+	return rc;
+}
+
+/* On a kernel that has no container, iommufd takes its place and answers the same calls. */
+static const char *container_path(void)
+{
+	return access(CONTAINER_PATH, F_OK) && access(IOMMUFD_PATH, F_OK) == 0 ? IOMMUFD_PATH
+									       : CONTAINER_PATH;
 }
 
 static int open_node(const char *path, struct error *error)
@@ -103,7 +115,10 @@ static int open_node(const char *path, struct error *error)
 			    "Another process uses the drive, or a device in its IOMMU group (%s). "
 			    "'vscsi-setup status' shows which.",
 			    path);
-	return fail(error, ENODEV, "Cannot open %s: %m. Run 'vscsi-setup bind ADDRESS'.", path);
+	return fail(error, ENODEV,
+		    "Cannot open %s: %m. Run 'vscsi-setup bind ADDRESS'. The kernel must have "
+		    "VFIO's groups (CONFIG_VFIO_GROUP).",
+		    path);
 }
 
 /* ---- Groups ---- */
@@ -124,9 +139,9 @@ static int enter_container(struct vfio_group *group, bool first, struct error *e
 		return fail(
 			error, EIO,
 			"VFIO cannot put the drive behind the IOMMU: %m. Check that the module "
-			"vfio_iommu_type1 is loaded and interrupt remapping is on; the kernel's "
-			"log has the cause.");
-	return publish_iommu(error);
+			"vfio_iommu_type1 or iommufd is loaded and interrupt remapping is on; the "
+			"kernel's log has the cause.");
+	return 0;
 }
 
 static void close_group(struct vfio_group *group)
@@ -151,7 +166,7 @@ static struct vfio_group *open_group(const char *number, struct error *error)
 	LIST_INSERT_HEAD(&groups, group, link);
 	group->path = xasprintf("/dev/vfio/%s", number);
 	if (first)
-		container = open_node(CONTAINER_PATH, error);
+		container = open_node(container_path(), error);
 	group->fd = container < 0 ? -1 : open_node(group->path, error);
 	if (group->fd >= 0 && enter_container(group, first, error) == 0)
 		return group;

@@ -9,4 +9,10 @@ struct vfio_group;
 struct vfio_group *nvme_vfio_join(const char *number, struct error *error);
 void nvme_vfio_leave(struct vfio_group *group);
 
+/*
+ * Blocks. Lets memory be mapped for a device that has just been opened. Not sooner: with iommufd,
+ * only an open device narrows the addresses that may be used.
+ */
+int nvme_vfio_publish_iommu(struct error *error);
+
 int nvme_vfio_group_fd(const struct vfio_group *group);

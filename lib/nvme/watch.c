@@ -17,23 +17,19 @@ static void settle_cached_writes(struct nvme_controller *controller, bool saved)
 	struct nvme_namespace *ns;
 
 	TAILQ_FOREACH(ns, &controller->namespaces, link) {
-		if (saved)
-			nvme_note_cache_saved(ns);
-		if (ns->lost_writes || !nvme_has_unflushed_writes(ns))
-			continue;
-		ns->lost_writes = true;
-		log_error("%s: namespace %u may have lost writes that were in the drive's cache; "
-			  "flushes will fail until the drive is detached and attached",
-			  controller->config.name, ns->id);
+		if (!saved && nvme_has_unflushed_writes(ns))
+			ns->lost_writes = true;
+		nvme_note_cache_empty(ns);
 	}
+	controller->config.changed(controller->config.arg);
 }
 
-/* Nothing says that a cache outlives a reset, so have the drive save it first if it still can. */
+/* A drive that is in trouble and cannot confirm that its cache is saved may have lost it. */
 static void stop(struct nvme_controller *controller)
 {
 	for (unsigned i = 0; i < controller->info.queue_count; i++)
 		nvme_queue_pause(controller->queues[i]);
-	controller->info.state = NVME_RESETTING;
+	enter(controller, NVME_RESETTING);
 	settle_cached_writes(controller,
 			     nvme_shut_down(controller) || !controller->info.write_cache);
 	nvme_halt(controller);
@@ -44,8 +40,13 @@ static void abandon(struct nvme_controller *controller, const struct error *caus
 {
 	bool removed = nvme_read_status(controller) == NVME_ABSENT;
 
+	if (removed)
+		error_set(&controller->info.trouble, "The drive has been removed.");
+	else
+		error_set(&controller->info.trouble, "%s bdev_nvme_reset_controller tries again.",
+			  cause->text);
 	log_error("%s: all requests fail from now on. %s", controller->config.name,
-		  removed ? "The drive has been removed." : cause->text);
+		  controller->info.trouble.text);
 	for (unsigned i = 0; i < controller->info.queue_count; i++)
 		nvme_queue_refuse(controller->queues[i],
 				  removed ? NVME_STATUS_NO_DEVICE : NVME_STATUS_GAVE_UP);
@@ -81,6 +82,7 @@ int nvme_reset(struct nvme_controller *controller, struct error *error)
 
 	nvme_claim(controller);
 	controller->fruitless_resets = 0;
+	error_set(&controller->info.trouble, "The drive is being reset, on request.");
 	rc = reset(controller, NVME_BLAME_NONE, error);
 	nvme_unclaim(controller);
 	return rc;
@@ -91,6 +93,7 @@ static void recover(struct nvme_controller *controller, enum nvme_blame blame, c
 	struct error error;
 
 	log_error("%s: %s; resetting it", controller->config.name, cause);
+	error_set(&controller->info.trouble, "The drive is being reset, because %s.", cause);
 	for (unsigned i = 0; i < controller->info.queue_count; i++)
 		if (atomic_exchange(&controller->queues[i]->answered, false))
 			controller->fruitless_resets = 0;
@@ -99,6 +102,12 @@ static void recover(struct nvme_controller *controller, enum nvme_blame blame, c
 }
 
 /* ---- Events. The drive reports no more of a kind until its log has been read. ---- */
+
+static bool is_persistent_error(uint32_t event)
+{
+	return (event & 7) == NVME_AER_ERROR &&
+	       (event >> 8 & 0xff) == NVME_AER_ERROR_PERSISTENT_INTERNAL_ERROR;
+}
 
 static void handle_event(struct nvme_controller *controller)
 {
@@ -159,6 +168,9 @@ static void check(struct nvme_controller *controller)
 		recover(controller, NVME_BLAME_ALL, "the drive reports a fatal error");
 	else if (controller->admin.broken)
 		recover(controller, NVME_BLAME_NONE, "the drive has lost an admin command");
+	else if (controller->admin.has_event && is_persistent_error(controller->admin.event))
+		recover(controller, NVME_BLAME_NONE,
+			"the drive reports a persistent internal error");
 	else if (controller->admin.has_event)
 		handle_event(controller);
 
@@ -169,19 +181,13 @@ static void check(struct nvme_controller *controller)
 void nvme_watch(void *arg)
 {
 	struct nvme_controller *controller = arg;
-	struct nvme_function *function = controller->function;
 
-	if (!controller->info.wanted_back && function->ops->is_wanted_back(function)) {
-		log_notice("%s: the kernel wants the drive back", controller->config.name);
-		controller->info.wanted_back = true;
-		controller->config.changed(controller->config.arg);
-	}
+	nvme_poll_kernel_request(controller);
 	/* Waits its turn, so that a stream of other calls cannot keep faults from being seen. */
 	nvme_claim(controller);
 	if (controller->info.state == NVME_RUNNING)
 		check(controller);
-	else if (controller->info.state == NVME_FAILED &&
-		 nvme_read_status(controller) == NVME_ABSENT)
-		enter(controller, NVME_REMOVED);
+	else if (controller->info.state == NVME_FAILED && !nvme_await_presence(controller))
+		abandon(controller, &controller->info.trouble);
 	nvme_unclaim(controller);
 }

@@ -28,7 +28,7 @@ bool file_read_line(const char *path, char *text, size_t size)
 	return text[0];
 }
 
-static bool sync_parent(const char *path)
+bool sync_parent_folder(const char *path)
 {
 	char *copy = xstrdup(path);
 	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -59,7 +59,7 @@ int file_replace(const char *path, const void *content, size_t bytes, struct err
 	int rc = 0;
 
 	if (fd < 0 || !write_all(fd, content, bytes) || fsync(fd) || rename(draft, path) ||
-	    !sync_parent(path)) {
+	    !sync_parent_folder(path)) {
 		rc = fail(error, EIO, "Cannot write %s: %m.", path);
 		unlink(draft);
 	}
@@ -80,7 +80,7 @@ int make_folders(const char *path, struct error *error)
 	copy = xstrdup(path);
 	rc = make_folders(dirname(copy), error);
 	free(copy);
-	if (rc == 0 && ((mkdir(path, 0700) && errno != EEXIST) || !sync_parent(path)))
+	if (rc == 0 && ((mkdir(path, 0700) && errno != EEXIST) || !sync_parent_folder(path)))
 		rc = fail(error, EACCES, "Cannot make the folder %s: %m.", path);
 	return rc;
 }

@@ -117,6 +117,7 @@ static int run_with_devices(struct error *error)
 	name_instance();
 	path_set_state_dir(options.state_dir);
 	scsi_set_state_dir(path_state_dir());
+	bdev_set_state_dir(path_state_dir());
 	control_lock();
 	devices_start();
 	rc = vhost_init(&vhost, error);

@@ -160,7 +160,7 @@ static void add_namespace(json_object *list, const struct nvme_namespace *ns)
 
 	rpc_add_number(entry, "id", ns->id);
 	rpc_add_string(entry, "bdev_name", bdev ? bdev->name : NULL);
-	rpc_add_bool(entry, "lost_writes", ns->lost_writes);
+	rpc_add_bool(entry, "lost_writes", bdev && bdev_has_lost_writes(bdev));
 	if (ns->refusal.text[0])
 		rpc_add_string(entry, "unusable", ns->refusal.text);
 }

@@ -47,6 +47,12 @@ def test_a_drive_that_vanishes_under_load_fails_only_its_own_io(guest):
     assert [line for line in guest.take_errors() if not line.startswith("Invalid ")] == []
 
 
+@pytest.mark.parametrize("scenario", ["link_reset", "removal_from_the_bus_and_return"])
+def test_a_drive_that_drops_out_comes_back(guest, scenario):
+    guest.check(guest.scenario(scenario))
+    assert [line for line in guest.take_errors() if not line.startswith("Invalid ")] == []
+
+
 def give_the_spare_to_the_kernel(guest):
     """Returns its disk."""
     guest.check(f"scripts/setup.sh unbind {SPARE}")

@@ -335,11 +335,71 @@ def removal_under_load():
     expect("has been removed", log)
 
 
-# ---- First-time mistakes ----
+def reset_link(name):
+    """By the bridge's Secondary Bus Reset bit, so that the kernel restores nothing."""
+    bridge_control, bus_reset = 0x3E, 0x40
+    with (pci_device(name).resolve().parent / "config").open("r+b", buffering=0) as file:
+        [control] = os.pread(file.fileno(), 1, bridge_control)
+        for value in control | bus_reset, control:
+            os.pwrite(file.fileno(), bytes([value]), bridge_control)
+
+
+def link_reset():
+    with running(new_daemon()) as daemon:
+        [disk] = attach(daemon, "member3")
+        with connect(daemon, disk, queues=2) as vm:
+            assert verified_round(vm, 0) == []
+            vm.flush()
+            reset_link("member3")
+            wait_until(lambda: "has been reset" in daemon.log(), "the recovery")
+            assert verified_round(vm, 1) == []
+            vm.flush()
+
+            assert verified_round(vm, 2) == []
+            reset_link("member3")
+            wait_until(lambda: bdev(daemon, disk)["state"] == "lost_writes", "the mark")
+            daemon.rpc("bdev_accept_loss", name=disk)
+            vm.flush()
 
 
 def shell(command):
     subprocess.run(command, shell=True, check=True)
+
+
+@contextlib.contextmanager
+def udev():
+    """With none of the distribution's rules, which would load drivers for other tests' drives."""
+    hide_rules = "mount -t tmpfs none /lib/udev/rules.d && exec /lib/systemd/systemd-udevd"
+    with subprocess.Popen(
+        ["unshare", "--mount", "--propagation=unchanged", "sh", "-c", hide_rules]
+    ) as udevd:
+        try:
+            wait_until(Path("/run/udev/control").exists, "udev")
+            yield
+        finally:
+            udevd.terminate()
+
+
+def removal_from_the_bus_and_return():
+    device = pci_device("member3")
+    with udev(), running(new_daemon()) as daemon:
+        attach(daemon, "member3")
+        (device / "remove").write_text("1")
+        wait_until(lambda: "member3: detached" in daemon.log(), "the drive's release")
+        assert re.search("error: member3: .*removed from the bus", daemon.log())
+        logged = daemon.log()
+        expect("no PCI device", refusal(attach, daemon, "member3"))
+        assert daemon.log() == logged
+
+        Path("/sys/bus/pci/rescan").write_text("1")
+        wait_until(lambda: (device / "d3cold_allowed").read_text() == "0\n", "udev to bind it")
+        assert (device / "driver").resolve().name == "vfio-pci"
+        [disk] = attach(daemon, "member3")
+        with connect(daemon, disk, queues=2) as vm:
+            assert verified_round(vm, 0) == []
+
+
+# ---- First-time mistakes ----
 
 
 def unprivileged_daemon(locked_kib):

@@ -74,9 +74,11 @@ static unsigned run_batch(void)
 	unsigned failed = 0;
 
 	reactor_call(0, submit_batch, NULL);
+	control_unlock();
 	for (unsigned i = 0; i < batch.count; i++)
 		while (sem_wait(&batch.ended))
 			;
+	control_lock();
 	for (unsigned i = 0; i < batch.count; i++)
 		failed |= (batch.ios[i].status != BDEV_OK) << i;
 	return failed;
@@ -114,9 +116,11 @@ static void flushes_share_a_sync_only_if_it_begins_after_them(void)
 	struct file_disk *disk = file_disk_of(bdev);
 
 	prepare(bdev, BDEV_FLUSH, BATCH);
+	control_unlock(); /* a failed sync takes the two locks in the other order */
 	pthread_mutex_lock(&disk->sync_lock);
 	reactor_call(0, submit_batch, NULL);
 	pthread_mutex_unlock(&disk->sync_lock);
+	control_lock();
 	for (unsigned i = 0; i < BATCH; i++)
 		sem_wait(&batch.ended);
 	CU_ASSERT_EQUAL(disk->syncs_begun, 1);

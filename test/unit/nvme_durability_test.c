@@ -128,6 +128,7 @@ static void detaching_flushes_and_shuts_down_in_order(void)
 {
 	rig_start(&cached_drive);
 	write_on(1, rig.disk, 0, rig.memory);
+	rig.model->counts.by_opcode[0x00] = 0;
 	CU_ASSERT(bdev_nvme_detach(rig.drive));
 	CU_ASSERT(rig.model->counts.by_opcode[0x00] > 0 &&
 		  rig.model->counts.orderly_shutdowns == 1);
@@ -173,7 +174,7 @@ static void a_crash_with_a_clean_cache_costs_nothing(void)
 	rig_stop();
 }
 
-static void a_lost_cache_fails_every_flush_until_the_drive_is_attached_again(void)
+static void a_lost_cache_fails_every_flush_until_the_loss_is_accepted(void)
 {
 	struct rig_io flush;
 
@@ -191,8 +192,7 @@ static void a_lost_cache_fails_every_flush_until_the_drive_is_attached_again(voi
 	CU_ASSERT_EQUAL(rig_flush(rig.disk), BDEV_IO_ERROR);
 	CU_ASSERT_EQUAL(rig_flush(bdev_find("Dn2", NULL)), BDEV_OK);
 
-	CU_ASSERT_FALSE(bdev_nvme_detach(rig.drive));
-	rig_attach();
+	CU_ASSERT(bdev_accept_loss(rig.disk, &rig.error) == 0);
 	CU_ASSERT_EQUAL(rig_flush(rig.disk), BDEV_OK);
 	rig_stop();
 }
@@ -216,7 +216,7 @@ int main(void)
 		TEST(detaching_flushes_and_shuts_down_in_order),
 		TEST(a_reset_saves_the_cache_first),
 		TEST(a_crash_with_a_clean_cache_costs_nothing),
-		TEST(a_lost_cache_fails_every_flush_until_the_drive_is_attached_again),
+		TEST(a_lost_cache_fails_every_flush_until_the_loss_is_accepted),
 		TEST(a_cache_that_is_not_confirmed_saved_counts_as_lost),
 		CU_TEST_INFO_NULL,
 	};

@@ -74,6 +74,13 @@ static enum nvme_state state(void)
 	return nvme_info(rig.drive->controller)->state;
 }
 
+static bool is_in_state(enum bdev_state wanted, const char *words)
+{
+	struct bdev_condition condition = bdev_condition(rig.disk);
+
+	return condition.state == wanted && strstr(condition.reason, words);
+}
+
 /* ---- Error statuses ---- */
 
 static void expect_attempts(uint16_t status, unsigned failures, enum bdev_status result,
@@ -198,6 +205,33 @@ static void a_fatal_status_brings_a_reset(void)
 	rig_stop();
 }
 
+static void only_a_persistent_internal_error_brings_a_reset(void)
+{
+	const uint8_t persistent = 3, transient = 4;
+	unsigned logs;
+
+	start();
+	logs = counts->logs_read;
+	nvme_model_report_error(rig.model, transient);
+	rig_wait_until(counts->logs_read > logs);
+	CU_ASSERT_EQUAL(counts->enables, 1);
+	nvme_model_report_error(rig.model, persistent);
+	rig_wait_until(counts->enables == 2);
+	CU_ASSERT_EQUAL(read_once(), BDEV_OK);
+	rig_stop();
+}
+
+static void a_reset_of_the_link_is_not_taken_for_a_removal(void)
+{
+	start();
+	submit_lost_reads();
+	faults->absent_reads = 8;
+	nvme_model_reset_link(rig.model, false);
+	expect_reads(REQUESTS, BDEV_OK);
+	CU_ASSERT(counts->enables == 2 && counts->function_resets == 0);
+	rig_stop();
+}
+
 static void buffers_are_kept_until_the_drive_is_stopped(void)
 {
 	start();
@@ -208,9 +242,11 @@ static void buffers_are_kept_until_the_drive_is_stopped(void)
 	rig_wait_until(counts->function_resets == 1);
 	for (unsigned i = 0; i < REQUESTS; i++)
 		CU_ASSERT_FALSE(requests[i].done);
+	CU_ASSERT(is_in_state(BDEV_STALLED, "fatal error"));
 
 	faults->ignores_function_reset = faults->ignores_bus_master = false;
 	expect_reads(REQUESTS, BDEV_OK);
+	CU_ASSERT(is_in_state(BDEV_ONLINE, ""));
 	faults->ignores_disable = false;
 	rig_stop();
 }
@@ -234,6 +270,11 @@ static void a_drive_that_never_becomes_ready_fails_its_requests(void)
 	faults->ignores_enable = faults->fatal = true;
 	expect_reads(REQUESTS, BDEV_IO_ERROR);
 	CU_ASSERT_EQUAL(state(), NVME_FAILED);
+	CU_ASSERT(is_in_state(BDEV_FAILED, "bdev_nvme_reset_controller"));
+
+	faults->ignores_enable = false;
+	CU_ASSERT(bdev_nvme_reset(rig.drive, &rig.error) == 0);
+	CU_ASSERT(is_in_state(BDEV_ONLINE, ""));
 	rig_stop();
 }
 
@@ -258,6 +299,12 @@ static void a_removed_drive_fails_its_requests_and_leaves(void)
 	expect_reads(2, BDEV_NO_DEVICE);
 	rig_wait_until(!counts->open);
 	CU_ASSERT(!bdev_nvme_find("D", NULL) && !bdev_find("Dn1", NULL));
+
+	rig_attach();
+	CU_ASSERT_PTR_NULL(rig.drive);
+	nvme_model_insert(rig.model);
+	rig_wait_until((rig_attach(), rig.drive));
+	CU_ASSERT_EQUAL(read_once(), BDEV_OK);
 	rig_stop();
 }
 
@@ -274,6 +321,29 @@ static void the_kernel_gets_a_drive_back_though_commands_hang(void)
 	rig_stop();
 }
 
+static void a_drive_that_drains_holds_up_no_other(void)
+{
+	struct nvme_model *other;
+
+	start();
+	other = nvme_model_create(&(struct model_config){ RIG_DISK });
+	CU_ASSERT_FATAL(bdev_nvme_attach(&(struct bdev_nvme_config){ "E", other->address,
+								     .open = nvme_model_open },
+					 &rig.error) != NULL);
+	faults->stalls = true;
+	submit_reads(1);
+	nvme_policy.io_timeout_ns = 3600 * NS_PER_S;
+	faults->wanted_back = true;
+	rig_wait_until(!bdev_find("Dn1", NULL));
+
+	other->faults.wanted_back = true;
+	rig_wait_until(!other->counts.open);
+	CU_ASSERT_FALSE(requests[0].done);
+	faults->stalls = false;
+	rig_stop();
+	nvme_model_free(other);
+}
+
 int main(void)
 {
 	CU_TestInfo tests[] = {
@@ -285,11 +355,14 @@ int main(void)
 		TEST(a_lost_admin_command_brings_a_reset),
 		TEST(a_second_completion_does_not_end_the_slots_next_command),
 		TEST(a_fatal_status_brings_a_reset),
+		TEST(only_a_persistent_internal_error_brings_a_reset),
+		TEST(a_reset_of_the_link_is_not_taken_for_a_removal),
 		TEST(buffers_are_kept_until_the_drive_is_stopped),
 		TEST(a_drive_that_can_only_be_cut_off_stays_cut_off),
 		TEST(a_drive_that_never_becomes_ready_fails_its_requests),
 		TEST(a_removed_drive_fails_its_requests_and_leaves),
 		TEST(the_kernel_gets_a_drive_back_though_commands_hang),
+		TEST(a_drive_that_drains_holds_up_no_other),
 		CU_TEST_INFO_NULL,
 	};
 

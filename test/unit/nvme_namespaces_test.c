@@ -161,18 +161,6 @@ static void one_unusable_namespace_does_not_cost_the_others(void)
 	rig_stop();
 }
 
-static void quirks_are_applied(void)
-{
-	rig_start(
-		&(struct model_config){ RIG_DISK, .vendor_id = 0x19e5, .device_id = 1, .sgl = 1 });
-	CU_ASSERT_EQUAL(rig_run(rig.disk, BDEV_WRITE, 0, 0, 1, rig.memory + 1), BDEV_OK);
-	CU_ASSERT_EQUAL(rig.model->counts.with_sgl, 0);
-	rig_stop();
-	rig_start(&(struct model_config){ RIG_DISK, .vendor_id = 0x8086, .device_id = 0x0b60 });
-	CU_ASSERT_EQUAL(rig.disk->limits.boundary_blocks, 256);
-	rig_stop();
-}
-
 static void namespaces_grow_arrive_and_leave(void)
 {
 	rig_start(&(struct model_config){
@@ -270,6 +258,7 @@ static void health_is_read_on_request_and_after_each_warning(void)
 	struct nvme_smart_log log;
 
 	rig_start(&(struct model_config){ RIG_DISK });
+	rig.model->counts.logs_read = 0;
 	CU_ASSERT(bdev_nvme_read_health(rig.drive, &log, &rig.error) == 0);
 	CU_ASSERT(log.temperature[0] == 0x36 && log.temperature[1] == 0x01);
 	for (unsigned logs = 2; logs <= 3; logs++) {
@@ -288,7 +277,6 @@ int main(void)
 		TEST(unusable_drives_are_refused_in_words),
 		TEST(an_attach_that_runs_out_of_pinned_memory_leaves_nothing),
 		TEST(one_unusable_namespace_does_not_cost_the_others),
-		TEST(quirks_are_applied),
 		TEST(namespaces_grow_arrive_and_leave),
 		TEST(a_failed_identify_costs_no_disk),
 		TEST(a_request_never_reaches_a_namespace_that_a_reset_finds_replaced),

@@ -25,7 +25,8 @@ enum {
 	ASQ,
 	ASQ_HIGH,
 	ACQ,
-	ACQ_HIGH
+	ACQ_HIGH,
+	CRTO = 26
 };
 
 static struct nvme_model *models[8];
@@ -274,9 +275,15 @@ static uint32_t read_register(struct nvme_function *function, unsigned offset)
 	struct nvme_model *model = lock(function);
 	uint32_t value;
 
-	model_require(model, offset % 4 == 0 && offset <= 4 * ACQ_HIGH);
+	model_require(model, offset % 4 == 0);
+	model_require(model,
+		      offset <= 4 * ACQ_HIGH || (offset == 4 * CRTO && model->config.ready_units));
+	model_require(model, offset != 4 * CSTS || monotonic_ns() >= model->deaf_until_ns);
 	model->registers[CSTS] = model->ready | model->faults.fatal << 1 | model->shut_down << 3;
-	value = model->removed ? UINT32_MAX : model->registers[offset / 4];
+	value = model->registers[offset / 4];
+	if ((offset == 4 * CSTS && use_up(&model->faults.absent_reads)) || model->removed ||
+	    model->memory_disabled)
+		value = UINT32_MAX;
 	unlock(model);
 	return value;
 }
@@ -290,6 +297,7 @@ static void check_configuration(struct nvme_model *model, uint32_t value)
 		model_require(model, (registers[ASQ] | registers[ACQ]) % 4096 == 0);
 	} else if (!(value & 1) && registers[CC] & 1) {
 		model_require(model, model->ready || model->faults.ignores_enable);
+		model->deaf_until_ns = monotonic_ns() + model->config.deaf_ms * NS_PER_MS;
 	}
 	if (value != registers[CC])
 		model->changed_ns = monotonic_ns();
@@ -300,7 +308,7 @@ static void write_register(struct nvme_function *function, unsigned offset, uint
 	struct nvme_model *model = lock(function);
 	unsigned index = offset / 4;
 
-	if (!model->removed) {
+	if (!model->removed && !model->memory_disabled) {
 		model_require(model, offset % 4 == 0 && index <= ACQ_HIGH);
 		if (index == CC)
 			check_configuration(model, value);
@@ -315,6 +323,15 @@ static void write_register(struct nvme_function *function, unsigned offset, uint
 static bool is_wanted_back(struct nvme_function *function)
 {
 	return container_of(function, struct nvme_model, function)->faults.wanted_back;
+}
+
+static void enable_memory(struct nvme_function *function)
+{
+	struct nvme_model *model = lock(function);
+
+	if (!model->faults.absent_reads)
+		model->memory_disabled = false;
+	unlock(model);
 }
 
 static bool set_bus_master(struct nvme_function *function, bool on)
@@ -362,6 +379,7 @@ static const struct nvme_function_ops ops = {
 	.read = read_register,
 	.write = write_register,
 	.is_wanted_back = is_wanted_back,
+	.enable_memory = enable_memory,
 	.set_bus_master = set_bus_master,
 	.reset = reset_function,
 	.close = close_function,
@@ -374,6 +392,10 @@ struct nvme_function *nvme_model_open(const char *address, struct error *error)
 	struct nvme_model *model = models[strtoul(address, NULL, 10)];
 	const struct model_config *config = &model->config;
 
+	if (model->removed) {
+		error_set(error, "There is no drive there.");
+		return NULL;
+	}
 	if (iommu_model_join(error))
 		return NULL;
 	model->bar_fd = memfd_create("bar", MFD_CLOEXEC);
@@ -384,8 +406,10 @@ struct nvme_function *nvme_model_open(const char *address, struct error *error)
 		&ops, model->bar->start, BAR_BYTES, config->vendor_id, config->device_id, -1
 	};
 	model->registers[CAP] = (config->queue_entries - 1) | 1 << 16 | 1 << 24;
-	model->registers[CAP_HIGH] = config->doorbell_shift | 1 << 5 |
+	model->registers[CAP_HIGH] = config->doorbell_shift | (1 ^ config->command_sets) << 5 |
+				     (config->ready_units != 0) << 27 |
 				     config->min_page_shift << 16 | config->min_page_shift << 20;
+	model->registers[CRTO] = config->ready_units;
 	model->registers[VS] = config->version_1_0 ? 0x10000 : 0x10400;
 	model->registers[CC] = config->left_starting;
 	model->changed_ns = monotonic_ns();
@@ -409,6 +433,7 @@ struct nvme_model *nvme_model_create(const struct model_config *config)
 	model->config.queue_entries = config->queue_entries ?: 256;
 	model->config.queues = config->queues ?: MODEL_QUEUES - 1;
 	model->event_command_id = -1;
+	model->power_cycles = 1;
 	pthread_mutex_init(&model->lock, NULL);
 	for (unsigned i = 0; i < MODEL_NAMESPACES; i++) {
 		struct model_store *store = &model->stores[i];
@@ -442,6 +467,24 @@ void nvme_model_remove(struct nvme_model *model)
 	unlock(model);
 }
 
+void nvme_model_insert(struct nvme_model *model)
+{
+	assert(!model->counts.open);
+	model->removed = false;
+	model->power_cycles++;
+}
+
+void nvme_model_reset_link(struct nvme_model *model, bool cycles_power)
+{
+	lock(&model->function);
+	model->bus_master = false;
+	model->memory_disabled = true;
+	forget_everything(model);
+	model->registers[CC] = 0;
+	model->power_cycles += cycles_power;
+	unlock(model);
+}
+
 void nvme_model_change_namespace(struct nvme_model *model, unsigned index,
 				 const struct model_namespace *ns, bool announce)
 {
@@ -457,6 +500,13 @@ void nvme_model_warn_of_health(struct nvme_model *model)
 	lock(&model->function);
 	if (model->wanted_events & 0x04)
 		model->event = 0x020001;
+	unlock(model);
+}
+
+void nvme_model_report_error(struct nvme_model *model, uint8_t kind)
+{
+	lock(&model->function);
+	model->event = 0x010000 | kind << 8;
 	unlock(model);
 }
 

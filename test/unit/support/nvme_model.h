@@ -19,6 +19,7 @@ struct model_namespace {
 	bool interleaved;
 	uint8_t command_set;
 	uint8_t uuid[16], nguid[16], eui64[8];
+	bool deallocates_to_ones; /* though it takes the Deallocate bit in Write Zeroes */
 	uint16_t boundary_blocks, write_granularity_blocks, atomic_blocks;
 };
 
@@ -38,7 +39,14 @@ struct model_config {
 	uint32_t deallocate_blocks;
 	bool write_cache; /* which a reset drops, unless the drive was shut down first */
 	bool reorders;
-	bool left_starting; /* by its last user */
+	bool left_starting;	/* by its last user */
+	uint16_t atomic_blocks; /* AWUPF */
+	uint16_t ready_units;	/* CRTO, in 500 ms; CAP.TO is always 1 */
+	uint8_t command_sets;	/* flips these bits of CAP.CSS, which has NVM */
+
+	/* As some real drives stray. */
+	bool broken_write_zeroes, no_descriptor_list, wants_medium_priority;
+	unsigned deaf_ms; /* CSTS must not be read for this long after a disable */
 	struct model_namespace namespaces[MODEL_NAMESPACES];
 };
 
@@ -56,6 +64,7 @@ struct model_faults {
 	_Atomic bool ignores_shutdown, ignores_disable, ignores_enable;
 	_Atomic bool ignores_function_reset, ignores_bus_master;
 	_Atomic bool wanted_back;
+	_Atomic unsigned absent_reads; /* this many reads of CSTS find the link down */
 };
 
 struct model_counts {
@@ -104,9 +113,10 @@ struct nvme_model {
 	_Atomic bool stopping;
 	int bar_fd;
 	struct shared_map *bar;
-	bool removed, bus_master, ready, shut_down;
-	uint32_t registers[16];
-	uint64_t changed_ns;
+	bool removed, memory_disabled, bus_master, ready, shut_down;
+	uint32_t registers[32];
+	uint64_t changed_ns, deaf_until_ns;
+	uint64_t power_cycles;
 	unsigned granted_queues;
 	struct model_ring sq[MODEL_QUEUES], cq[MODEL_QUEUES];
 	struct model_command pending[MODEL_QUEUES * 1024];
@@ -129,10 +139,17 @@ void nvme_model_step(struct nvme_model *model);
 /* Pulls the drive: registers read as all ones, and touching the BAR raises SIGBUS. */
 void nvme_model_remove(struct nvme_model *model);
 
+/* Puts it back, once the driver has closed it. That is a power cycle. */
+void nvme_model_insert(struct nvme_model *model);
+
+/* Behind the driver's back. It clears Memory Enable and Bus Master Enable. */
+void nvme_model_reset_link(struct nvme_model *model, bool cycles_power);
+
 /* With `announce`, an asynchronous event tells of it. */
 void nvme_model_change_namespace(struct nvme_model *model, unsigned index,
 				 const struct model_namespace *ns, bool announce);
 void nvme_model_warn_of_health(struct nvme_model *model);
+void nvme_model_report_error(struct nvme_model *model, uint8_t kind); /* by an event */
 
 /* Whether the medium has these bytes, and so would after a loss of power. */
 bool nvme_model_medium_has(struct nvme_model *model, unsigned index, uint64_t offset,

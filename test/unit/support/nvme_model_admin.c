@@ -26,6 +26,7 @@ static void identify_controller(const struct nvme_model *model, uint8_t *page)
 	put(page, 516, config->version_1_0 ? 8 : 100000, 4);
 	page[520] = config->optional_commands ? 0x0c : 0;
 	page[525] = config->write_cache;
+	put(page, 528, (config->atomic_blocks ?: 1) - 1, 2);
 	page[536] = config->sgl;
 	page[3072 + 3] = 5; /* a stripe of 128 KiB, to those who know the vendor */
 }
@@ -39,7 +40,7 @@ static void identify_namespace(const struct model_namespace *ns, uint8_t *page)
 	page[25] = format;
 	page[26] = 0x21 | ns->interleaved << 4;
 	page[29] = ns->pi_type;
-	page[33] = 0x09;
+	page[33] = ns->deallocates_to_ones ? 0x0a : 0x09;
 	put(page, 36, ns->atomic_blocks - 1, 2);
 	put(page, 46, ns->boundary_blocks, 2);
 	put(page, 64, ns->write_granularity_blocks - 1, 2);
@@ -60,7 +61,8 @@ static uint16_t identify(struct nvme_model *model, const uint32_t *dword, uint8_
 	const struct model_config *config = &model->config;
 	unsigned what = dword[10], listed = 0;
 
-	if (!model_require(model, what <= 1 || !config->version_1_0))
+	if (!model_require(model, what <= 1 || !config->version_1_0) ||
+	    !model_require(model, what != 3 || !config->no_descriptor_list))
 		return INVALID_FIELD;
 	if (what < ARRAY_SIZE(model->faults.identify_failures) &&
 	    model->faults.identify_failures[what]) {
@@ -95,6 +97,7 @@ static void get_log(struct nvme_model *model, const uint32_t *dword, uint8_t *pa
 	if (log == 2) {
 		put(page, 1, 310, 2); /* kelvin */
 		put(page, 5, 7, 1);   /* percent worn */
+		put(page, 112, model->power_cycles, 8);
 	}
 	if (log == model->unread_log && !(dword[10] & 0x8000))
 		model->unread_log = 0;
@@ -128,6 +131,7 @@ static void create_queue(struct nvme_model *model, const uint32_t *dword, bool s
 				   .phase = true };
 	size_t bytes = ring.entries * (submits ? 64 : 16);
 	uint16_t id = dword[10];
+	uint32_t priority = model->config.wants_medium_priority ? 4 : 0;
 
 	if (!model_require(model, id >= 1 && id <= model->granted_queues))
 		return;
@@ -135,7 +139,7 @@ static void create_queue(struct nvme_model *model, const uint32_t *dword, bool s
 	model_require(model, ring.iova % 4096 == 0);
 	model_require(model, is_blank(model_reach(model, ring.iova, bytes), bytes));
 	/* Contiguous, with no interrupts. */
-	model_require(model, dword[11] == (submits ? id << 16 | 1U : 1U));
+	model_require(model, dword[11] == (submits ? id << 16 | priority | 1U : 1U));
 	model_require(model, !model->sq[id].entries && !!model->cq[id].entries == submits);
 	*(submits ? &model->sq[id] : &model->cq[id]) = ring;
 }

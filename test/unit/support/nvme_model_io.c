@@ -203,12 +203,13 @@ static uint16_t write_zeroes(struct nvme_model *model, const struct range *range
 {
 	uint8_t shift = model->config.zeroes_shift;
 
-	model_require(model, model->config.optional_commands);
+	model_require(model, model->config.optional_commands && !model->config.broken_write_zeroes);
 	model_require(model, !shift || range->bytes <= 4096U << shift);
 	model_require(model,
 		      (dword[12] & PROTECTION_BITS) == (range->ns->pi_type ? MAKE_TUPLES : 0));
 	model->counts.deallocating_zeroes += (dword[12] & DEALLOCATE) != 0;
-	memset(range->data, 0, range->bytes);
+	memset(range->data, dword[12] & DEALLOCATE && range->ns->deallocates_to_ones ? 0xff : 0,
+	       range->bytes);
 	for (uint32_t i = 0; i < range->nblocks; i++)
 		((uint64_t *)range->tuples)[i] = htobe64(dword[14] + i);
 	commit(model, range, dword[12] & FUA);
