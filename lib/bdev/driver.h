@@ -38,6 +38,9 @@ struct bdev_driver {
 	 */
 	bool stores_pi;
 
+	/* The default for bdev_set_full_timeout(), if it is not 0. */
+	int32_t full_timeout_s;
+
 	/*
 	 * Optional: without them the queue is the bdev. open_queue() is Control, and close_queue()
 	 * runs on the reactor.

@@ -190,7 +190,8 @@ static int32_t inherited_timeout(struct bdev *bdev)
 
 	for (unsigned i = 0; timeout_s == BDEV_FULL_INHERIT && (base = bdev_base(bdev, i)); i++)
 		timeout_s = inherited_timeout(base);
-	return timeout_s;
+	return timeout_s == BDEV_FULL_INHERIT ? bdev->driver->full_timeout_s ?: timeout_s
+					      : timeout_s;
 }
 
 static void adopt_timeout(struct bdev *bdev)

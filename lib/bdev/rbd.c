@@ -104,6 +104,7 @@ static void destroy(struct bdev *bdev)
 {
 	struct ceph_disk *disk = ceph_disk_of(bdev);
 
+	ceph_lease_stop(disk);
 	control_unlock();
 	if (disk->watched)
 		libceph.rbd_update_unwatch(disk->image, disk->watch);
@@ -116,6 +117,7 @@ static void destroy(struct bdev *bdev)
 	control_lock();
 	if (disk->claimed)
 		LIST_REMOVE(disk, claims);
+	free(disk->header);
 	free(disk->spec);
 	free(disk);
 }
@@ -126,6 +128,8 @@ static const struct bdev_driver driver = {
 	.submit = ceph_submit,
 	.open_queue = ceph_open_queue,
 	.close_queue = free,
+	.progress = ceph_progress,
+	.full_timeout_s = BDEV_FULL_FOREVER, /* as Ceph's own clients wait */
 	.marks = &ceph_mark_ops,
 	.destroy = destroy,
 };
@@ -140,9 +144,15 @@ static int open_image(struct ceph_disk *disk, const struct bdev_rbd_config *conf
 	if (rc == -ENOENT)
 		return fail(error, ENOENT, "Ceph has no pool '%s'. `ceph osd pool ls` lists them.",
 			    config->pool);
-	if (rc == 0)
-		rc = (config->read_only ? libceph.rbd_open_read_only : libceph.rbd_open)(
-			disk->pool, config->image, &disk->image, NULL);
+	if (rc == 0) {
+		/* Or in a full pool librados would hold back even discards, and opening itself. */
+		libceph.rados_set_pool_full_try(disk->pool);
+		rc = libceph.rbd_open(disk->pool, config->image, &disk->image, NULL);
+		/* That watches the header, which a key that may only read cannot do. */
+		disk->unheld = rc == -EPERM && config->read_only;
+	}
+	if (disk->unheld)
+		rc = libceph.rbd_open_read_only(disk->pool, config->image, &disk->image, NULL);
 	if (rc == -ENOENT)
 		return fail(error, ENOENT, "Ceph has no image %s. Make it with `rbd create`.",
 			    disk->spec);
@@ -165,6 +175,8 @@ static int identify(struct ceph_disk *disk, struct error *error)
 		return ceph_failure(disk, "identify", rc, error);
 	bdev_derive_uuid(disk->image_uuid, NULL, "rbd %s %" PRId64 " %s", fsid,
 			 libceph.rados_ioctx_get_id(disk->pool), disk->image_id);
+	uuid_copy(disk->bdev.storage, disk->image_uuid);
+	disk->header = xasprintf("rbd_header.%s", disk->image_id);
 	return 0;
 }
 
@@ -196,6 +208,7 @@ static int open_disk(struct ceph_disk *disk, const struct bdev_rbd_config *confi
 	int rc;
 
 	control_unlock();
+	ceph_lease_init(disk);
 	rc = ceph_connect(config->access, &disk->cluster, error);
 	rc = rc ?: open_image(disk, config, error);
 	rc = rc ?: identify(disk, error);
@@ -222,12 +235,22 @@ static int become_writer(struct ceph_disk *disk, struct error *error)
 	LIST_INSERT_HEAD(&writers, disk, claims);
 	disk->claimed = true;
 	control_unlock();
-	rc = ceph_enrol_writer(disk, error);
+	rc = ceph_skip_old_blocklists(disk, error) ?: ceph_enrol_writer(disk, error);
 	if (rc == 0)
 		disk->watched =
 			libceph.rbd_update_watch(disk->image, &disk->watch, note_change, disk) == 0;
 	control_lock();
 	return rc;
+}
+
+/* Control. The lease's thread needs the control lock, so it first runs once the disk is published.
+ */
+static int publish(struct ceph_disk *disk, const struct bdev_rbd_config *config,
+		   struct error *error)
+{
+	if (config->choose_name)
+		config->choose_name(disk->bdev.name);
+	return ceph_lease_start(disk, error) ?: bdev_register(&disk->bdev, disk->bdev.name, error);
 }
 
 struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error *error)
@@ -254,7 +277,7 @@ struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error 
 		ceph_set_timeout(disk->cluster, 0);
 		control_lock();
 	}
-	if (rc || bdev_register(&disk->bdev, config->name, error)) {
+	if (rc || publish(disk, config, error)) {
 		destroy(&disk->bdev);
 		return NULL;
 	}

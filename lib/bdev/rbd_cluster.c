@@ -43,7 +43,6 @@ static void set_seconds(rados_t cluster, const char *option, unsigned seconds)
 
 void ceph_set_timeout(rados_t cluster, unsigned seconds)
 {
-	set_seconds(cluster, "rados_mon_op_timeout", seconds);
 	set_seconds(cluster, "rados_osd_op_timeout", seconds);
 }
 
@@ -68,6 +67,7 @@ static int configure(rados_t cluster, const struct ceph_access *access, struct e
 	if (rc)
 		return rc;
 	set_seconds(cluster, "client_mount_timeout", access->timeout_s);
+	set_seconds(cluster, "rados_mon_op_timeout", access->timeout_s);
 	ceph_set_timeout(cluster, access->timeout_s);
 	if (!access->config_file && knows_monitors(cluster))
 		return 0;

@@ -10,11 +10,14 @@
 
 // clang-format off
 #define CEPH_FUNCTIONS(X) \
+	X(rados_aio_cancel) \
 	X(rados_aio_create_completion2) \
 	X(rados_aio_get_return_value) \
 	X(rados_aio_is_complete) \
+	X(rados_aio_read_op_operate) \
 	X(rados_aio_release) \
 	X(rados_aio_rmxattr) \
+	X(rados_aio_stat) \
 	X(rados_blocklist_add) \
 	X(rados_break_lock) \
 	X(rados_buffer_free) \
@@ -24,8 +27,10 @@
 	X(rados_conf_set) \
 	X(rados_connect) \
 	X(rados_create2) \
+	X(rados_create_read_op) \
 	X(rados_decode_notify_response) \
 	X(rados_free_notify_response) \
+	X(rados_getaddrs) \
 	X(rados_getxattr) \
 	X(rados_getxattrs) \
 	X(rados_getxattrs_end) \
@@ -36,7 +41,10 @@
 	X(rados_ioctx_get_id) \
 	X(rados_list_lockers) \
 	X(rados_lock_shared) \
+	X(rados_mon_command) \
 	X(rados_notify2) \
+	X(rados_read_op_omap_cmp) \
+	X(rados_release_read_op) \
 	X(rados_set_pool_full_try) \
 	X(rados_setxattr) \
 	X(rados_shutdown) \

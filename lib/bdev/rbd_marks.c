@@ -31,13 +31,16 @@ static int attribute_open(struct attribute *attribute, struct bdev *bdev,
 	char *text = bdev_mark_text(mark), local_id[UUID_STR_LEN];
 	int rc;
 
-	/* The daemons of a group have one fence, but come and go one by one. */
+	/*
+	 * The daemons of a group have one fence, but come and go one by one. Only the start of
+	 * their ID fits, as an OSD takes names of up to 100 bytes.
+	 */
 	uuid_unparse_lower(mark->local_id, local_id);
 	*attribute = (struct attribute){
 		.disk = disk,
 		.object = xasprintf("rbd_header.%s", disk->image_id),
 		.name = mark->kind == BDEV_MARK_IN_USE
-				? xasprintf("%s%s.%s", prefixes[mark->kind], text, local_id)
+				? xasprintf("%s%s.%.13s", prefixes[mark->kind], text, local_id)
 				: xasprintf("%s%s", prefixes[mark->kind], text),
 	};
 	free(text);

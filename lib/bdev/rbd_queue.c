@@ -4,23 +4,24 @@
  * back by message too, which costs a system call only if the reactor has gone to sleep.
  */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "rbd.h"
 
-#define EBLOCKLISTED ESHUTDOWN
-
 struct ceph_queue {
 	struct ceph_disk *disk;
 	struct bdev_io_queue staged;
 	struct poller poller;
+	struct bdev_progress progress;
 };
 
 /* In the request's scratch space. */
 struct request {
 	struct message message;
 	struct ceph_disk *disk;
+	struct ceph_queue *queue; /* only for its reactor */
 	unsigned reactor;
 	ssize_t result;
 	uint64_t mismatch_offset;
@@ -35,7 +36,7 @@ static struct request *request_of(struct message *message)
 
 static COLD enum bdev_status report_failure(const struct request *request, struct bdev_io *io)
 {
-	const struct ceph_disk *disk = request->disk;
+	struct ceph_disk *disk = request->disk;
 	int errnum = request->result < 0 ? (int)-request->result : ENODATA;
 
 	if (errnum == EILSEQ && io->op == BDEV_COMPARE_AND_WRITE) {
@@ -43,17 +44,15 @@ static COLD enum bdev_status report_failure(const struct request *request, struc
 		io->mismatch_byte = request->mismatch_offset % CEPH_COMPARE_BYTES;
 		return BDEV_MISCOMPARE;
 	}
-	if (errnum == EBLOCKLISTED) {
-		log_error(
-			"%s: Ceph has blocklisted this disk's connection, as it does when another "
-			"host takes %s over; delete the disk, and create it again if it is "
-			"still wanted here",
-			disk->bdev.name, disk->spec);
+	if (errnum == EBLOCKLISTED)
+		ceph_lose_image(disk, -EBLOCKLISTED);
+	if (disk->lease.loss)
 		return BDEV_NO_DEVICE;
-	}
+	if (errnum == ENOSPC || errnum == EDQUOT)
+		return BDEV_NO_SPACE;
 	log_error("%s: a request for block %" PRIu64 " of %s failed: %s", disk->bdev.name,
 		  io->device_lba, disk->spec, strerror(errnum));
-	return errnum == ENOSPC || errnum == EDQUOT ? BDEV_NO_SPACE : BDEV_IO_ERROR;
+	return BDEV_IO_ERROR;
 }
 
 static void finish(struct message *message)
@@ -63,21 +62,61 @@ static void finish(struct message *message)
 	/* A read is cut short at the end of an image that has shrunk. */
 	bool whole = io->op == BDEV_READ ? request->result == io->data.bytes : request->result >= 0;
 
+	counter_add(&request->queue->progress.ended, 1);
 	bdev_complete(io, likely(whole) ? BDEV_OK : report_failure(request, io));
 }
 
 /* ---- On librbd's threads, and the strand ---- */
 
-static void send_back(struct request *request, rbd_completion_t completion, ssize_t result)
+static void send_back(struct request *request, ssize_t result)
 {
 	request->result = result;
-	libceph.rbd_aio_release(completion);
 	reactor_post(request->reactor, &request->message, finish);
 }
 
-static void completed(rbd_completion_t completion, void *request)
+static void confirmed(rados_completion_t completion, void *arg)
 {
-	send_back(request, completion, libceph.rbd_aio_get_return_value(completion));
+	struct request *request = arg;
+	int rc = libceph.rados_aio_get_return_value(completion);
+
+	libceph.rados_aio_release(completion);
+	if (rc == -ECANCELED) /* the comparison failed */
+		ceph_lose_image(request->disk, -ENOENT);
+	send_back(request, rc ?: request->result);
+}
+
+/* A removed object reads as zeroes. But a removal first takes the image out of the directory. */
+static void confirm_image_exists(struct message *message)
+{
+	struct request *request = request_of(message);
+	struct ceph_disk *disk = request->disk;
+	rados_read_op_t lookup = libceph.rados_create_read_op();
+	char key[sizeof("id_") + sizeof(disk->image_id)];
+	rados_completion_t completion;
+	int rc;
+
+	snprintf(key, sizeof(key), "id_%s", disk->image_id);
+	libceph.rados_read_op_omap_cmp(lookup, key, LIBRADOS_CMPXATTR_OP_GT, "", 0, NULL);
+	libceph.rados_aio_create_completion2(request, confirmed, &completion);
+	rc = libceph.rados_aio_read_op_operate(lookup, disk->pool, completion, "rbd_directory", 0);
+	libceph.rados_release_read_op(lookup);
+	if (rc) {
+		libceph.rados_aio_release(completion);
+		send_back(request, rc);
+	}
+}
+
+static void completed(rbd_completion_t completion, void *arg)
+{
+	struct request *request = arg;
+
+	request->result = libceph.rbd_aio_get_return_value(completion);
+	libceph.rbd_aio_release(completion);
+	/* Not from here: it may wait on a throttle that only this thread can open. */
+	if (request->disk->unheld && request->result >= 0)
+		strand_post(&request->disk->submitter, &request->message, confirm_image_exists);
+	else
+		send_back(request, request->result);
 }
 
 /* With no cache, Ceph answers a write only once it is durable, so FUA needs nothing more. */
@@ -115,18 +154,28 @@ static ssize_t call_librbd(struct request *request, rbd_completion_t completion)
 	}
 }
 
+static void start_request(struct request *request)
+{
+	rbd_completion_t completion;
+	ssize_t rc = ceph_lease_await(request->disk);
+
+	if (rc) {
+		send_back(request, rc);
+		return;
+	}
+	libceph.rbd_aio_create_completion(request, completed, &completion);
+	rc = call_librbd(request, completion);
+	if (rc < 0) {
+		libceph.rbd_aio_release(completion);
+		send_back(request, rc);
+	}
+}
+
 static void start_batch(struct message *first)
 {
 	for (struct bdev_io *io = bdev_io_of_scratch(request_of(first)), *next; io; io = next) {
-		struct request *request = bdev_io_scratch(io, struct request);
-		rbd_completion_t completion;
-		ssize_t rc;
-
 		next = STAILQ_NEXT(io, link);
-		libceph.rbd_aio_create_completion(request, completed, &completion);
-		rc = call_librbd(request, completion);
-		if (rc < 0)
-			send_back(request, completion, rc);
+		start_request(bdev_io_scratch(io, struct request));
 	}
 }
 
@@ -152,10 +201,17 @@ enum bdev_result ceph_submit(void *opaque, struct bdev_io *io)
 	if (unlikely(io->op == BDEV_FLUSH) && queue->disk->bdev.read_only)
 		return BDEV_DONE;
 	request->disk = queue->disk;
+	request->queue = queue;
 	request->reactor = reactor_self();
+	counter_add(&queue->progress.started, 1);
 	STAILQ_INSERT_TAIL(&queue->staged, io, link);
 	poller_wake(&queue->poller);
 	return BDEV_QUEUED;
+}
+
+const struct bdev_progress *ceph_progress(void *queue)
+{
+	return &((struct ceph_queue *)queue)->progress;
 }
 
 void *ceph_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)

@@ -18,8 +18,11 @@
 #define LOCK_NAME    "vscsid.writers"
 #define ROLL_CALL_MS 1000 /* the least that Ceph takes; a dead client uses it all */
 
+/* Long, as a frozen daemon sends the writes that librbd already had whenever it thaws. */
+#define BLOCKLIST_S (30 * 24 * 3600)
+
 struct record {
-	char object[80];
+	const char *object;
 	char cookie[2 + UUID_STR_LEN];
 };
 
@@ -31,14 +34,13 @@ struct lockers {
 /* With the host's name, as hosts made from one image may share an instance and must not fence. */
 static struct record our_record(const struct ceph_disk *disk)
 {
-	struct record record = { .cookie = "1 " };
+	struct record record = { .object = disk->header, .cookie = "1 " };
 	char host[HOST_NAME_MAX + 1] = "";
 	uuid_t writer;
 
 	gethostname(host, sizeof(host));
 	bdev_derive_uuid(writer, NULL, "writer %s on %s", bdev_instance(), host);
 	uuid_unparse_lower(writer, record.cookie + 2);
-	snprintf(record.object, sizeof(record.object), "rbd_header.%s", disk->image_id);
 	return record;
 }
 
@@ -93,7 +95,7 @@ static int call_roll(struct ceph_disk *disk, const char *object, const char *cli
 /* Our requests then carry the new map's epoch, and an OSD serves none until it has that map. */
 static int fence(struct ceph_disk *disk, const struct record *record, const struct lockers *dead)
 {
-	int rc = libceph.rados_blocklist_add(disk->cluster, dead->addresses, 0);
+	int rc = libceph.rados_blocklist_add(disk->cluster, dead->addresses, BLOCKLIST_S);
 
 	if (rc == 0)
 		rc = libceph.rados_wait_for_latest_osdmap(disk->cluster);

@@ -207,6 +207,13 @@ static void save_clusters(json_object *calls)
 
 /* ---- Disks ---- */
 
+static unsigned next_number;
+
+static void take_default_name(char name[NAME_BYTES])
+{
+	next_number = device_make_name(name, "Ceph", next_number);
+}
+
 /* Waits. `reach` has the parameters that say how to reach the cluster. */
 static struct bdev *create_through(json_object *reach, struct rpc_call *call)
 {
@@ -220,19 +227,16 @@ static struct bdev *create_through(json_object *reach, struct rpc_call *call)
 		.block_size = rpc_number(call->params, "block_size"),
 		.read_only = rpc_bool(call->params, "read_only"),
 	};
-	static unsigned next_number;
-	unsigned number = next_number;
 	struct bdev *bdev;
 
 	if (!config.name) {
-		number = device_make_name(default_name, "Ceph", number);
+		device_make_name(default_name, "Ceph", next_number);
 		config.name = default_name;
+		config.choose_name = take_default_name;
 	}
 	access.timeout_s = rpc_number(call->params, "timeout_sec") ?: access.timeout_s;
 	rpc_uuid(call->params, "uuid", config.uuid);
 	bdev = bdev_rbd_create(&config, &call->error);
-	if (bdev)
-		next_number = MAX(next_number, number);
 	free(access.options);
 	return bdev;
 }

@@ -9,6 +9,7 @@ import random
 import socket
 import stat
 import struct
+import time
 import uuid
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from support.calls import in_flight, iostat
 from support.ceph import POOL, USER, Cluster, new_key, unused_port
 from support.ceph_client import LAYERING
 from support.daemon import RpcError, frozen, wait_until
-from support.frontend import MIB, BlkFrontend, BlkType, ScsiFrontend, Shape, wait_all
+from support.frontend import MIB, BlkFrontend, BlkType, ScsiFrontend, Shape, Tmf, wait_all
 from support.perf import verified_load
 from support.qemu_load import rounds, wait_for_io
 
@@ -315,6 +316,110 @@ def test_a_hung_cluster_holds_up_only_those_who_wait_for_it(ceph, daemon):
         write.wait().check()
         assert resize.result() is True
     assert daemon.bdevs()["growing"]["num_blocks"] == 65536
+
+
+def wait_state(daemon, state):
+    wait_until(lambda: daemon.bdevs()["disk"]["state"] == state, f"the disk to be {state}")
+
+
+@pytest.mark.threads
+def test_a_blocklisted_disk_stays_failed(ceph, daemon):
+    image = ceph.image(features=LAYERING)
+    with attached(daemon, create(daemon, ceph.disk(image))) as vm:
+        with ceph.blocklisted(*ceph.admin.watchers(image)):
+            wait_until(lambda: vm.submit_write(0, A).wait().sense_code == (4, 0x3E, 1), "the fence")
+        wait_state(daemon, "failed")
+        ceph.admin.write(image, 0, B)
+        assert vm.submit_write(0, C).wait().sense_code == (4, 0x3E, 1)
+    assert ceph.admin.read(image, 0, 512) == B
+
+
+@pytest.mark.parametrize("whom", ["it", "its network", "others"])
+def test_a_frozen_daemon_finds_out_whether_it_was_blocklisted_meanwhile(ceph, daemon, whom):
+    image = ceph.image(features=LAYERING)
+    create_impatiently(daemon, "disk", ceph.disk(image))
+    (address,) = ceph.admin.watchers(image)
+    entries = {
+        "it": [(address, {})],
+        "its network": [("127.0.0.0/9", {"range": "range"})],
+        "others": [("127.0.0.1:0/5", {}), ("127.128.0.0/9", {"range": "range"})],
+    }
+    with attached(daemon, "disk") as vm:
+        vm.write(0, A)
+        with frozen(daemon.process):
+            lease_end = time.monotonic() + 1
+            for entry, options in entries[whom]:
+                with ceph.blocklisted(entry, **options):
+                    pass
+            late = vm.submit_write(0, C)
+            wait_until(lambda: time.monotonic() > lease_end, "the lease to lapse")
+        assert late.wait().ok == (whom == "others")
+        wait_state(daemon, "online" if whom == "others" else "failed")
+    assert ceph.admin.read(image, 0, 512) == (C if whom == "others" else A)
+
+
+def test_a_read_only_disk_holds_its_image(ceph, daemon):
+    image = ceph.image()
+    create(daemon, ceph.disk(image), read_only=True)
+    with pytest.raises(OSError, match="busy"):
+        ceph.admin.remove(image)
+    daemon.rpc("bdev_rbd_delete", name="disk")
+    ceph.admin.remove(image)
+
+
+@pytest.mark.threads
+def test_a_disk_whose_key_cannot_hold_its_image_fails_when_that_is_removed(ceph, daemon):
+    image = ceph.image()
+    ceph.admin.write(image, 0, A)
+    with attached(daemon, create(daemon, ceph.disk(image, "reader"), read_only=True)) as vm:
+        ceph.admin.rename(image, f"{image}-renamed")
+        assert vm.read(0, 1) == A
+        ceph.admin.remove(f"{image}-renamed")
+        assert vm.submit_read(0, 1).wait().sense_code == (4, 0x3E, 1)
+        wait_state(daemon, "failed")
+
+
+def test_in_a_full_pool_only_writes_that_need_room_wait(ceph, start_daemon):
+    daemon = start_daemon("--keep-config", "kept.json")
+    create(daemon, ceph.disk(ceph.image(), objecter_inflight_ops="4"))
+    assert daemon.bdevs()["disk"]["full_timeout_sec"] == -1
+    with attached(daemon, "disk") as vm:
+        vm.write(0, A * 256)
+        vm.write(OBJECT_BLOCKS, A)
+        with ceph.full():
+            writes = [vm.submit_write(2 * OBJECT_BLOCKS + n, B) for n in range(8)]
+            wait_state(daemon, "full")
+            assert vm.read(0, 1) == A
+            assert scsi.unmap(vm, OBJECT_BLOCKS, OBJECT_BLOCKS).wait().ok
+            assert vm.tmf(Tmf.ABORT_TASK, tag=writes.pop().tag) == 0
+            for kill in False, True:
+                daemon.restart(kill)
+                vm.reconnect()
+                vm.clear_unit_attentions()
+                assert vm.read(0, 1) == A
+            assert not any(write.done() for write in writes)
+        assert all(reply.ok for reply in wait_all(writes))
+        assert vm.read(2 * OBJECT_BLOCKS, 8) == B * 7 + bytes(512)
+        wait_state(daemon, "online")
+
+
+def test_disks_that_are_created_at_once_get_different_names(ceph, daemon):
+    disks = [ceph.disk(ceph.image()) for _ in range(2)]
+    with concurrent.futures.ThreadPoolExecutor() as calls:
+        with frozen(ceph.osd):
+            names = [calls.submit(daemon.rpc, "bdev_rbd_create", **disk) for disk in disks]
+            wait_until(lambda: connections(daemon) == 2, "both to be under way")
+            daemon.malloc("Ceph0")
+        assert {name.result() for name in names} == {"Ceph1", "Ceph2"}
+
+
+def connections(daemon):
+    """To Ceph. Each has one thread of this name."""
+    names = []
+    for comm in Path(f"/proc/{daemon.pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names.append(comm.read_text())
+    return names.count("msgr-worker-0\n")
 
 
 def test_mistakes_are_named(ceph, daemon):

@@ -61,6 +61,7 @@ osd_class_update_on_start = false
 crush_location = root=default host=here
 osd_fast_shutdown = false
 osd_op_num_shards = 1
+osd_heartbeat_interval = 1
 """
 
 CAPABILITIES = {
@@ -188,6 +189,34 @@ class Cluster:
             yield
         finally:
             self.start_osd()
+
+    def _set_full_ratio(self, ratio, full):
+        def is_full():
+            return "full" in self.admin.command("osd dump")["pools"][0]["flags_names"].split(",")
+
+        for level in "nearfull", "backfillfull", "full":
+            self.admin.command(f"osd set-{level}-ratio", ratio=ratio)
+        wait_until(lambda: is_full() == full, "the pool's flags to follow")
+        self.admin.spread_osd_map()
+
+    @contextlib.contextmanager
+    def full(self):
+        """The OSD must hold some data already."""
+        self._set_full_ratio(1e-6, True)
+        try:
+            yield
+        finally:
+            self._set_full_ratio(0.95, False)
+
+    @contextlib.contextmanager
+    def blocklisted(self, address, **options):
+        """The entry's end stands for its expiry."""
+        self.admin.command("osd blocklist", blocklistop="add", addr=address, **options)
+        try:
+            yield
+        finally:
+            self.admin.command("osd blocklist", blocklistop="rm", addr=address, **options)
+            self.admin.spread_osd_map()
 
     def image(self, mib=16, features=DEFAULT_FEATURES):
         """Makes an image, and returns its name."""

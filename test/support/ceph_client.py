@@ -12,6 +12,10 @@ LAYERING = 1
 DEFAULT_FEATURES = 61  # with exclusive-lock, object-map, fast-diff and deep-flatten
 
 
+class Watcher(ctypes.Structure):
+    _fields_ = [("address", c_char_p), ("id", c_uint64), ("cookie", c_uint64)]
+
+
 class Client:
     def __init__(self, config_file):
         self._library = ctypes.CDLL("librbd.so.1")
@@ -47,7 +51,7 @@ class Client:
         return json.loads(text or "null")
 
     def use_pool(self, name):
-        self._call("rados_wait_for_latest_osdmap", self._cluster)
+        self.catch_up()
         self._call("rados_ioctx_create", self._cluster, name, byref(self._pool))
 
     def create(self, name, size, features):
@@ -55,6 +59,9 @@ class Client:
         self._call(
             "rbd_create2", self._pool, name, c_uint64(size), c_uint64(features), byref(c_int(22))
         )
+
+    def remove(self, name):
+        self._call("rbd_remove", self._pool, name)
 
     def rename(self, name, new_name):
         self._call("rbd_rename", self._pool, name, new_name)
@@ -112,6 +119,27 @@ class Client:
         with self._opened(name) as image:
             self._call("rbd_get_id", image, text, c_size_t(len(text)))
         return text.value.decode()
+
+    def watchers(self, name):
+        """The addresses of those who have the image open."""
+        found, count = (Watcher * 16)(), c_size_t(16)
+        with self._opened(name) as image:
+            self._call("rbd_watchers_list", image, found, byref(count))
+        us = self._library.rados_get_instance_id(self._cluster)
+        return [each.address.decode() for each in found[: count.value] if each.id != us]
+
+    def catch_up(self):
+        self._call("rados_wait_for_latest_osdmap", self._cluster)
+
+    def spread_osd_map(self):
+        """A listing visits every placement group, and none answers before it has our map."""
+        listing, name = c_void_p(), c_char_p()
+        self.catch_up()
+        self._call("rados_nobjects_list_open", self._pool, byref(listing))
+        with contextlib.suppress(FileNotFoundError):
+            while True:
+                self._call("rados_nobjects_list_next", listing, byref(name), None, None)
+        self._library.rados_nobjects_list_close(listing)
 
     def lock_cookies(self, name, lock):
         """Of those who hold an advisory lock on the image's header."""
