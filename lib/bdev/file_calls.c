@@ -20,18 +20,16 @@ enum bdev_status file_failure(struct file_disk *disk, const struct bdev_io *io, 
 		[BDEV_UNMAP] = "unmap",	 [BDEV_WRITE_ZEROES] = "zero",
 		[BDEV_COPY] = "copy to", [BDEV_QUERY_EXTENT] = "look for holes in",
 	};
+	bool full = errnum == ENOSPC || errnum == EDQUOT;
 
+	/* The core tries such a request again and again, and reports the full storage once. */
+	if (full && (io->op == BDEV_WRITE || io->op == BDEV_WRITE_ZEROES))
+		return BDEV_NO_SPACE;
 	log_error("%s: cannot %s %s at byte %" PRIu64 ": %s", disk->name, verbs[io->op], disk->path,
 		  to_bytes(disk, io->device_lba), strerror(errnum));
-	switch (errnum) {
-	case ENOSPC:
-	case EDQUOT:
+	if (full)
 		return BDEV_NO_SPACE;
-	case ENODEV:
-		return BDEV_NO_DEVICE;
-	default:
-		return BDEV_IO_ERROR;
-	}
+	return errnum == ENODEV ? BDEV_NO_DEVICE : BDEV_IO_ERROR;
 }
 
 /* ---- Files that have shrunk ---- */
