@@ -27,11 +27,11 @@ static void stop_library(void)
 }
 
 /* In place of the C library's: a VM connects, and then the socket's group cannot be set. */
-int lchown(const char *path, uid_t owner, gid_t group)
+int lchown(const char *file, uid_t owner, gid_t group)
 {
 	struct sockaddr_un address = { .sun_family = AF_UNIX };
 
-	memcpy(address.sun_path, path, strlen(path));
+	memcpy(address.sun_path, file, strlen(file));
 	caller = socket(AF_UNIX, SOCK_STREAM, 0);
 	CU_ASSERT_EQUAL(connect(caller, (struct sockaddr *)&address, sizeof(address)), 0);
 	usleep(100000); /* in which the connection could be taken */
