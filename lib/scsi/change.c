@@ -10,6 +10,7 @@ struct draft {
 	struct scsi_change *change;
 	struct scsi_state before; /* the file's, as another daemon may have written it */
 	bool has_file;
+	bool unreadable;
 	struct error error;
 };
 
@@ -25,9 +26,10 @@ static enum scsi_verdict load_and_edit(struct draft *draft)
 	enum scsi_verdict verdict;
 
 	draft->has_file = rc == 0;
+	draft->unreadable = rc && rc != -ENOENT;
 	*change->state = draft->before;
 	change->notices = (struct scsi_notices){ 0 };
-	if (rc && rc != -ENOENT)
+	if (draft->unreadable)
 		return INTERNAL_TARGET_FAILURE;
 	/* The command passed the gate, but another change may have got here first. */
 	verdict = scsi_gate_verdict((scsi_reservation_gate(change->state, change->initiator) |
@@ -165,6 +167,16 @@ static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
 	}
 }
 
+/* Another daemon may have fenced while no VM ran here, so none writes until the file says. */
+static void set_stale(struct scsi_lu *lu, bool stale)
+{
+	if (lu->stale == stale)
+		return;
+	lu->stale = stale;
+	scsi_lu_publish(lu);
+	scsi_lu_keep_retrying(lu);
+}
+
 enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 {
 	struct draft draft = { .lu = lu, .change = change };
@@ -178,23 +190,35 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 	verdict = edit_and_save(&draft);
 	scsi_lu_end_blocking(lu);
 
-	if (verdict == INTERNAL_TARGET_FAILURE)
+	if (verdict == INTERNAL_TARGET_FAILURE && (change->task || !lu->stale))
 		log_error("%s: disk %s: its reservations and settings stay as they were. %s",
 			  change->initiator, lu->bdev->name, draft.error.text);
 	if (verdict)
 		*change->state = draft.before;
 	if (memcmp(change->state, lu->state, sizeof(*lu->state)) == 0) {
 		free(change->state);
+		set_stale(lu, draft.unreadable && (lu->stale || change->arrives));
 		return verdict;
 	}
 	if (verdict == GOOD)
 		raise_attentions(lu, &draft);
+	lu->stale &= draft.unreadable;
 	scsi_lu_set_state(lu, change->state);
 	if (verdict == GOOD && change->notices.abort_unregistered) {
 		abort_preempted(lu, &draft);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .spare_strand = true });
 	}
 	return verdict;
+}
+
+static enum scsi_verdict leave_as_it_is(struct scsi_change *change)
+{
+	return GOOD;
+}
+
+void scsi_lu_reload(struct scsi_lu *lu)
+{
+	scsi_lu_change(lu, &(struct scsi_change){ .edit = leave_as_it_is, .initiator = "" });
 }
 
 /* ---- Changes that commands ask for ---- */

@@ -16,7 +16,7 @@ enum scsi_verdict scsi_gate_verdict(unsigned closed)
 		return WRITE_PROTECTED;
 	if (closed & GATE_WRITE_PROTECT)
 		return SOFTWARE_WRITE_PROTECTED;
-	return closed & GATE_UNMARKED ? BUSY : GOOD;
+	return closed & GATE_UNSURE ? BUSY : GOOD;
 }
 
 static bool sets_reserved_bits(const struct scsi_command *command, const uint8_t *cdb)

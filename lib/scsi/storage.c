@@ -7,8 +7,6 @@
 
 #include "unit.h"
 
-#define REJOIN_MS 1000
-
 /*
  * Without a state folder to write to, the unit stays in the group that it was made with, which is
  * this daemon's alone. A fence under that would shut out its own next run, so none is set.
@@ -63,17 +61,19 @@ static unsigned try_to_join(struct scsi_lu *lu, struct error *error)
 	int rc = bdev_join(lu->user, &has_fence, error);
 
 	if (rc)
-		return rc == -EBUSY ? GATE_RESERVED : GATE_UNMARKED;
+		return rc == -EBUSY ? GATE_RESERVED : GATE_UNSURE;
 	if (lu->has_group && has_fence != scsi_state_excludes(lu->state))
 		match_fence_to_state(lu);
 	return 0;
 }
 
-static void join(struct scsi_lu *lu)
+void scsi_storage_join(struct scsi_lu *lu)
 {
 	struct error error;
 	unsigned gate;
 
+	if (!bdev_user_needs_marks(lu->user))
+		return;
 	scsi_lu_begin_blocking(lu);
 	if (!lu->has_group)
 		take_group(lu);
@@ -89,28 +89,11 @@ static void join(struct scsi_lu *lu)
 		log_notice("%s: its VMs are no longer shut out", lu->bdev->name);
 	lu->storage_gate = gate;
 	scsi_lu_publish(lu);
-}
-
-static void rejoin(void *arg)
-{
-	struct scsi_lu *lu = arg;
-
-	if (lu->storage_gate)
-		join(lu);
-}
-
-void scsi_storage_join(struct scsi_lu *lu)
-{
-	if (bdev_user_needs_marks(lu->user))
-		join(lu);
-	if (lu->storage_gate)
-		lu->rejoiner = routine_start("scsi-rejoin", REJOIN_MS, rejoin, lu);
+	scsi_lu_keep_retrying(lu);
 }
 
 void scsi_storage_leave(struct scsi_lu *lu)
 {
-	if (lu->rejoiner)
-		routine_stop(lu->rejoiner);
 	if (!bdev_user_needs_marks(lu->user))
 		return;
 	scsi_lu_begin_blocking(lu);

@@ -5,13 +5,15 @@
 
 #include "journal.h"
 
+#define RETRY_MS 1000
+
 /* Most units never have another. Not const, so that it takes no room in the program's file. */
 static struct scsi_state blank_state;
 
 static unsigned gate_for(const struct scsi_nexus *nexus, const struct scsi_state *state)
 {
 	return scsi_reservation_gate(state, nexus->port->name) | nexus->lu->storage_gate |
-	       (nexus->attentions ? GATE_ATTENTION : 0) |
+	       (nexus->lu->stale ? GATE_UNSURE : 0) | (nexus->attentions ? GATE_ATTENTION : 0) |
 	       (scsi_is_stopped(state, nexus->port->name) ? GATE_STOPPED : 0) |
 	       (state->settings.write_protect ? GATE_WRITE_PROTECT : 0) |
 	       (scsi_is_read_only(nexus) ? GATE_READ_ONLY : 0);
@@ -67,6 +69,22 @@ void scsi_lu_end_blocking(struct scsi_lu *lu)
 {
 	control_lock();
 	lu->busy = false;
+}
+
+static void retry(void *arg)
+{
+	struct scsi_lu *lu = arg;
+
+	if (lu->storage_gate)
+		scsi_storage_join(lu);
+	if (lu->stale)
+		scsi_lu_reload(lu);
+}
+
+void scsi_lu_keep_retrying(struct scsi_lu *lu)
+{
+	if (!lu->retrier)
+		lu->retrier = routine_start("scsi-retry", RETRY_MS, retry, lu);
 }
 
 /* ---- Presence ---- */
@@ -253,6 +271,8 @@ void scsi_lu_put(struct scsi_lu *lu)
 	lu->usable = false;
 	/* The last command may have ended just ahead of the messages that it caused. */
 	control_wait_until(strand_is_idle(&lu->strand) && scsi_lock_is_idle(lu));
+	if (lu->retrier)
+		routine_stop(lu->retrier);
 	scsi_storage_leave(lu);
 	scsi_journal_close(lu);
 	destroy(lu);

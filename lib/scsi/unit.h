@@ -19,15 +19,15 @@ enum scsi_gate {
 	GATE_STOPPED = 1 << 4,
 	GATE_READ_ONLY = 1 << 5,
 	GATE_WRITE_PROTECT = 1 << 6,
-	GATE_LOCKED = 1 << 7,	/* the range lock is held */
-	GATE_UNMARKED = 1 << 8, /* other daemons cannot see that we use the storage */
+	GATE_LOCKED = 1 << 7, /* the range lock is held */
+	GATE_UNSURE = 1 << 8, /* another daemon may have a fence that we have not seen */
 
 	HEED_RESERVE = GATE_ATTENTION | GATE_RESERVED,
 	HEED_AS_QUERY = HEED_RESERVE | GATE_NO_READS,
 	HEED_AS_CHANGE = HEED_RESERVE | GATE_NO_WRITES,
 	HEED_AS_READ = HEED_AS_QUERY | GATE_STOPPED,
 	HEED_AS_WRITE =
-		HEED_AS_CHANGE | GATE_STOPPED | GATE_READ_ONLY | GATE_WRITE_PROTECT | GATE_UNMARKED,
+		HEED_AS_CHANGE | GATE_STOPPED | GATE_READ_ONLY | GATE_WRITE_PROTECT | GATE_UNSURE,
 };
 
 enum scsi_wait {
@@ -97,8 +97,9 @@ struct scsi_lu {
 	bool busy;		/* see scsi_lu_begin_blocking() */
 	bool departing;		/* `departure` is on its way */
 	struct message departure;
-	unsigned storage_gate; /* the GATE_ bits that other users of the storage close to all */
-	struct routine *rejoiner;
+	unsigned storage_gate;	 /* the GATE_ bits that other users of the storage close to all */
+	bool stale;		 /* the state file could not be read when a VM arrived */
+	struct routine *retrier; /* of both; see scsi_lu_keep_retrying() */
 
 	/* Whoever has made it busy. */
 	struct bdev_user *user;
@@ -192,6 +193,9 @@ int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct
 		 struct error *error);
 void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
 
+/* From now on, tries every second to open `storage_gate` and to end `stale`. */
+void scsi_lu_keep_retrying(struct scsi_lu *lu);
+
 /* Fails if its device is being deleted. */
 int scsi_lu_check_alive(const struct scsi_lu *lu, struct error *error);
 
@@ -218,7 +222,7 @@ void scsi_path_refresh(struct scsi_path *path);
 
 /* ---- storage.c: the other users of the storage ---- */
 
-/* Control, waits. Shuts the unit's VMs out for as long as another user's fence stands. */
+/* Control, waits. Sets `storage_gate`, which shuts VMs out while another user's fence stands. */
 void scsi_storage_join(struct scsi_lu *lu);
 void scsi_storage_leave(struct scsi_lu *lu);
 
@@ -271,6 +275,9 @@ struct scsi_change {
 
 /* Control, waits; hold a reference. The change is on disk and in force when this returns GOOD. */
 enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change);
+
+/* Control, waits. Reads the state file, and changes nothing. */
+void scsi_lu_reload(struct scsi_lu *lu);
 
 /* ---- attention.c ---- */
 

@@ -8,7 +8,7 @@ from support import scsi, storage
 from support.calls import delay_device, set_delay
 from support.daemon import wait_until
 from support.frontend import ScsiFrontend, Tmf
-from support.scsi import MISCOMPARE, REFUSED, is_fenced
+from support.scsi import MISCOMPARE, REFUSED, is_fenced, note_offset, queue_records
 from support.strace import killed_at
 from support.vhost import FOREVER_US, wait_in_flight
 
@@ -49,7 +49,7 @@ class Bed:
         request = scsi.compare_and_write(vm, LBA, old, new)
         wait_in_flight(daemon, vm.path.name, 1)
         if step != "reading":
-            wait_until(lambda: note(vm, request), "the comparison")
+            wait_until(lambda: scsi.inflight_note(vm, request), "the comparison")
         daemon.kill()
         if step == "write landed":  # as the kernel ends a dead process's writes
             storage.overwrite(self.path, LBA * 512, new)
@@ -60,19 +60,6 @@ class Bed:
         maps = Path(f"/proc/{self.daemon.pid}/maps").read_text().split()
         (name,) = {word for word in maps if word.startswith("/dev/shm/vscsid-")}
         return Path(name)
-
-
-def queue_records(vm):
-    """Where the first request queue's in-flight records start."""
-    return 2 * (vm.inflight.size // 3)
-
-
-def note_offset(vm, request):
-    return queue_records(vm) + 16 + 16 * request.head + 2
-
-
-def note(vm, request):
-    return struct.unpack_from("<H", vm.inflight.map, note_offset(vm, request))[0]
 
 
 @pytest.fixture

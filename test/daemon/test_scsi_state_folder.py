@@ -13,6 +13,7 @@ from support.frontend import BlkFrontend, Response, ScsiFrontend, Tmf
 from support.scsi import is_fenced
 
 UUID = "0b5e55ed-0000-4000-8000-000000000001"
+BUSY = 0x08
 FLOCK = "73"  # the number of that system call
 
 pytestmark = pytest.mark.threads
@@ -110,3 +111,18 @@ def test_a_running_vm_pauses_resets_and_leaves_while_its_state_file_hangs(daemon
         vm.stop()
         vm.hang_up()
         assert not is_waited_for()
+
+
+def test_a_vm_that_arrives_to_an_unreadable_file_writes_nothing_until_it_is_read(start_daemon):
+    here = start_daemon()
+    there = start_daemon("--state-dir", here.state_dir)
+    there.controller("vm", there.malloc("ram", uuid=UUID))
+    leave_a_reservation(here)
+    file = here.state_dir / f"{UUID}.lu"
+    saved = file.read_bytes()
+    file.write_bytes(saved[:100])
+    with ScsiFrontend(there.socket("vm")) as vm:
+        assert vm.submit_write(0, bytes(512)).wait().status == BUSY
+        file.write_bytes(saved)
+        wait_until(lambda: vm.submit_write(0, bytes(512)).wait().status != BUSY)
+        assert is_fenced(vm)

@@ -72,6 +72,20 @@ def select_page(vm, page_hex, **options):
     return vm.submit(f"15 10 0000 {len(parameters):02x} 00", data_out=parameters, **options)
 
 
+def queue_records(vm):
+    """Where the in-flight records of a VM's only request queue start."""
+    return 2 * (vm.inflight.size // 3)
+
+
+def note_offset(vm, request):
+    return queue_records(vm) + 16 + 16 * request.head + 2
+
+
+def inflight_note(vm, request):
+    """Not 0 once the command has begun to take effect."""
+    return struct.unpack_from("<H", vm.inflight.map, note_offset(vm, request))[0]
+
+
 def add_disk(daemon, controller, target, bdev, **params):
     daemon.rpc(
         "vhost_scsi_controller_add_target",
