@@ -168,7 +168,7 @@ static void clear_marks(const struct bdev_user *user, enum bdev_mark_kind kind)
 static int find_rival(const struct bdev_user *user, enum bdev_mark_kind kind, bool *is_set,
 		      struct error *error)
 {
-	bool ignored;
+	bool ignored = false;
 	int rc = 0;
 
 	for (unsigned i = 0; i < user->extent_count; i++) {
