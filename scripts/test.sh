@@ -116,6 +116,10 @@ stage_unit() {
 }
 
 stage_daemon() {
+	local flavour
+	for flavour in release asan tsan; do
+		build "$flavour" model-daemon
+	done
 	run_pytest "daemon tests" 10 release test/daemon
 	run_pytest "daemon tests" 10 asan test/daemon
 	run_pytest "daemon tests" 10 tsan test/daemon -m threads

@@ -82,11 +82,36 @@ struct shared_map {
 	_Atomic unsigned patches;
 };
 
-/* Takes only tmpfs and hugetlbfs files, which never make a reactor wait. Leaves `fd` open. */
+/* Whether a file is on tmpfs or hugetlbfs, which never make a reactor wait. */
+bool shared_map_accepts(int fd);
+
+/* Takes only such files. Leaves `fd` open. */
 struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error);
 struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
 					  struct error *error); /* a device's registers */
 void shared_map_close(struct shared_map *map);
+
+/* Where the SIGBUS handler resumes after a probe. Each is relative to its own address. */
+struct probe_fixup {
+	int32_t probe, failure;
+};
+
+/* Reads a byte. False if that raises SIGBUS, which needs a shared map to have been opened. */
+static inline bool mem_probe(const void *address)
+{
+	__asm__ goto("1: cmpb $0, (%0)\n"
+		     ".pushsection probe_fixups, \"aR\"\n"
+		     ".balign 4\n"
+		     ".long 1b - ., %l[failure] - .\n"
+		     ".popsection"
+		     :
+		     : "r"(address)
+		     : "cc"
+		     : failure);
+	return true;
+failure:
+	return false;
+}
 
 /* ---- Address translation ---- */
 
@@ -94,7 +119,9 @@ struct mem_region {
 	uint64_t guest_address;
 	uint64_t bytes;
 	uint8_t *host;
-	uint64_t iova; /* valid once the table is `dma_ready` */
+	/* These two are valid once the table is `dma_ready`. */
+	uint64_t iova;
+	struct pinned_map *pinned; /* NULL for our own memory, which nobody discards */
 };
 
 /* Constant while any request refers to it, except that it may become ready for DMA. */

@@ -1,5 +1,6 @@
 /* How much of a request a driver can take as it is. */
 #include "core.h"
+#include "vscsi/pinned_map.h"
 
 inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op op, uint64_t lba)
 {
@@ -21,8 +22,6 @@ inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct m
 	uintptr_t start = (uintptr_t)segment->iov_base + data.offset;
 	size_t length = segment->iov_len - data.offset, bytes = 0;
 
-	if (limits->dma && !(mem && atomic_load_explicit(&mem->dma_ready, memory_order_acquire)))
-		return 0;
 	while (!(start & (limits->address_align - 1))) {
 		size_t whole = MIN(length, wanted - bytes) & -(size_t)limits->length_align;
 
@@ -36,7 +35,7 @@ inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct m
 		start = (uintptr_t)segment->iov_base;
 		length = segment->iov_len;
 	}
-	return bytes;
+	return !limits->dma || mem_allows_dma(mem, data, bytes) ? bytes : 0;
 }
 
 inline bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)

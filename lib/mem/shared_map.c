@@ -41,8 +41,32 @@ static bool patch(struct shared_map *map, size_t offset)
 	return replace_with_zeroes(map->base + offset - offset % map->page_bytes, map->page_bytes);
 }
 
+/* The linker marks the ends of the section. A program with no probe has none. */
+extern const struct probe_fixup fixups[] __asm__("__start_probe_fixups") __attribute__((weak));
+extern const struct probe_fixup fixups_end[] __asm__("__stop_probe_fixups") __attribute__((weak));
+
+static greg_t address_in(const int32_t *field)
+{
+	return (greg_t)field + *field;
+}
+
+static bool fail_probe(ucontext_t *context)
+{
+	greg_t *next_instruction = &context->uc_mcontext.gregs[REG_RIP];
+
+	for (const struct probe_fixup *fixup = fixups; fixup < fixups_end; fixup++) {
+		if (*next_instruction == address_in(&fixup->probe)) {
+			*next_instruction = address_in(&fixup->failure);
+			return true;
+		}
+	}
+	return false;
+}
+
 static void on_sigbus(int signal, siginfo_t *info, void *context)
 {
+	if (fail_probe(context))
+		return;
 	for (struct slot *slot = slots; slot < slots + slots_used; slot++) {
 		uint8_t *base = slot->base;
 		size_t offset = (uintptr_t)info->si_addr - (uintptr_t)base;
@@ -107,13 +131,18 @@ struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t byte
 	return map_pages(fd, offset, bytes, PAGE_BYTES, error);
 }
 
+/* Only those two have seals. Any other question could wait for a dead file server. */
+bool shared_map_accepts(int fd)
+{
+	return fcntl(fd, F_GET_SEALS) >= 0;
+}
+
 struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error)
 {
 	struct statfs mount;
 	struct stat file;
 
-	/* Only those two have seals. Any other question could wait for a dead file server. */
-	if (fcntl(fd, F_GET_SEALS) < 0 || fstatfs(fd, &mount) || fstat(fd, &file) ||
+	if (!shared_map_accepts(fd) || fstatfs(fd, &mount) || fstat(fd, &file) ||
 	    !S_ISREG(file.st_mode)) {
 		error_set(error,
 			  "Shared memory must be on tmpfs or hugetlbfs. Use memory-backend-memfd, "

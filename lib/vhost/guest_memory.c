@@ -7,20 +7,27 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "vscsi/pinned_map.h"
 #include "vscsi/reactor.h"
 
 #define MAX_GUEST_BYTES (16 * 1024 * GiB)
+
+/* However much a guest discards, pinning it again takes at most a quarter of a core. */
+#define PIN_TURN_NS	(10 * NS_PER_MS)
+#define PIN_REST_FACTOR 3
+#define PIN_RETRY_NS	(60 * NS_PER_S)
+
+#define UNKNOWN_BLOCKS (-1)
 
 struct guest_region {
 	struct vhost_region where;
 	int fd;
 	dev_t device;
 	ino_t inode;
-	uint64_t file_bytes;
 	struct shared_map *map;
-	_Atomic bool dma_mapped;
-	uint64_t base_iova;    /* of the mapping's first page */
-	uint64_t filled_bytes; /* the most that its file has held, or had to, since it was pinned */
+	struct pinned_map *pinned; /* NULL until a disk wants DMA */
+	blkcnt_t file_blocks;	   /* when last seen; UNKNOWN_BLOCKS after pinning has changed it */
+	size_t steps_to_scan;
 };
 
 static void rebuild_table(struct guest_memory *memory, unsigned count)
@@ -31,7 +38,6 @@ static void rebuild_table(struct guest_memory *memory, unsigned count)
 	table->regions = count ? xalloc(count * sizeof(*table->regions)) : NULL;
 	table->count = count;
 	table->dma_ready = false;
-	memory->dma_refused = false;
 	for (unsigned i = 0; i < count; i++)
 		table->regions[i] = (struct mem_region){
 			.guest_address = memory->regions[i]->where.guest_address,
@@ -97,22 +103,11 @@ int guest_memory_add(struct guest_memory *memory, const struct vhost_region *reg
 	map->also_set = &memory->table.lost;
 	fstat(fd, &file);
 	memory->regions[count] = xalloc(sizeof(struct guest_region));
-	*memory->regions[count] = (struct guest_region){ .where = *region,
-							 .fd = fd,
-							 .device = file.st_dev,
-							 .inode = file.st_ino,
-							 .file_bytes = file.st_size,
-							 .map = map };
+	*memory->regions[count] = (struct guest_region){
+		.where = *region, .fd = fd, .device = file.st_dev, .inode = file.st_ino, .map = map
+	};
 	rebuild_table(memory, count + 1);
 	return 0;
-}
-
-/* Blocks. */
-static void unpin(struct guest_region *region)
-{
-	if (region->dma_mapped)
-		dma_unmap(region->base_iova, region->map->mapped_bytes);
-	region->dma_mapped = false;
 }
 
 static void remove_at(struct guest_memory *memory, unsigned index)
@@ -124,7 +119,8 @@ static void remove_at(struct guest_memory *memory, unsigned index)
 
 	/* Unpinning and unmapping a large guest takes seconds. */
 	control_unlock();
-	unpin(region);
+	if (region->pinned)
+		pinned_map_destroy(region->pinned);
 	shared_map_close(region->map);
 	close(region->fd);
 	control_lock();
@@ -176,88 +172,6 @@ void guest_memory_clear(struct guest_memory *memory)
 		remove_at(memory, 0);
 }
 
-/* What all the regions in the same file take up. */
-static uint64_t bytes_in_file_of(const struct guest_memory *memory,
-				 const struct guest_region *region)
-{
-	uint64_t bytes = 0;
-
-	for (unsigned i = 0; i < memory->table.count; i++)
-		if (memory->regions[i]->device == region->device &&
-		    memory->regions[i]->inode == region->inode)
-			bytes += memory->regions[i]->where.bytes;
-	return MIN(bytes, region->file_bytes);
-}
-
-int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
-{
-	for (unsigned i = 0; i < memory->table.count; i++) {
-		struct guest_region *region = memory->regions[i];
-		const struct shared_map *map = region->map;
-
-		if (!region->dma_mapped) {
-			int rc;
-
-			control_unlock();
-			rc = dma_map(map->base, map->mapped_bytes, &region->base_iova, error);
-			control_lock();
-			if (rc) {
-				memory->dma_refused = true;
-				return rc;
-			}
-			region->dma_mapped = true;
-			region->filled_bytes = bytes_in_file_of(memory, region);
-		}
-		memory->table.regions[i].iova = region->base_iova + (map->start - map->base);
-	}
-	memory->table.dma_ready = true;
-	return 0;
-}
-
-void guest_memory_unpin(struct guest_memory *memory)
-{
-	control_unlock();
-	for (unsigned i = 0; i < memory->table.count; i++)
-		unpin(memory->regions[i]);
-	control_lock();
-}
-
-/*
- * A balloon punches holes in the file, and the guest's next touch brings a new page while drives
- * keep the old one. Nothing prevents or announces that, but pinning leaves no hole of its own.
- */
-static bool has_lost_pages(struct guest_region *region)
-{
-	struct stat file;
-	uint64_t filled_bytes;
-
-	if (fstat(region->fd, &file))
-		return false;
-	filled_bytes = file.st_blocks * S_BLKSIZE;
-	region->filled_bytes = MAX(region->filled_bytes, filled_bytes);
-	return filled_bytes < region->filled_bytes;
-}
-
-bool guest_memory_notice_discards(struct guest_memory *memory)
-{
-	for (unsigned i = 0; i < memory->table.count && memory->table.dma_ready; i++) {
-		if (has_lost_pages(memory->regions[i])) {
-			memory->discards = true;
-			memory->table.dma_ready = false;
-			return true;
-		}
-	}
-	return false;
-}
-
-bool guest_memory_is_pinned_in_vain(const struct guest_memory *memory)
-{
-	for (unsigned i = 0; i < memory->table.count && memory->discards; i++)
-		if (memory->regions[i]->dma_mapped)
-			return true;
-	return false;
-}
-
 void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, uint64_t bytes)
 {
 	for (unsigned i = 0; i < memory->table.count; i++) {
@@ -268,4 +182,156 @@ void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, 
 			return region->map->start + offset;
 	}
 	return NULL;
+}
+
+/* ---- Pinning ---- */
+
+/*
+ * Pinning allocates. So it is done in advance only for the RAM that the VM boots from, and for
+ * files that are allocated already. Any other may be a virtio-mem device that is mostly unplugged.
+ */
+static bool is_pinned_in_advance(const struct guest_memory *memory,
+				 const struct guest_region *region)
+{
+	const struct guest_region *lowest = region;
+	struct stat file;
+
+	for (unsigned i = 0; i < memory->table.count; i++)
+		if (memory->regions[i]->where.guest_address < lowest->where.guest_address)
+			lowest = memory->regions[i];
+	return (lowest->device == region->device && lowest->inode == region->inode) ||
+	       (fstat(region->fd, &file) == 0 && file.st_blocks * S_BLKSIZE >= file.st_size);
+}
+
+/* True if the file has gained or lost pages since the last call. */
+static bool has_changed(struct guest_region *region)
+{
+	struct stat file;
+
+	if (fstat(region->fd, &file) || file.st_blocks == region->file_blocks)
+		return false;
+	region->file_blocks = file.st_blocks;
+	return true;
+}
+
+static int start_pinning(const struct guest_memory *memory, struct guest_region *region,
+			 struct error *error)
+{
+	struct pinned_map *pinned = pinned_map_create(region->map);
+	bool in_advance = is_pinned_in_advance(memory, region);
+	int rc;
+
+	control_unlock();
+	rc = pinned_map_open(pinned, region->fd, region->where.file_offset, error);
+	if (rc == 0 && in_advance)
+		rc = pinned_map_pin_all(pinned, error);
+	control_lock();
+	region->pinned = pinned;
+	region->file_blocks = UNKNOWN_BLOCKS;
+	return rc;
+}
+
+int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
+{
+	struct error later_error;
+	int first_rc = 0;
+
+	for (unsigned i = 0; i < memory->table.count; i++) {
+		struct guest_region *region = memory->regions[i];
+		struct mem_region *entry = &memory->table.regions[i];
+
+		if (!region->pinned) {
+			int rc = start_pinning(memory, region, first_rc ? &later_error : error);
+
+			first_rc = first_rc ?: rc;
+		}
+		entry->pinned = region->pinned;
+		entry->iova = region->pinned->iova + (entry->host - region->pinned->base);
+	}
+	memory->table.dma_ready = true;
+	return first_rc;
+}
+
+/* ---- Following discards ---- */
+
+/*
+ * Requests find the discards that matter to them. The scan finds the others, whose old pages would
+ * otherwise stay pinned beside the new ones.
+ */
+bool guest_memory_needs_upkeep(struct guest_memory *memory)
+{
+	bool needed = memory->has_retired_steps, may_pin = monotonic_ns() >= memory->next_pin_ns;
+
+	for (unsigned i = 0; i < memory->table.count; i++) {
+		struct guest_region *region = memory->regions[i];
+
+		if (!region->pinned || !region->pinned->mapping)
+			continue;
+		if (has_changed(region))
+			region->steps_to_scan = region->pinned->step_count;
+		needed |= region->steps_to_scan || pinned_map_has_stale(region->pinned) ||
+			  (may_pin && pinned_map_has_wanted(region->pinned));
+	}
+	return needed;
+}
+
+void guest_memory_retire_stale(struct guest_memory *memory)
+{
+	for (unsigned i = 0; i < memory->table.count; i++) {
+		struct guest_region *region = memory->regions[i];
+
+		if (region->steps_to_scan) {
+			size_t scanned;
+
+			control_unlock();
+			scanned = pinned_map_scan(region->pinned);
+			control_lock();
+			region->steps_to_scan -= MIN(scanned, region->steps_to_scan);
+		}
+		if (region->pinned && pinned_map_retire_stale(region->pinned))
+			memory->has_retired_steps = true;
+	}
+}
+
+void guest_memory_unpin_retired(struct guest_memory *memory)
+{
+	control_unlock();
+	for (unsigned i = 0; i < memory->table.count; i++)
+		if (memory->regions[i]->pinned)
+			pinned_map_unpin_retired(memory->regions[i]->pinned);
+	control_lock();
+	memory->has_retired_steps = false;
+}
+
+/* Regions take turns. NULL if none has a step to pin. */
+static struct guest_region *next_to_pin(struct guest_memory *memory)
+{
+	for (unsigned left = memory->table.count; left; left--) {
+		struct guest_region *region;
+
+		memory->last_pinned_region = (memory->last_pinned_region + 1) % memory->table.count;
+		region = memory->regions[memory->last_pinned_region];
+		if (region->pinned && pinned_map_has_wanted(region->pinned))
+			return region;
+	}
+	return NULL;
+}
+
+int guest_memory_pin_wanted(struct guest_memory *memory, struct error *error)
+{
+	uint64_t start_ns = monotonic_ns(), spent_ns = 0;
+	struct guest_region *region;
+	int rc = 0;
+
+	if (start_ns < memory->next_pin_ns)
+		return 0;
+	while (rc == 0 && spent_ns < PIN_TURN_NS && (region = next_to_pin(memory))) {
+		control_unlock();
+		rc = pinned_map_pin_wanted(region->pinned, error);
+		spent_ns = monotonic_ns() - start_ns;
+		control_lock();
+		region->file_blocks = UNKNOWN_BLOCKS;
+	}
+	memory->next_pin_ns = monotonic_ns() + (rc ? PIN_RETRY_NS : PIN_REST_FACTOR * spent_ns);
+	return rc;
 }

@@ -11,8 +11,9 @@
 struct guest_memory {
 	struct mem_table table;
 	struct guest_region *regions[MAX_GUEST_REGIONS]; /* in step with the table's */
-	bool dma_refused;
-	bool discards; /* the VM gives pages back to the host, so no drive may keep any */
+	bool has_retired_steps;				 /* which wait for the requests in flight */
+	uint64_t next_pin_ns;
+	unsigned last_pinned_region;
 };
 
 /* Control. */
@@ -26,15 +27,19 @@ int guest_memory_replace(struct guest_memory *memory, const struct vhost_region 
 			 const int *fds, unsigned count, struct error *error);
 void guest_memory_clear(struct guest_memory *memory);
 
-/* Control, waits. Queues may be running. After a failure, requests go through bounce buffers. */
+/* Control, waits. Queues may be running. What it fails to pin goes through bounce buffers. */
 int guest_memory_enable_dma(struct guest_memory *memory, struct error *error);
 
-/* Control. True if pinned pages have been discarded. New requests are then bounced. */
-bool guest_memory_notice_discards(struct guest_memory *memory);
-bool guest_memory_is_pinned_in_vain(const struct guest_memory *memory);
+/*
+ * Following a VM that discards pages, as a balloon does. A step that has lost a page is retired,
+ * is unpinned once the requests in flight have ended, and is pinned again if a request wants it.
+ */
+bool guest_memory_needs_upkeep(struct guest_memory *memory); /* Control */
 
-/* Control, waits. */
-void guest_memory_unpin(struct guest_memory *memory);
+/* Control, waits. Queues may be running. */
+void guest_memory_retire_stale(struct guest_memory *memory);
+void guest_memory_unpin_retired(struct guest_memory *memory);
+int guest_memory_pin_wanted(struct guest_memory *memory, struct error *error);
 
 /* A range of the front end's addresses, if it lies in one region. */
 void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, uint64_t bytes);

@@ -140,8 +140,7 @@ bool session_wants_dma(struct session *session)
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
 	struct bdev *bdev;
 
-	if (session->memory.table.dma_ready || session->memory.dma_refused ||
-	    session->memory.discards)
+	if (session->memory.table.dma_ready)
 		return false;
 	for (const void *cursor = NULL; (bdev = ctrlr->type->next_disk(ctrlr, &cursor));)
 		if (bdev->wants_dma)

@@ -43,6 +43,33 @@ static bool is_misplaced(const struct queue *queue)
 	return queue->vq && (int)queue->vq->config.reactor != queue->reactor;
 }
 
+static bool has_marked_requests(const struct session *session)
+{
+	for (unsigned i = 0; i < session->queue_count; i++)
+		if (session->queues[i]->vq && vq_has_marked_requests(session->queues[i]->vq))
+			return true;
+	return false;
+}
+
+/* No queue stops for this. A request that hangs only keeps the retired steps on bounce buffers. */
+static void follow_discards(struct session *session)
+{
+	struct guest_memory *memory = &session->memory;
+	struct error error;
+
+	if (!memory->has_retired_steps) {
+		guest_memory_retire_stale(memory);
+		for (unsigned i = 0; i < session->queue_count && memory->has_retired_steps; i++)
+			if (session->queues[i]->vq)
+				vq_mark_requests(session->queues[i]->vq);
+	}
+	if (memory->has_retired_steps && !has_marked_requests(session))
+		guest_memory_unpin_retired(memory);
+	if (guest_memory_pin_wanted(memory, &error))
+		log_warning("%s: some of its NVMe I/O is copied, which is slower. %s",
+			    session->ctrlr->name, error.text);
+}
+
 static void keep_up(struct session *session)
 {
 	struct error error;
@@ -58,10 +85,7 @@ static void keep_up(struct session *session)
 	}
 	if (is_oddly_silent(session))
 		check_sharing(session);
-	if (guest_memory_is_pinned_in_vain(&session->memory)) {
-		session_stop_queues(session);
-		guest_memory_unpin(&session->memory);
-	}
+	follow_discards(session);
 	session_map_for_dma(session);
 	for (unsigned i = 0; i < session->queue_count; i++) {
 		struct queue *queue = session->queues[i];
@@ -117,11 +141,7 @@ void upkeep_tick(struct session *session)
 	session->silent_since_ns =
 		session_is_running(session) ? session->silent_since_ns ?: now_ns : 0;
 	wanted |= is_oddly_silent(session);
-	if (guest_memory_notice_discards(&session->memory))
-		log_warning("%s: the VM has discarded memory that was pinned for NVMe, so its I/O "
-			    "is copied from now on. Remove its balloon or virtio-mem device",
-			    ctrlr->name);
-	wanted |= guest_memory_is_pinned_in_vain(&session->memory);
+	wanted |= guest_memory_needs_upkeep(&session->memory);
 	for (unsigned i = 0; i < session->queue_count; i++) {
 		wanted |= is_misplaced(session->queues[i]);
 		watch_for_stall(ctrlr, session->queues[i], i, now_ns);

@@ -79,6 +79,12 @@ struct vq_config {
 	unsigned reactor;
 };
 
+enum head_state {
+	HEAD_FREE,
+	HEAD_BUSY,
+	HEAD_MARKED, /* busy, and has been since vq_mark_requests() */
+};
+
 struct vq {
 	struct source source;
 	struct vq_config config;
@@ -92,7 +98,7 @@ struct vq {
 	_Atomic bool broken;
 	uint64_t order;
 	struct mem_region region; /* the last one used */
-	uint8_t *busy;		  /* for each head */
+	uint8_t *busy;		  /* a head_state for each */
 	uint16_t *replay;	  /* heads that an earlier daemon left unfinished */
 	SLIST_HEAD(, vq_request) free_requests;
 	struct {
@@ -139,6 +145,10 @@ bool vq_has_work(struct vq *vq);
 
 /* True if no request is outstanding between two passes. */
 bool vq_is_idle(struct vq *vq);
+
+/* For waiting until the requests now in flight have ended, while new ones go on. */
+void vq_mark_requests(struct vq *vq);
+bool vq_has_marked_requests(struct vq *vq);
 
 /* After a drain. Returns the index of the first request that was not taken. */
 uint16_t vq_free(struct vq *vq);

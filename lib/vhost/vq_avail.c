@@ -4,10 +4,13 @@
  * stage asks for all the cache lines that the next will need.
  */
 #include "vq.h"
+#include "vscsi/pinned_map.h"
 
 /* A queue's turn ends with this much work, so that large requests buy no larger share. */
 #define TURN_WORK	(128 * KiB)
 #define DESCRIPTOR_WORK 256
+
+#define SMALLEST_BLOCK_BYTES 512
 
 /* ---- Kicks ---- */
 
@@ -132,6 +135,20 @@ static inline void prefetch_header_and_answer(const struct vq_request *request)
 	prefetch_to_write(request->end[-1].iov_base);
 }
 
+/* For the check before DMA. The data ends the chain, or comes just before the answer. */
+static inline void prefetch_pin_checks(const struct vq *vq)
+{
+	for (unsigned i = 0; i < vq->batch.count; i++) {
+		const struct vq_request *request = vq->batch.requests[i];
+		const struct iovec *data = request->end;
+
+		if (unlikely(data - request->segments < 2))
+			continue;
+		data -= data[-1].iov_len >= SMALLEST_BLOCK_BYTES ? 1 : 2;
+		mem_prefetch_check(vq->config.mem, data->iov_base);
+	}
+}
+
 static inline struct vq_request *take(struct vq *vq, uint16_t head)
 {
 	struct vq_request *request;
@@ -151,7 +168,7 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 		return NULL;
 	}
 	SLIST_REMOVE_HEAD(&vq->free_requests, link);
-	vq->busy[head] = true;
+	vq->busy[head] = HEAD_BUSY;
 	inflight_begin(vq->config.records, head, vq->order++);
 	prefetch_header_and_answer(request);
 	return request;
@@ -215,6 +232,8 @@ static void take_requests(struct source *source)
 		vq->batch.requests[count++] = request;
 	}
 	vq->batch.count = count;
+	if (vq->config.mem->dma_ready)
+		prefetch_pin_checks(vq);
 	move_past(vq, count);
 	counter_add(&vq->config.counters->started, count);
 	counter_add(&vq->config.counters->work, work);

@@ -185,8 +185,9 @@ __attribute__((noinline)) bool vq_enter_region(struct vq *vq, uint64_t address)
 	const struct mem_region *region = mem_find_guest(vq->config.mem, address);
 
 	if (region)
-		vq->region = (struct mem_region){ region->guest_address, region->bytes,
-						  region->host, 0 };
+		vq->region = (struct mem_region){ .guest_address = region->guest_address,
+						  .bytes = region->bytes,
+						  .host = region->host };
 	return region;
 }
 

@@ -128,6 +128,35 @@ bool vq_is_idle(struct vq *vq)
 	return change.idle;
 }
 
+static void mark_requests(void *arg)
+{
+	struct vq *vq = arg;
+
+	for (unsigned head = 0; head < vq->config.size; head++)
+		if (vq->busy[head])
+			vq->busy[head] = HEAD_MARKED;
+}
+
+void vq_mark_requests(struct vq *vq)
+{
+	reactor_call(vq->config.reactor, mark_requests, vq);
+}
+
+static void check_marks(void *arg)
+{
+	struct change *change = arg;
+
+	change->idle = !memchr(change->vq->busy, HEAD_MARKED, change->vq->config.size);
+}
+
+bool vq_has_marked_requests(struct vq *vq)
+{
+	struct change change = { .vq = vq };
+
+	reactor_call(vq->config.reactor, check_marks, &change);
+	return !change.idle;
+}
+
 static void check_work(void *arg)
 {
 	struct change *change = arg;

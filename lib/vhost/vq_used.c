@@ -160,7 +160,7 @@ void vq_publish(struct vq *vq)
 	atomic_signal_fence(memory_order_seq_cst);
 	for (unsigned i = 0; i < count; i++) {
 		inflight_end(records, staged[i].id);
-		vq->busy[staged[i].id] = false;
+		vq->busy[staged[i].id] = HEAD_FREE;
 	}
 	records->used_index = index;
 

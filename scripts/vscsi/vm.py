@@ -69,9 +69,6 @@ def libvirt_xml(attachment: Attachment, with_memory: bool, target: str) -> str:
             '  <source type="memfd"/>',
             '  <access mode="shared"/>',
             "</memoryBacking>",
-            # libvirt adds one by default, and it would discard pages that a drive still uses.
-            "<!-- inside <devices> -->",
-            '<memballoon model="none"/>',
         ]
     if attachment.is_scsi:
         # libvirt has no element for it. In any other form than JSON, QEMU would make the device

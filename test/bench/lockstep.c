@@ -6,6 +6,7 @@
  * LOCKSTEP holds the depth, 1 for writes or 0 for reads, and the number of requests. The controller
  * is ./vhost.0. The counts are printed as a line of JSON, and the process then ends.
  */
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #include <unistd.h>
 #include <valgrind/callgrind.h>
 
+#include "mem/userfault.h"
 #include "support/nvme_model.h"
 #include "vscsi/frontend.h"
 #include "vscsi/reactor.h"
@@ -148,6 +150,17 @@ static void between_passes(struct timer *timer)
 }
 
 /* ---- Setting up ---- */
+
+/* valgrind has no userfaultfd. This guest discards nothing, and a request's checks are the same. */
+int userfault_register(void *address, size_t bytes, struct error *error)
+{
+	return open("/dev/null", O_RDONLY | O_CLOEXEC);
+}
+
+bool userfault_fill(int fd, void *address, size_t bytes)
+{
+	return true;
+}
 
 static void begin_on_reactor(void *unused)
 {

@@ -56,7 +56,7 @@ def test_libvirt_xml(start_daemon):
     parts = {"domain": "", "devices": ""}
     for parent, element in re.findall(r"<!-- inside <(\w+)> -->(.*?)(?=<!--|\Z)", printed, re.S):
         parts[parent] += element
-    assert '<memballoon model="none"/>' in parts["devices"]
+    assert "memballoon" not in printed
     with libvirt_guest(daemon.dir, parts["domain"], parts["devices"]) as run:
         run(WRITE_TO_BOTH)
     assert written(daemon) == [b"to sda\n", b"to vda\n"]

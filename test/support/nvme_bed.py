@@ -80,9 +80,11 @@ def drive_arguments(folder, name):
     return arguments
 
 
-def inner_guest(folder, socket_path):
+def inner_guest(folder, socket_path, reporting):
     """Its clock counts instructions, or a guest this slow would do little but take timer ticks."""
-    arguments = [*vhost_scsi(socket_path), "-icount", "shift=2"]
+    # Without free-page reporting, this is the balloon that libvirt gives every domain.
+    balloon = device("virtio-balloon-pci", **{"free-page-reporting": reporting})
+    arguments = [*vhost_scsi(socket_path), *balloon, "-icount", "shift=2"]
     return Guest(folder, arguments, cpus=1, programs=EXT4_PROGRAMS, timeout=600)
 
 
@@ -124,6 +126,6 @@ class NvmeGuest(Guest):
     def bind(self, *drives):
         self.check(f"scripts/setup.sh bind {' '.join(DRIVES[name].address for name in drives)}")
 
-    def scenario(self, name):
-        """The command that runs a function of nvme_scenarios.py."""
-        return f"python -m support.nvme_scenarios {name} {quote(str(self.shared))}"
+    def scenario(self, name, module="nvme_scenarios"):
+        """The command that runs a function of a module in this folder."""
+        return f"python -m support.{module} {name} {quote(str(self.shared))}"

@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import itertools
-import mmap
 import os
 import random
-import re
 import shutil
 import struct
 import subprocess
@@ -14,12 +12,10 @@ import sys
 import threading
 from pathlib import Path
 
-from support.calls import iostat
 from support.daemon import BIN, Daemon, RpcError, wait_until
 from support.frontend import Response, ScsiFrontend, Shape, wait_all
-from support.nvme_bed import DRIVES, MIB, WIDE_UUID, image_path, inner_guest
+from support.nvme_bed import DRIVES, MIB, WIDE_UUID, image_path
 from support.qemu import SHARING_CORES
-from support.qemu_load import verifying_fio
 
 FUA, PROTECT = 0x08, 0x20
 NOBODY = 65534
@@ -118,27 +114,6 @@ def any_buffer_shape():
                 assert vm.read(lba, size // 512, shape=shape, queue=1 - index % 2) == data, size
             stats = daemon.rpc("bdev_get_iostat", names=["plainn1"])["bdevs"][0]
             assert stats["bytes_bounced"] == 0, stats
-            vm.hang_up()
-        with ScsiFrontend(daemon.socket("plainn1"), regions=[(0, MIB), (1 << 32, 32 * MIB)]) as vm:
-            vm.clear_unit_attentions()
-            discard_memory(daemon, vm, noise(4096))
-
-
-def discard_memory(daemon, vm, data):
-    """As a balloon does. The drive must not go on using the pages that were there."""
-    region, there = vm.memory.regions[1], Shape(address=vm.memory.regions[1].address + 4096)
-    vm.write(0, data, shape=there)
-    assert "discarded" not in daemon.log() and locked_kib(daemon) > region.size >> 10
-    region.map.madvise(mmap.MADV_REMOVE)
-    wait_until(lambda: "discarded memory" in daemon.log(), "the daemon to notice")
-    vm.write(0, data[::-1], shape=there)
-    assert image("plain", 1, 0, len(data)) == vm.read(0, 8, shape=there) == data[::-1]
-    wait_until(lambda: locked_kib(daemon) < region.size >> 10, "the memory to be unpinned")
-    assert vm.read(0, 8, shape=there) == data[::-1]
-
-
-def locked_kib(daemon):
-    return int(re.search(r"VmLck:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1])
 
 
 def unmap(vm, lba, nblocks):
@@ -244,23 +219,6 @@ def striping():
             assert vm.read(127, 258) == b"".join(strips)[127 * 512 : 385 * 512]
         for index, name in enumerate(members):
             assert image(name, 1, start, 4 * 65536) == b"".join(strips[index::4]), name
-
-
-def whole_path():
-    """The saved guest has the namespace's image mounted."""
-    daemon = new_daemon(reactors=1)
-    with running(daemon), contextlib.closing(inner_guest("/tmp", daemon.socket("vm"))) as guest:
-        attach(daemon, "plain")
-        daemon.controller("vm", "plainn3")
-        guest.restore(shared() / "inner-guest")
-        guest.check(
-            f"""{verifying_fio("/mnt/a", mib=1, options="--fsync=16")}
-            echo from-the-inner-guest >/mnt/note
-            umount /mnt"""
-        )
-        guest.assert_no_io_errors()
-        stats = iostat(daemon, "plainn3")
-        assert stats["bytes_written"] > MIB and stats["bytes_bounced"] == 0, stats
 
 
 # ---- Faults ----

@@ -1,0 +1,22 @@
+/* For pinned_map.c: a range of the drives' addresses that is pinned a step at a time. */
+#pragma once
+
+#include "vscsi/mem.h"
+
+/* Pinning goes by steps of this size, and others get their turn in between. */
+#define DMA_STEP_BYTES (64 * MiB)
+
+struct dma_range {
+	uint8_t *address;
+	size_t bytes;
+	size_t step_bytes;
+	/* May be NULL. A step that was pinned had pages missing when a new IOMMU came. */
+	int (*step_lost)(void *address, size_t bytes);
+};
+
+/* Takes addresses, and pins nothing yet. dma_unmap() undoes it. These all block. */
+struct dma_mapping;
+int dma_reserve(const struct dma_range *range, struct dma_mapping **mapping, uint64_t *iova,
+		struct error *error);
+int dma_pin_step(struct dma_mapping *mapping, size_t step, struct error *error);
+void dma_unpin_step(struct dma_mapping *mapping, size_t step);
