@@ -87,6 +87,7 @@ bool shared_map_accepts(int fd);
 
 /* Takes only such files. Leaves `fd` open. */
 struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error);
+struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error); /* all missing */
 struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
 					  struct error *error); /* a device's registers */
 void shared_map_close(struct shared_map *map);
@@ -119,6 +120,7 @@ struct mem_region {
 	uint64_t guest_address;
 	uint64_t bytes;
 	uint8_t *host;
+	bool unmapped; /* `host` is only addresses: touching them makes the table `lost` */
 	/* These two are valid once the table is `dma_ready`. */
 	uint64_t iova;
 	struct pinned_map *pinned; /* NULL for our own memory, which nobody discards */
@@ -128,6 +130,7 @@ struct mem_region {
 struct mem_table {
 	_Atomic bool dma_ready;
 	_Atomic bool lost; /* its owner took some of it away, and that now reads as zeroes */
+	bool has_unmapped;
 	unsigned count;
 	struct mem_region *regions;
 };

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include "sanitizer.h"
 #include "vscsi/mem.h"
@@ -129,6 +130,20 @@ struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t byte
 					  struct error *error)
 {
 	return map_pages(fd, offset, bytes, PAGE_BYTES, error);
+}
+
+struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error)
+{
+	int fd = memfd_create("unmapped", MFD_CLOEXEC);
+	struct shared_map *map;
+
+	if (fd < 0) {
+		error_set(error, "Cannot create a memory file: %m.");
+		return NULL;
+	}
+	map = map_pages(fd, 0, bytes, PAGE_BYTES, error);
+	close(fd);
+	return map;
 }
 
 /* Only those two have seals. Any other question could wait for a dead file server. */

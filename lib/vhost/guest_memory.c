@@ -21,7 +21,7 @@
 
 struct guest_region {
 	struct vhost_region where;
-	int fd;
+	int fd; /* -1 if it is unmapped, as a reactor could have to wait for its file */
 	dev_t device;
 	ino_t inode;
 	struct shared_map *map;
@@ -29,6 +29,11 @@ struct guest_region {
 	blkcnt_t file_blocks;	   /* when last seen; UNKNOWN_BLOCKS after pinning has changed it */
 	size_t steps_to_scan;
 };
+
+static bool is_unmapped(const struct guest_region *region)
+{
+	return region->fd < 0;
+}
 
 static void rebuild_table(struct guest_memory *memory, unsigned count)
 {
@@ -38,12 +43,16 @@ static void rebuild_table(struct guest_memory *memory, unsigned count)
 	table->regions = count ? xalloc(count * sizeof(*table->regions)) : NULL;
 	table->count = count;
 	table->dma_ready = false;
-	for (unsigned i = 0; i < count; i++)
+	table->has_unmapped = false;
+	for (unsigned i = 0; i < count; i++) {
 		table->regions[i] = (struct mem_region){
 			.guest_address = memory->regions[i]->where.guest_address,
 			.bytes = memory->regions[i]->where.bytes,
 			.host = memory->regions[i]->map->start,
+			.unmapped = is_unmapped(memory->regions[i]),
 		};
+		table->has_unmapped |= table->regions[i].unmapped;
+	}
 }
 
 static int check_room(const struct guest_memory *memory, const struct vhost_region *added,
@@ -77,35 +86,46 @@ static bool is_same(const struct guest_region *region, const struct vhost_region
 {
 	struct stat file;
 
-	return !memcmp(&region->where, where, sizeof(*where)) && fstat(fd, &file) == 0 &&
-	       file.st_dev == region->device && file.st_ino == region->inode;
+	if (memcmp(&region->where, where, sizeof(*where)) != 0)
+		return false;
+	if (!shared_map_accepts(fd))
+		return is_unmapped(region);
+	return fstat(fd, &file) == 0 && file.st_dev == region->device &&
+	       file.st_ino == region->inode;
+}
+
+static int map_region(struct guest_region *region, int fd, struct error *error)
+{
+	const struct vhost_region *where = &region->where;
+	struct stat file;
+
+	if (!shared_map_accepts(fd)) {
+		region->map = shared_map_open_empty(where->bytes, error);
+		return region->map ? 0 : -EINVAL;
+	}
+	region->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	if (region->fd < 0 || fstat(fd, &file))
+		return fail(error, EMFILE, "Cannot keep a memory file open: %m.");
+	region->device = file.st_dev;
+	region->inode = file.st_ino;
+	region->map = shared_map_open(fd, where->file_offset, where->bytes, error);
+	return region->map ? 0 : -EINVAL;
 }
 
 int guest_memory_add(struct guest_memory *memory, const struct vhost_region *region, int fd,
 		     struct error *error)
 {
+	struct guest_region added = { .where = *region, .fd = -1 };
 	unsigned count = memory->table.count;
-	struct shared_map *map;
-	struct stat file;
-	int rc = check_room(memory, region, error);
+	int rc = check_room(memory, region, error) ?: map_region(&added, fd, error);
 
-	if (rc)
-		return rc;
-	map = shared_map_open(fd, region->file_offset, region->bytes, error);
-	if (!map)
-		return -EINVAL;
-	fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-	if (fd < 0) {
-		rc = fail(error, EMFILE, "Cannot keep a memory file open: %m.");
-		shared_map_close(map);
+	if (rc) {
+		close_if_open(added.fd);
 		return rc;
 	}
-	map->also_set = &memory->table.lost;
-	fstat(fd, &file);
-	memory->regions[count] = xalloc(sizeof(struct guest_region));
-	*memory->regions[count] = (struct guest_region){
-		.where = *region, .fd = fd, .device = file.st_dev, .inode = file.st_ino, .map = map
-	};
+	added.map->also_set = &memory->table.lost;
+	memory->regions[count] = xalloc(sizeof(added));
+	*memory->regions[count] = added;
 	rebuild_table(memory, count + 1);
 	return 0;
 }
@@ -122,7 +142,7 @@ static void remove_at(struct guest_memory *memory, unsigned index)
 	if (region->pinned)
 		pinned_map_destroy(region->pinned);
 	shared_map_close(region->map);
-	close(region->fd);
+	close_if_open(region->fd);
 	control_lock();
 	free(region);
 }
@@ -178,7 +198,8 @@ void *guest_memory_at(const struct guest_memory *memory, uint64_t user_address, 
 		const struct guest_region *region = memory->regions[i];
 		uint64_t offset = user_address - region->where.user_address;
 
-		if (offset < region->where.bytes && bytes <= region->where.bytes - offset)
+		if (offset < region->where.bytes && bytes <= region->where.bytes - offset &&
+		    !is_unmapped(region))
 			return region->map->start + offset;
 	}
 	return NULL;
@@ -197,7 +218,8 @@ static bool is_pinned_in_advance(const struct guest_memory *memory,
 	struct stat file;
 
 	for (unsigned i = 0; i < memory->table.count; i++)
-		if (memory->regions[i]->where.guest_address < lowest->where.guest_address)
+		if (!is_unmapped(memory->regions[i]) &&
+		    memory->regions[i]->where.guest_address < lowest->where.guest_address)
 			lowest = memory->regions[i];
 	return (lowest->device == region->device && lowest->inode == region->inode) ||
 	       (fstat(region->fd, &file) == 0 && file.st_blocks * S_BLKSIZE >= file.st_size);
@@ -240,6 +262,8 @@ int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
 		struct guest_region *region = memory->regions[i];
 		struct mem_region *entry = &memory->table.regions[i];
 
+		if (is_unmapped(region))
+			continue;
 		if (!region->pinned) {
 			int rc = start_pinning(memory, region, first_rc ? &later_error : error);
 

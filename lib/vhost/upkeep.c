@@ -76,7 +76,11 @@ static void keep_up(struct session *session)
 
 	if (session->memory.table.lost || session->shares_lost) {
 		session_drop(session,
-			     "A shared memory file has shrunk, or the host is out of hugepages.");
+			     session->memory.table.has_unmapped
+				     ? "A request's header or answer is in memory that is not on "
+				       "tmpfs or hugetlbfs, or a shared memory file has shrunk."
+				     : "A shared memory file has shrunk, or the host is out of "
+				       "hugepages.");
 		return;
 	}
 	if (session->ctrlr->daemon_leaving) {

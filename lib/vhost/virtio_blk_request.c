@@ -201,8 +201,23 @@ static void cancel_request(struct vq_request *request)
 	bdev_cancel(&container_of(request, struct blk_request, request)->io);
 }
 
+static void fail_request(struct vq_request *request)
+{
+	struct blk_request *blk_request = container_of(request, struct blk_request, request);
+	const struct iovec *last = request->end - 1;
+
+	if (request->writable_bytes < 1) {
+		vq_reject(request, "a request is too short for its status");
+		return;
+	}
+	ctrlr_count_failure(request->vq);
+	blk_request->status = (uint8_t *)last->iov_base + last->iov_len - 1;
+	respond(blk_request, VIRTIO_BLK_S_IOERR, 0);
+}
+
 const struct vq_handler virtio_blk_handler = {
 	.request_bytes = sizeof(struct blk_request),
 	.start = start_requests,
 	.cancel = cancel_request,
+	.fail_request = fail_request,
 };

@@ -143,8 +143,23 @@ static void cancel_command(struct vq_request *request)
 	scsi_cancel(&container_of(request, struct command, request)->task);
 }
 
+static void fail_command(struct vq_request *request)
+{
+	struct command *command = container_of(request, struct command, request);
+
+	if (request->writable_bytes < RESPONSE_BYTES) {
+		vq_reject(request, "a command is too short for its response");
+		return;
+	}
+	ctrlr_count_failure(request->vq);
+	request->next = request->writable;
+	command->response = vq_take(request, RESPONSE_BYTES);
+	respond(command, VIRTIO_SCSI_S_FAILURE, 0, 0, request->writable_bytes - RESPONSE_BYTES);
+}
+
 const struct vq_handler virtio_scsi_command_handler = {
 	.request_bytes = sizeof(struct command),
 	.start = start_commands,
 	.cancel = cancel_command,
+	.fail_request = fail_command,
 };

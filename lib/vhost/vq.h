@@ -42,6 +42,8 @@ struct vq_handler {
 	void (*start)(struct vq *vq, struct vq_request *const *requests, unsigned count);
 	/* Optional. See vq_cancel_waiting(). It is also given requests that are not under way. */
 	void (*cancel)(struct vq_request *request);
+	/* Completes one with an error, and touches only its answer. May be NULL. */
+	void (*fail_request)(struct vq_request *request);
 };
 
 /* They outlast the vq, which is made anew whenever the front end changes something. */
@@ -172,6 +174,9 @@ struct vq_request *vq_pull(struct vq *vq);
 /* For a guest that breaks the ring's rules: nothing more is taken until the queue is restarted. */
 void vq_break(struct vq *vq, const char *why) COLD;
 #define VQ_MEMORY_LOST "guest memory has been taken away"
+
+/* vq_unmapped.c. Takes the requests with such a buffer out of the batch. */
+void vq_fail_unmapped(struct vq *vq) __attribute__((noinline));
 
 /* Copies and checks the chain at `request->head`. False if it broke the queue, or must wait. */
 bool vq_read_chain(struct vq *vq, struct vq_request *request);

@@ -243,6 +243,8 @@ static void start_requests(struct source *source)
 {
 	struct vq *vq = container_of(source, struct vq, source);
 
+	if (unlikely(vq->config.mem->has_unmapped))
+		vq_fail_unmapped(vq);
 	vq->config.handler->start(vq, vq->batch.requests, vq->batch.count);
 }
 

@@ -96,7 +96,7 @@ def whole_path(discard, reporting):
         wait_until(reads_in_place, "zero copy", PATIENCE_S)
         guest.check("echo from-the-inner-guest >/mnt/note; umount /mnt")
         guest.assert_no_io_errors()
-        print(iostat(daemon, "plainn3"))
+        print(count("bytes_bounced"), "bytes were bounced")
 
 
 def inflation():
