@@ -39,6 +39,9 @@ void mem_bulk_discard(void *memory, size_t bytes);
 
 /* ---- DMA ---- */
 
+/* Pinning goes by steps of this size, and others get their turn in between. */
+#define DMA_STEP_BYTES (64 * MiB)
+
 /*
  * Pins whole pages and gives every drive, present or future, access to them at `*iova`. Blocks,
  * for seconds if the range is huge, so do not hold the control lock over a guest's memory.
@@ -87,9 +90,14 @@ bool shared_map_accepts(int fd);
 
 /* Takes only such files. Leaves `fd` open. */
 struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error);
-struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error); /* all missing */
 struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
 					  struct error *error); /* a device's registers */
+
+/* For guest memory. It starts at a multiple of DMA_STEP_BYTES, so that no two share a step. */
+struct shared_map *shared_map_open_guest(int fd, uint64_t offset, uint64_t bytes,
+					 struct error *error);
+struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error); /* all is missing */
+
 void shared_map_close(struct shared_map *map);
 
 /* Where the SIGBUS handler resumes after a probe. Each is relative to its own address. */
@@ -100,13 +108,13 @@ struct probe_fixup {
 /* Reads a byte. False if that raises SIGBUS, which needs a shared map to have been opened. */
 static inline bool mem_probe(const void *address)
 {
-	__asm__ goto("1: cmpb $0, (%0)\n"
+	__asm__ goto("1: cmpb $0, %0\n"
 		     ".pushsection probe_fixups, \"aR\"\n"
 		     ".balign 4\n"
 		     ".long 1b - ., %l[failure] - .\n"
 		     ".popsection"
 		     :
-		     : "r"(address)
+		     : "m"(*(const char *)address)
 		     : "cc"
 		     : failure);
 	return true;
@@ -123,7 +131,7 @@ struct mem_region {
 	bool unmapped; /* `host` is only addresses: touching them makes the table `lost` */
 	/* These two are valid once the table is `dma_ready`. */
 	uint64_t iova;
-	struct pinned_map *pinned; /* NULL for our own memory, which nobody discards */
+	struct pinned_map *pinned; /* of guest memory */
 };
 
 /* Constant while any request refers to it, except that it may become ready for DMA. */
@@ -131,6 +139,9 @@ struct mem_table {
 	_Atomic bool dma_ready;
 	_Atomic bool lost; /* its owner took some of it away, and that now reads as zeroes */
 	bool has_unmapped;
+	/* Valid with `dma_ready`. The smallest page's size less 1; 0 if nobody discards this
+	 * memory. */
+	uintptr_t discard_mask;
 	unsigned count;
 	struct mem_region *regions;
 };

@@ -3,29 +3,26 @@
 
 #include "vscsi/mem.h"
 
-/* Memory is pinned in steps of 64 MiB, or of one hugepage if that is larger. */
+/* It is pinned in steps of DMA_STEP_BYTES, or of one hugepage if that is larger. */
 enum step_state {
 	STEP_UNPINNED,
-	STEP_PINNED,  /* the only state in which a new request may use it for DMA */
-	STEP_STALE,   /* a page has been discarded */
-	STEP_RETIRED, /* and it is unpinned once the requests in flight have ended */
+	STEP_PINNED,
+	STEP_RETIRED, /* it has lost a page, and is unpinned once the requests in flight have ended
+		       */
 };
 
 struct pinned_map {
-	/* What a request reads. */
 	uint8_t *base;	/* of the shared map */
 	uint8_t *alias; /* the same pages, for mem_probe() alone */
-	size_t page_mask;
-	unsigned step_shift;
-
 	size_t bytes;
+	size_t page_bytes;
+	size_t step_bytes;
 	size_t step_count;
 	uint64_t iova;		     /* of `base` */
 	struct dma_mapping *mapping; /* NULL if nothing will ever be pinned */
 	int userfault_fd;
 	size_t last_pinned, last_scanned;
-
-	alignas(CACHE_LINE) struct pinned_step {
+	struct pinned_step {
 		_Atomic uint8_t state;
 		_Atomic bool wanted; /* a request to it had to be copied */
 	} steps[];
@@ -33,7 +30,8 @@ struct pinned_map {
 
 /* ---- From one thread at a time, which may block ---- */
 
-/* Until it is opened, and if that fails, every request to it is copied. */
+/* Over a shared_map_open_guest(). Until it is opened, and if that fails, every request to it is
+ * copied. */
 struct pinned_map *pinned_map_create(const struct shared_map *shared);
 int pinned_map_open(struct pinned_map *map, int fd, uint64_t file_offset, struct error *error);
 void pinned_map_destroy(struct pinned_map *map);
@@ -55,47 +53,41 @@ void pinned_map_unpin_retired(struct pinned_map *map);
 
 /* ---- On a reactor ---- */
 
-void pinned_map_miss(struct pinned_map *map, size_t offset) COLD;
+#define USER_ADDRESS_BYTES BIT(47)
 
-/* Whether DMA to a buffer would reach the pages that its owner now has there. */
-static inline bool pinned_map_check(struct pinned_map *map, const void *buffer, size_t bytes)
+/*
+ * For each step of our address space, the distance to its alias, or 0 if a new request may not use
+ * it for DMA. With one table for all VMs, a request need not look for its region.
+ */
+extern _Atomic uintptr_t alias_distances[USER_ADDRESS_BYTES / DMA_STEP_BYTES];
+
+static inline uintptr_t alias_distance(uintptr_t address)
 {
-	size_t offset = (const uint8_t *)buffer - map->base, end = offset + bytes;
+	return atomic_load_explicit(&alias_distances[address / DMA_STEP_BYTES],
+				    memory_order_acquire);
+}
+
+void pinned_map_miss(const struct mem_table *table, uintptr_t address) COLD;
+
+/* Whether DMA to a guest's buffer would reach the pages that the guest now has there. */
+static inline bool pinned_map_check(const struct mem_table *table, uintptr_t address, size_t bytes)
+{
+	uintptr_t end = address + bytes;
 
 	do {
-		if (unlikely(map->steps[offset >> map->step_shift].state != STEP_PINNED ||
-			     !mem_probe(map->alias + offset))) {
-			pinned_map_miss(map, offset);
+		uintptr_t distance = alias_distance(address);
+
+		if (unlikely(!distance || !mem_probe((void *)(address + distance)))) {
+			pinned_map_miss(table, address);
 			return false;
 		}
-		offset = (offset | map->page_mask) + 1;
-	} while (offset < end);
+		address = (address | table->discard_mask) + 1;
+	} while (unlikely(address < end));
 	return true;
 }
 
-/* Whether a drive may use the next `bytes` of a vector where they are. */
-static inline bool mem_allows_dma(const struct mem_table *table, struct io_cursor data,
-				  size_t bytes)
+/* The check misses the TLB and the cache. This starts both. */
+static inline void pinned_map_prefetch(const void *buffer)
 {
-	if (!table || !atomic_load_explicit(&table->dma_ready, memory_order_acquire))
-		return false;
-	while (bytes) {
-		struct iovec piece = io_cursor_next(&data, bytes);
-		struct pinned_map *map = mem_find_host(table, piece.iov_base)->pinned;
-
-		if (map && !pinned_map_check(map, piece.iov_base, piece.iov_len))
-			return false;
-		bytes -= piece.iov_len;
-	}
-	return true;
-}
-
-/* The check misses the TLB and the cache. This starts both, in a table that is `dma_ready`. */
-static inline void mem_prefetch_check(const struct mem_table *table, const void *buffer)
-{
-	const struct pinned_map *map = mem_find_host(table, buffer)->pinned;
-
-	if (map)
-		prefetch_to_read(
-			(void *)((uintptr_t)map->alias + ((const uint8_t *)buffer - map->base)));
+	prefetch_to_read((void *)((uintptr_t)buffer + alias_distance((uintptr_t)buffer)));
 }

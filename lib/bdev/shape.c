@@ -15,8 +15,10 @@ inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op 
 	return most;
 }
 
-inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
-				struct io_cursor data, size_t wanted, uint32_t most_segments)
+/* `discardable` is the data's table if its pages must be checked, or else NULL. */
+static inline size_t usable_bytes(const struct bdev_limits *limits,
+				  const struct mem_table *discardable, struct io_cursor data,
+				  size_t wanted, uint32_t most_segments)
 {
 	const struct iovec *segment = data.segment;
 	uintptr_t start = (uintptr_t)segment->iov_base + data.offset;
@@ -25,6 +27,8 @@ inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct m
 	while (!(start & (limits->address_align - 1))) {
 		size_t whole = MIN(length, wanted - bytes) & -(size_t)limits->length_align;
 
+		if (discardable && !pinned_map_check(discardable, start, whole))
+			break;
 		bytes += whole;
 		if (likely(bytes == wanted) || whole != length || --most_segments == 0)
 			break;
@@ -35,7 +39,19 @@ inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct m
 		start = (uintptr_t)segment->iov_base;
 		length = segment->iov_len;
 	}
-	return !limits->dma || mem_allows_dma(mem, data, bytes) ? bytes : 0;
+	return bytes;
+}
+
+inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
+				struct io_cursor data, size_t wanted, uint32_t most_segments)
+{
+	if (limits->dma) {
+		if (!mem || !atomic_load_explicit(&mem->dma_ready, memory_order_acquire))
+			return 0;
+		if (likely(mem->discard_mask))
+			return usable_bytes(limits, mem, data, wanted, most_segments);
+	}
+	return usable_bytes(limits, NULL, data, wanted, most_segments);
 }
 
 inline bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)

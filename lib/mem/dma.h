@@ -3,9 +3,6 @@
 
 #include "vscsi/mem.h"
 
-/* Pinning goes by steps of this size, and others get their turn in between. */
-#define DMA_STEP_BYTES (64 * MiB)
-
 struct dma_range {
 	uint8_t *address;
 	size_t bytes;

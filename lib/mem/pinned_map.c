@@ -17,14 +17,31 @@
 /* The pages that one call of pinned_map_scan() probes, which takes a millisecond or two. */
 #define SCAN_PAGES 65536
 
+_Atomic uintptr_t alias_distances[USER_ADDRESS_BYTES / DMA_STEP_BYTES];
+
 static size_t step_offset(const struct pinned_map *map, size_t step)
 {
-	return step << map->step_shift;
+	return step * map->step_bytes;
 }
 
 static size_t step_bytes(const struct pinned_map *map, size_t step)
 {
-	return MIN(step_offset(map, 1), map->bytes - step_offset(map, step));
+	return MIN(map->step_bytes, map->bytes - step_offset(map, step));
+}
+
+static void set_distance(const struct pinned_map *map, size_t step, uintptr_t distance)
+{
+	uintptr_t start = (uintptr_t)map->base + step_offset(map, step);
+
+	for (uintptr_t at = start; at < start + step_bytes(map, step); at += DMA_STEP_BYTES)
+		if (alias_distance(at) != distance)
+			alias_distances[at / DMA_STEP_BYTES] = distance;
+}
+
+/* From any thread. Only pinning the step anew undoes it. */
+static void forbid_dma(const struct pinned_map *map, size_t step)
+{
+	set_distance(map, step, 0);
 }
 
 static int clear_entries(void *address, size_t bytes)
@@ -42,8 +59,8 @@ struct pinned_map *pinned_map_create(const struct shared_map *shared)
 
 	map->base = shared->base;
 	map->bytes = shared->mapped_bytes;
-	map->page_mask = shared->page_bytes - 1;
-	map->step_shift = __builtin_ctzl(step_size);
+	map->page_bytes = shared->page_bytes;
+	map->step_bytes = step_size;
 	map->step_count = count;
 	map->userfault_fd = -1;
 	return map;
@@ -52,7 +69,7 @@ struct pinned_map *pinned_map_create(const struct shared_map *shared)
 static int open_alias(struct pinned_map *map, int fd, uint64_t file_offset, struct error *error)
 {
 	void *alias = mmap(NULL, map->bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd,
-			   (off_t)(file_offset & ~map->page_mask));
+			   (off_t)(file_offset - file_offset % map->page_bytes));
 
 	if (alias == MAP_FAILED)
 		return fail(error, ENOMEM, "Cannot map guest memory a second time: %m.");
@@ -67,8 +84,7 @@ static int open_alias(struct pinned_map *map, int fd, uint64_t file_offset, stru
 int pinned_map_open(struct pinned_map *map, int fd, uint64_t file_offset, struct error *error)
 {
 	int rc = open_alias(map, fd, file_offset, error);
-	const struct dma_range range = { map->alias, map->bytes, step_offset(map, 1),
-					 clear_entries };
+	const struct dma_range range = { map->alias, map->bytes, map->step_bytes, clear_entries };
 
 	return rc ?: dma_reserve(&range, &map->mapping, &map->iova, error);
 }
@@ -78,8 +94,10 @@ static void unpin_for_good(struct pinned_map *map)
 	if (map->mapping)
 		dma_unmap(map->iova, map->bytes);
 	map->mapping = NULL;
-	for (size_t step = 0; step < map->step_count; step++)
+	for (size_t step = 0; step < map->step_count; step++) {
+		forbid_dma(map, step);
 		map->steps[step].state = STEP_UNPINNED;
+	}
 }
 
 void pinned_map_destroy(struct pinned_map *map)
@@ -103,8 +121,10 @@ static int pin(struct pinned_map *map, size_t step, struct error *error)
 	    !madvise(map->base + offset, bytes, MADV_POPULATE_WRITE) &&
 	    userfault_fill(map->userfault_fd, map->alias + offset, bytes))
 		rc = dma_pin_step(map->mapping, step, error);
-	if (rc == 0)
+	if (rc == 0) {
+		set_distance(map, step, (uintptr_t)map->alias - (uintptr_t)map->base);
 		map->steps[step].state = STEP_PINNED;
+	}
 	map->steps[step].wanted = false;
 	/* If a page is missing, the next request to the step asks again. */
 	return rc == -EFAULT ? 0 : rc;
@@ -147,28 +167,27 @@ int pinned_map_pin_wanted(struct pinned_map *map, struct error *error)
 
 /* ---- Steps that have lost a page ---- */
 
-static void mark_stale(struct pinned_step *step)
+void pinned_map_miss(const struct mem_table *table, uintptr_t address)
 {
-	uint8_t pinned = STEP_PINNED;
+	struct pinned_map *map = mem_find_host(table, (void *)address)->pinned;
+	size_t step = (address - (uintptr_t)map->base) / map->step_bytes;
 
-	if (step->state == STEP_PINNED)
-		atomic_compare_exchange_strong(&step->state, &pinned, STEP_STALE);
+	forbid_dma(map, step);
+	if (!map->steps[step].wanted)
+		map->steps[step].wanted = true;
 }
 
-void pinned_map_miss(struct pinned_map *map, size_t offset)
+static bool is_stale(const struct pinned_map *map, size_t step)
 {
-	struct pinned_step *step = &map->steps[offset >> map->step_shift];
-
-	mark_stale(step);
-	if (!step->wanted)
-		step->wanted = true;
+	return map->steps[step].state == STEP_PINNED &&
+	       !alias_distance((uintptr_t)map->base + step_offset(map, step));
 }
 
 static bool has_every_page(const struct pinned_map *map, size_t step)
 {
 	const uint8_t *start = map->alias + step_offset(map, step);
 
-	for (size_t offset = 0; offset < step_bytes(map, step); offset += map->page_mask + 1)
+	for (size_t offset = 0; offset < step_bytes(map, step); offset += map->page_bytes)
 		if (!mem_probe(start + offset))
 			return false;
 	return true;
@@ -184,8 +203,8 @@ size_t pinned_map_scan(struct pinned_map *map)
 		if (map->steps[step].state != STEP_PINNED)
 			continue;
 		if (!has_every_page(map, step))
-			mark_stale(&map->steps[step]);
-		pages += step_bytes(map, step) / (map->page_mask + 1);
+			forbid_dma(map, step);
+		pages += step_bytes(map, step) / map->page_bytes;
 	}
 	return count;
 }
@@ -193,7 +212,7 @@ size_t pinned_map_scan(struct pinned_map *map)
 bool pinned_map_has_stale(const struct pinned_map *map)
 {
 	for (size_t step = 0; step < map->step_count; step++)
-		if (map->steps[step].state == STEP_STALE)
+		if (is_stale(map, step))
 			return true;
 	return false;
 }
@@ -203,7 +222,8 @@ bool pinned_map_retire_stale(struct pinned_map *map)
 	bool any = false;
 
 	for (size_t step = 0; step < map->step_count; step++) {
-		if (map->steps[step].state == STEP_STALE) {
+		if (is_stale(map, step)) {
+			forbid_dma(map, step); /* a reactor may be only half done with that */
 			map->steps[step].state = STEP_RETIRED;
 			any = true;
 		}

@@ -99,8 +99,27 @@ static bool guard(struct shared_map *map)
 	return index < MAX_MAPS;
 }
 
+/* Reserves more addresses than it needs, and gives back those on both sides. */
+static void *map_aligned(int fd, uint64_t offset, size_t bytes, size_t align)
+{
+	uint8_t *room = mmap(NULL, bytes + align, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	size_t lead = -(uintptr_t)room % align;
+
+	if (room == MAP_FAILED)
+		return MAP_FAILED;
+	if (mmap(room + lead, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE | MAP_FIXED,
+		 fd, (off_t)offset) == MAP_FAILED) {
+		munmap(room, bytes + align);
+		return MAP_FAILED;
+	}
+	if (lead)
+		munmap(room, lead);
+	munmap(room + lead + bytes, align - lead);
+	return room + lead;
+}
+
 static struct shared_map *map_pages(int fd, uint64_t offset, uint64_t bytes, size_t page_bytes,
-				    struct error *error)
+				    size_t align, struct error *error)
 {
 	struct shared_map *map = xalloc(sizeof(*map));
 	size_t lead = offset % page_bytes;
@@ -108,8 +127,7 @@ static struct shared_map *map_pages(int fd, uint64_t offset, uint64_t bytes, siz
 	map->bytes = bytes;
 	map->page_bytes = page_bytes;
 	map->mapped_bytes = roundup(lead + bytes, page_bytes);
-	map->base = mmap(NULL, map->mapped_bytes, PROT_READ | PROT_WRITE,
-			 MAP_SHARED | MAP_NORESERVE, fd, offset - lead);
+	map->base = map_aligned(fd, offset - lead, map->mapped_bytes, MAX(align, page_bytes));
 	if (map->base == MAP_FAILED) {
 		error_set(error, "Cannot map %" PRIu64 " bytes of shared memory: %m.", bytes);
 	} else if (!guard(map)) {
@@ -129,7 +147,7 @@ static struct shared_map *map_pages(int fd, uint64_t offset, uint64_t bytes, siz
 struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
 					  struct error *error)
 {
-	return map_pages(fd, offset, bytes, PAGE_BYTES, error);
+	return map_pages(fd, offset, bytes, PAGE_BYTES, PAGE_BYTES, error);
 }
 
 struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error)
@@ -141,7 +159,7 @@ struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error)
 		error_set(error, "Cannot create a memory file: %m.");
 		return NULL;
 	}
-	map = map_pages(fd, 0, bytes, PAGE_BYTES, error);
+	map = map_pages(fd, 0, bytes, PAGE_BYTES, DMA_STEP_BYTES, error);
 	close(fd);
 	return map;
 }
@@ -152,7 +170,8 @@ bool shared_map_accepts(int fd)
 	return fcntl(fd, F_GET_SEALS) >= 0;
 }
 
-struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error)
+static struct shared_map *map_file(int fd, uint64_t offset, uint64_t bytes, size_t align,
+				   struct error *error)
 {
 	struct statfs mount;
 	struct stat file;
@@ -171,7 +190,18 @@ struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, stru
 			  bytes, offset, (intmax_t)file.st_size);
 		return NULL;
 	}
-	return map_pages(fd, offset, bytes, mount.f_bsize, error);
+	return map_pages(fd, offset, bytes, mount.f_bsize, align, error);
+}
+
+struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error)
+{
+	return map_file(fd, offset, bytes, PAGE_BYTES, error);
+}
+
+struct shared_map *shared_map_open_guest(int fd, uint64_t offset, uint64_t bytes,
+					 struct error *error)
+{
+	return map_file(fd, offset, bytes, DMA_STEP_BYTES, error);
 }
 
 void shared_map_close(struct shared_map *map)

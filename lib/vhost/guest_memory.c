@@ -108,7 +108,7 @@ static int map_region(struct guest_region *region, int fd, struct error *error)
 		return fail(error, EMFILE, "Cannot keep a memory file open: %m.");
 	region->device = file.st_dev;
 	region->inode = file.st_ino;
-	region->map = shared_map_open(fd, where->file_offset, where->bytes, error);
+	region->map = shared_map_open_guest(fd, where->file_offset, where->bytes, error);
 	return region->map ? 0 : -EINVAL;
 }
 
@@ -255,6 +255,7 @@ static int start_pinning(const struct guest_memory *memory, struct guest_region 
 
 int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
 {
+	size_t smallest_page = DMA_STEP_BYTES; /* as a request checks each step at least */
 	struct error later_error;
 	int first_rc = 0;
 
@@ -269,9 +270,11 @@ int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
 
 			first_rc = first_rc ?: rc;
 		}
+		smallest_page = MIN(smallest_page, region->map->page_bytes);
 		entry->pinned = region->pinned;
 		entry->iova = region->pinned->iova + (entry->host - region->pinned->base);
 	}
+	memory->table.discard_mask = smallest_page - 1;
 	memory->table.dma_ready = true;
 	return first_rc;
 }

@@ -138,14 +138,14 @@ static inline void prefetch_header_and_answer(const struct vq_request *request)
 /* For the check before DMA. The data ends the chain, or comes just before the answer. */
 static inline void prefetch_pin_checks(const struct vq *vq)
 {
-	for (unsigned i = 0; i < vq->batch.count; i++) {
+	for (size_t i = 0, count = vq->batch.count; i < count; i++) {
 		const struct vq_request *request = vq->batch.requests[i];
 		const struct iovec *data = request->end;
 
-		if (unlikely(data - request->segments < 2))
+		if (unlikely(data < request->segments + 2))
 			continue;
 		data -= data[-1].iov_len >= SMALLEST_BLOCK_BYTES ? 1 : 2;
-		mem_prefetch_check(vq->config.mem, data->iov_base);
+		pinned_map_prefetch(data->iov_base);
 	}
 }
 
