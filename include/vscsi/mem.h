@@ -128,10 +128,9 @@ struct mem_region {
 	uint64_t guest_address;
 	uint64_t bytes;
 	uint8_t *host;
+	uint64_t iova;		   /* valid once the table is `dma_ready` */
+	struct pinned_map *pinned; /* the same, for guest memory */
 	bool unmapped; /* `host` is only addresses: touching them makes the table `lost` */
-	/* These two are valid once the table is `dma_ready`. */
-	uint64_t iova;
-	struct pinned_map *pinned; /* of guest memory */
 };
 
 /* Constant while any request refers to it, except that it may become ready for DMA. */

@@ -75,8 +75,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes)
 	uint8_t *low = next_part(&input, &bytes, REGION_BYTES);
 	uint8_t *high = next_part(&input, &bytes, REGION_BYTES);
 	uint8_t *records = next_part(&input, &bytes, inflight_queue_bytes(RING_SIZE));
-	struct mem_region regions[] = { { 0, REGION_BYTES, low, 0 },
-					{ REGION_BYTES, REGION_BYTES, high, 0 } };
+	struct mem_region regions[] = {
+		{ .bytes = REGION_BYTES, .host = low },
+		{ .guest_address = REGION_BYTES, .bytes = REGION_BYTES, .host = high }
+	};
 	struct mem_table mem = { .count = ARRAY_SIZE(regions), .regions = regions };
 	uint8_t log_bits = 0;
 	struct shared_map log = { .start = &log_bits, .bytes = 1 };

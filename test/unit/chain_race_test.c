@@ -72,7 +72,7 @@ static bool is_the_sound_chain(const struct vq_request *request)
 /* Whether the chain was taken. If so, it must be as it was before the change. */
 static bool read_chain(uint16_t head)
 {
-	struct mem_region region = { 0, GUEST_BYTES, guest, 0 };
+	struct mem_region region = { .bytes = GUEST_BYTES, .host = guest };
 	struct mem_table mem = { .count = 1, .regions = &region };
 	struct vq vq = { .config = { .mem = &mem,
 				     .descriptors = (struct vring_desc *)guest,

@@ -49,8 +49,10 @@ static void prepare(uint64_t features)
 	bed.low = xalloc(REGION_BYTES);
 	bed.high = xalloc(REGION_BYTES);
 	bed.records = xalloc(inflight_queue_bytes(SIZE));
-	bed.regions[0] = (struct mem_region){ 0, REGION_BYTES, bed.low, 0 };
-	bed.regions[1] = (struct mem_region){ HIGH, REGION_BYTES, bed.high, 0 };
+	bed.regions[0] = (struct mem_region){ .bytes = REGION_BYTES, .host = bed.low };
+	bed.regions[1] = (struct mem_region){ .guest_address = HIGH,
+					      .bytes = REGION_BYTES,
+					      .host = bed.high };
 	bed.mem = (struct mem_table){ .count = 2, .regions = bed.regions };
 	bed.log = (struct shared_map){ .start = bed.log_bits, .bytes = sizeof(bed.log_bits) };
 	bed.ring = (struct vring){ SIZE, (void *)bed.low, (void *)(bed.low + 0x1000),
