@@ -11,11 +11,12 @@ from support.daemon import wait_until
 from support.frontend_memory import MIB, PAGE
 from support.nvme_bed import inner_guest
 from support.nvme_scenarios import attach, new_daemon, running, shared
+from support.qemu import HUGEPAGES
 from support.qemu_load import VerifyingLoad
 
 INNER_MIB = 256
 BALLOON_MIB = 32
-PATIENCE_S = 900
+PATIENCE_S = 600
 
 
 def pinned_bytes(daemon):
@@ -64,7 +65,7 @@ def inflate_and_deflate(guest):
 
 def use_and_free_memory(guest):
     """The guest reports it two seconds later."""
-    guest.check(f"dd if=/dev/zero of=/dev/null bs={BALLOON_MIB}M count=1; sleep 3")
+    guest.check(f"dd if=/dev/zero of=/dev/null bs={BALLOON_MIB}M count=1")
 
 
 def whole_path(discard, reporting):
@@ -88,10 +89,18 @@ def whole_path(discard, reporting):
         attach(daemon, "plain")
         daemon.controller("vm", "plainn3")
         guest.restore(shared() / "inner-guest")
+        if reporting:  # now, as a busy guest's clock takes minutes over those seconds
+            before = pinned_bytes(daemon)
+            discard(guest)
+            wait_until(lambda: pinned_bytes(daemon) < before, "a report", PATIENCE_S)
         load = VerifyingLoad(guest, "/mnt/a", mib=1)
         wait_until(lambda: count("bytes_written") > MIB / 4, "fio to start", PATIENCE_S)
         assert reporting or count("bytes_bounced") == 0
-        wait_until(has_been_copied, "I/O to meet a discard", PATIENCE_S)
+        if HUGEPAGES and not reporting:
+            # QEMU discards a hugepage only if one message lists all of it, and Linux's list 1 MiB.
+            assert not has_been_copied()
+        else:
+            wait_until(has_been_copied, "I/O to meet a discard", PATIENCE_S)
         load.finish()
         wait_until(reads_in_place, "zero copy", PATIENCE_S)
         guest.check("echo from-the-inner-guest >/mnt/note; umount /mnt")

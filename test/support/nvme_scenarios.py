@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import shutil
 import struct
 import subprocess
