@@ -16,7 +16,7 @@ FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-om
 FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan
 FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 
-SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude $(DPDK_CFLAGS) -march=x86-64-v2
+SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude -iquote src/vscsid $(DPDK_CFLAGS) -march=x86-64-v2
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
@@ -57,7 +57,7 @@ $(TEST_LIBRARY): $(call objects,test/unit/support/*.c)
 $(LIBRARY) $(TEST_LIBRARY):
 	@rm -f $@ && $(AR) rcs $@ $(filter %.o,$^)
 
-$(OUT)/bin/%: $$(call objects,src/$$*/*.c) $(LIBRARY)
+$(OUT)/bin/%: $$(call objects,src/$$*/*.c src/$$*/*/*.c) $(LIBRARY)
 	$(link)
 
 $(OUT)/test/%: $(OUT)/obj/test/unit/%.o $(TEST_LIBRARY) $(LIBRARY)

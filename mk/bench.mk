@@ -24,6 +24,6 @@ $(OUT)/test/vscsid-traced: $(call objects,test/bench/tracer.c test/guest/model_d
 $(OUT)/obj/test/bench/tracer.o $(OUT)/test/vscsid-traced: private BUILD_FLAGS += -fno-sanitize=thread
 $(OUT)/test/vscsid-traced: LIBS += -Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset
 
-$(OUT)/test/vscsid-in-lockstep $(OUT)/test/vscsid-traced: $(call objects,src/vscsid/*.c) \
+$(OUT)/test/vscsid-in-lockstep $(OUT)/test/vscsid-traced: $(call objects,src/vscsid/*.c src/vscsid/*/*.c) \
 		$(OUT)/obj/method_declarations.o $(TEST_LIBRARY) $(LIBRARY)
 	$(link)

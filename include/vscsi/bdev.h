@@ -173,6 +173,7 @@ struct bdev {
 	uint8_t pi_type;	/* 0, 1 or 3 */
 	int numa_node;		/* -1 if none */
 	bool read_only;
+	bool ephemeral;	  /* its content ends with the process */
 	bool write_cache; /* a write is durable only after a flush, or with FUA */
 	bool rotational;
 	bool can_unmap;
@@ -194,8 +195,16 @@ struct bdev {
 /* Devices that have no identity of their own take one from this name and theirs. */
 void bdev_set_instance(const char *instance);
 
-/* Control. `deleted` hears of every device as it is unpublished, whatever the cause. */
-void bdev_watch(void (*deleted)(struct bdev *bdev));
+/* Hears of every device, whatever the cause. Each hook is Control, and must not wait. */
+struct bdev_watcher {
+	/* May refuse a device that is about to be published. */
+	int (*admit)(const struct bdev *bdev, const char *name, struct error *error);
+	void (*added)(struct bdev *bdev);
+	void (*resized)(struct bdev *bdev);
+	void (*deleted)(struct bdev *bdev); /* as it is unpublished */
+};
+
+void bdev_watch(const struct bdev_watcher *watcher);
 
 /* Control. By name or UUID; `error` may be NULL. */
 struct bdev *bdev_find(const char *name, struct error *error);
@@ -381,6 +390,7 @@ struct bdev_nvme_config {
 				      struct error *error); /* nvme_vfio_open */
 	unsigned max_queues;				    /* 0: one for each reactor */
 	unsigned max_disks;				    /* 0: no limit */
+	void (*departed)(const char *name);		    /* optional: it is detaching itself */
 	bool identify_by_serial; /* ignore the identifiers that its namespaces report */
 };
 
@@ -398,6 +408,7 @@ struct bdev_nvme_drive *bdev_nvme_next(struct bdev_nvme_drive *previous); /* NUL
 /* These wait. Detaching deletes the drive's devices, and is false if a last flush failed. */
 bool bdev_nvme_detach(struct bdev_nvme_drive *drive);
 bool bdev_nvme_detach_all(void);
+void bdev_nvme_rescan(struct bdev_nvme_drive *drive); /* offers refused namespaces again */
 int bdev_nvme_reset(struct bdev_nvme_drive *drive, struct error *error);
 int bdev_nvme_read_health(struct bdev_nvme_drive *drive, struct nvme_smart_log *log,
 			  struct error *error);

@@ -22,9 +22,6 @@ struct ceph_access {
 
 struct bdev_rbd_config {
 	const char *name;
-	/* Optional. Gives the final name after the waiting, during which another may take `name`.
-	 */
-	void (*choose_name)(char name[NAME_BYTES]);
 	uuid_t uuid;
 	const struct ceph_access *access;
 	const char *pool;

@@ -64,6 +64,9 @@ json_object *rpc_declared_param(const char *method, const char *name);
 int rpc_check(struct rpc_call *call);
 int rpc_run(struct rpc_call *call);
 
+/* The error code for a call that ends as if its handler had returned `rc`. */
+int rpc_fail(struct rpc_call *call, int rc);
+
 /* A list of the values of the parameters that name block devices. The caller puts it. */
 json_object *rpc_named_devices(const char *method, json_object *params);
 

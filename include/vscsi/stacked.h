@@ -67,7 +67,8 @@ enum bdev_raid_level {
 };
 
 enum bdev_raid_labels {
-	BDEV_RAID_LABELS_AUTO, /* assemble the array that they describe, or label blank members */
+	BDEV_RAID_LABELS_AUTO,	 /* assemble the array that they describe, or label blank members */
+	BDEV_RAID_LABELS_CREATE, /* the same, and members need be blank only at their ends */
 	BDEV_RAID_LABELS_OVERWRITE, /* make a new array, whatever the members hold */
 	BDEV_RAID_LABELS_NONE, /* data starts at block 0; members that have a label are refused */
 	BDEV_RAID_LABELS_UNCHECKED, /* the same once a guest may have written anything there */
@@ -86,6 +87,9 @@ struct bdev_raid_config {
 	uint32_t strip_kib;
 	unsigned member_count;
 	struct bdev *const *members;
+	const uint64_t
+		*member_blocks; /* that each gives to an array without labels; NULL for all */
+	bool may_mix;		/* members that last with those that end with the process */
 };
 
 struct bdev_raid_extent {

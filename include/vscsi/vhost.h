@@ -34,8 +34,14 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 
 int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error);
 
-/* Waits. Fails while a connected VM has a disk. A SCSI controller's disks are removed from it. */
+/* Fails while a connected VM has a disk. */
+int vhost_check_unused(struct vhost_ctrlr *ctrlr, struct error *error);
+
+/* Waits. Fails as that does. A SCSI controller's disks are removed from it. */
 int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error);
+
+/* As in SPDK, a controller also answers to its socket's path. This gives the name in either. */
+const char *vhost_name_in(const char *name);
 
 struct vhost_ctrlr *vhost_find(const char *name, struct error *error); /* `error` may be NULL */
 struct vhost_ctrlr *vhost_next(struct vhost_ctrlr *previous);	       /* NULL starts and ends */

@@ -13,6 +13,7 @@ static inline int memory_disk_describe(struct bdev *bdev, const struct bdev_driv
 	bdev->physical_block_size = config->physical_block_size;
 	bdev->pi_type = config->pi_type;
 	bdev->numa_node = -1;
+	bdev->ephemeral = true;
 	bdev->can_unmap = true;
 	bdev->unmap_zeroes = true;
 	if (uuid_is_null(config->uuid))

@@ -66,10 +66,14 @@ static unsigned count_disks(struct drive *drive)
 	return count;
 }
 
-/* Waits. Goes on after a failure, and reports the last. */
+/*
+ * Waits. Goes on after a failure, and reports the last. A namespace that is withheld, as it is not
+ * the disk that it was, fails only a drive that has no other.
+ */
 static int add_and_grow_disks(struct drive *drive, struct error *error)
 {
 	unsigned room = (drive->shown.config.max_disks ?: UINT32_MAX) - count_disks(drive);
+	bool withheld = false;
 	int rc = 0;
 
 	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));) {
@@ -78,11 +82,14 @@ static int add_and_grow_disks(struct drive *drive, struct error *error)
 		if (ns->user) {
 			rc = bdev_resize(ns->user, ns->nblocks, error) ?: rc;
 		} else if (room) {
-			rc = bdev_nvme_add_disk(&drive->shown, ns, error) ?: rc;
+			int added = bdev_nvme_add_disk(&drive->shown, ns, error);
+
+			withheld |= added == -EMEDIUMTYPE;
+			rc = added && added != -EMEDIUMTYPE ? added : rc;
 			room -= ns->user != NULL;
 		}
 	}
-	return rc;
+	return rc ?: withheld && !count_disks(drive) ? -EMEDIUMTYPE : 0;
 }
 
 static void log_new_refusals(struct drive *drive)
@@ -156,6 +163,8 @@ static void follow(struct message *news)
 	drive->users--;
 	/* With more news queued behind this, closing would wait for it for ever. */
 	if (drive->listed && leaves && !drive->has_news) {
+		if (drive->shown.config.departed)
+			drive->shown.config.departed(drive->name);
 		close_drive(drive);
 		strand_post(&cleaner, &drive->news, free_departed);
 	}
@@ -300,6 +309,13 @@ struct bdev_nvme_drive *bdev_nvme_find(const char *name, struct error *error)
 	error_set(error, "There is no drive named '%s'. bdev_nvme_get_controllers lists them.",
 		  name);
 	return NULL;
+}
+
+void bdev_nvme_rescan(struct bdev_nvme_drive *drive)
+{
+	drive_of(drive)->users++;
+	add_and_grow_disks(drive_of(drive), &(struct error){ 0 });
+	drive_of(drive)->users--;
 }
 
 int bdev_nvme_reset(struct bdev_nvme_drive *drive, struct error *error)

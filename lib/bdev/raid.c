@@ -84,6 +84,26 @@ bool bdev_raid_member(struct bdev *bdev, unsigned index, struct bdev_raid_extent
 
 /* ---- Making ---- */
 
+static int check_pinned_size(const struct bdev_raid_config *config, unsigned index,
+			     struct error *error)
+{
+	const struct bdev *member = config->members[index];
+	uint64_t nblocks = config->member_blocks[index];
+
+	if (bdev_raid_is_labelled(config->labels))
+		return fail(error, EINVAL,
+			    "An array with labels takes its members' sizes from them.");
+	if (nblocks > member->nblocks)
+		return fail(error, EINVAL,
+			    "'%s' no longer has the %" PRIu64 " blocks that it gave its array. "
+			    "Restore its size.",
+			    member->name, nblocks);
+	if (nblocks % (config->strip_kib * KiB / member->block_size))
+		return fail(error, EINVAL, "'%s' must give its array a whole number of strips.",
+			    member->name);
+	return 0;
+}
+
 static int check_member(const struct bdev_raid_config *config, unsigned index, struct error *error)
 {
 	const struct bdev *member = config->members[index], *first = config->members[0];
@@ -101,11 +121,20 @@ static int check_member(const struct bdev_raid_config *config, unsigned index, s
 			"%u, and '%s' has %u and %u.",
 			first->name, first->block_size, first->pi_type, member->name,
 			member->block_size, member->pi_type);
+	if (config->member_blocks && check_pinned_size(config, index, error))
+		return -EINVAL;
 	if (member->nblocks * member->block_size < least_bytes)
 		return fail(error, EINVAL,
 			    "'%s' is too small: a member of this array needs at least %" PRIu64
 			    " KiB.",
 			    member->name, least_bytes / KiB);
+	if (member->ephemeral != first->ephemeral && !config->may_mix)
+		return fail(
+			error, EINVAL,
+			"'%s' is emptied by a restart and '%s' is not, so their array could not "
+			"come back. Use members of one kind.",
+			(member->ephemeral ? member : first)->name,
+			(member->ephemeral ? first : member)->name);
 	return 0;
 }
 
@@ -146,6 +175,7 @@ static void share_promises(struct bdev *bdev, const struct bdev *member, uint32_
 		bdev->compare = BDEV_COMPARE_NEVER;
 	bdev->atomic_unaligned &= member->atomic_unaligned;
 	bdev->read_only |= member->read_only;
+	bdev->ephemeral &= member->ephemeral;
 	bdev->write_cache |= member->write_cache;
 	bdev->rotational |= member->rotational;
 	bdev->wants_dma |= member->wants_dma;
@@ -213,6 +243,8 @@ static struct raid *gather(const struct bdev_raid_config *config, struct error *
 			free_raid(raid);
 			return NULL;
 		}
+		if (config->member_blocks)
+			raid->members[i].data_blocks = config->member_blocks[i];
 	}
 	if (raid->level == BDEV_RAID_STRIPED)
 		trim_to_smallest(raid);
@@ -258,6 +290,7 @@ struct bdev *bdev_raid_create(const struct bdev_raid_config *config, struct erro
 			  config->name);
 	lay_out(raid);
 	uuid_copy(raid->bdev.uuid, uuid_is_null(config->uuid) ? raid->label_uuid : config->uuid);
+	uuid_copy(raid->bdev.storage, raid->label_id); /* null without labels */
 	if (rc || bdev_register(&raid->bdev, config->name, error)) {
 		free_raid(raid);
 		return NULL;

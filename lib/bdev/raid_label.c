@@ -11,7 +11,12 @@
 #define SPDK_MAGIC "SPDKRAID"
 #define VERSION	   1
 
+/* How much of a member is read to find that it is blank. Holes do not count. */
+#define MOST_SCANNED_BYTES (256 * MiB)
+
 #define START_AFRESH "To start a new array and lose what is there, set `labels` to \"overwrite\"."
+#define SERVE_AS_IT_IS                                                                             \
+	"If it is part of an SPDK array without a superblock, set `labels` to \"none\". "
 
 /* Little-endian on the medium. The rest of the label area is zero. */
 struct label {
@@ -125,6 +130,48 @@ static int examine(struct bdev *member, struct finding *finding, struct error *e
 	}
 	mem_unreserve(area, bytes);
 	return rc;
+}
+
+static uint32_t count_unallocated(struct bdev *member, uint64_t lba)
+{
+	struct bdev_io io = { .op = BDEV_QUERY_EXTENT,
+			      .lba = lba,
+			      .nblocks = MIN(member->nblocks - lba, UINT32_MAX) };
+
+	return member->unmap_zeroes && bdev_submit_and_wait(member, &io) == BDEV_OK &&
+			       !io.extent.allocated
+		       ? io.extent.nblocks
+		       : 0;
+}
+
+/* An array without labels leaves no mark: its members may have data anywhere. */
+static int check_blank_throughout(struct bdev *member, struct error *error)
+{
+	uint8_t *area = mem_reserve(RAID_LABEL_AREA_BYTES, error);
+	uint64_t lba = 0, scanned_bytes = 0;
+	bool blank = true;
+	int rc = 0;
+
+	if (!area)
+		return -ENOMEM;
+	while (!rc && blank && lba < member->nblocks && scanned_bytes < MOST_SCANNED_BYTES) {
+		uint32_t nblocks = count_unallocated(member, lba);
+
+		if (!nblocks) {
+			nblocks = MIN(RAID_LABEL_AREA_BYTES / member->block_size,
+				      member->nblocks - lba);
+			rc = transfer(member, BDEV_READ, lba, area, nblocks * member->block_size,
+				      error);
+			blank = is_zero(area, (size_t)nblocks * member->block_size);
+			scanned_bytes += RAID_LABEL_AREA_BYTES;
+		}
+		lba += nblocks;
+	}
+	mem_unreserve(area, RAID_LABEL_AREA_BYTES);
+	if (rc || (blank && lba == member->nblocks))
+		return rc;
+	return fail(error, EINVAL, "'%s' %s data but no RAID label. " SERVE_AS_IT_IS START_AFRESH,
+		    member->name, blank ? "is too large to scan, and may hold" : "holds");
 }
 
 static int write_all(const struct raid *raid, bool in_use, uint32_t bytes, struct error *error)
@@ -273,21 +320,34 @@ static int start_afresh(struct raid *raid, struct error *error)
 	return 0;
 }
 
-static int judge(struct raid *raid, const struct finding *findings, struct error *error)
+/* As a null disk. */
+static bool stores_nothing(const struct bdev *member)
 {
+	return member->ephemeral && !member->unmap_zeroes;
+}
+
+static int judge(struct raid *raid, const struct finding *findings, enum bdev_raid_labels labels,
+		 struct error *error)
+{
+	int rc = 0;
+
 	for (unsigned i = 0; i < raid->member_count; i++)
 		if (findings[i].content == LABELLED)
 			return assemble(raid, findings, i, error);
 	if (!raid->data_lba)
 		return 0;
-	for (unsigned i = 0; i < raid->member_count; i++)
+	for (unsigned i = 0; i < raid->member_count && rc == 0; i++) {
+		struct bdev *member = raid->members[i].bdev;
+
 		if (findings[i].content == OTHER_DATA)
-			return fail(
-				error, EINVAL,
-				"'%s' holds data but no RAID label. If it is part of an SPDK array "
-				"without a superblock, set `labels` to \"none\". " START_AFRESH,
-				raid->members[i].bdev->name);
-	return start_afresh(raid, error);
+			rc = fail(error, EINVAL,
+				  "'%s' holds data but no RAID label. " SERVE_AS_IT_IS START_AFRESH,
+				  member->name);
+		else if (findings[i].content == BLANK && labels == BDEV_RAID_LABELS_AUTO &&
+			 !stores_nothing(member))
+			rc = check_blank_throughout(member, error);
+	}
+	return rc ?: start_afresh(raid, error);
 }
 
 int raid_check_labels(struct raid *raid, enum bdev_raid_labels labels, struct error *error)
@@ -308,7 +368,7 @@ int raid_check_labels(struct raid *raid, enum bdev_raid_labels labels, struct er
 			rc = refuse_unreadable(member->name, findings[i].content, error);
 	}
 	if (rc == 0)
-		rc = judge(raid, findings, error);
+		rc = judge(raid, findings, labels, error);
 	free(findings);
 	return rc;
 }

@@ -245,14 +245,6 @@ static int become_writer(struct ceph_disk *disk, struct error *error)
 
 /* Control. The lease's thread needs the control lock, so it first runs once the disk is published.
  */
-static int publish(struct ceph_disk *disk, const struct bdev_rbd_config *config,
-		   struct error *error)
-{
-	if (config->choose_name)
-		config->choose_name(disk->bdev.name);
-	return ceph_lease_start(disk, error) ?: bdev_register(&disk->bdev, disk->bdev.name, error);
-}
-
 struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error *error)
 {
 	struct ceph_disk *disk;
@@ -277,7 +269,8 @@ struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error 
 		ceph_set_timeout(disk->cluster, 0);
 		control_lock();
 	}
-	if (rc || publish(disk, config, error)) {
+	if (rc || ceph_lease_start(disk, error) ||
+	    bdev_register(&disk->bdev, config->name, error)) {
 		destroy(&disk->bdev);
 		return NULL;
 	}

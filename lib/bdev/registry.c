@@ -12,7 +12,7 @@
 static TAILQ_HEAD(core_list, bdev_core) devices = TAILQ_HEAD_INITIALIZER(devices);
 static void *by_name, *by_uuid; /* trees of struct bdev */
 static unsigned deletions_under_way;
-static void (*on_deleted)(struct bdev *bdev);
+static const struct bdev_watcher *watcher;
 static char *instance_name;
 
 /* ---- Identity ---- */
@@ -94,6 +94,11 @@ struct bdev *bdev_base(struct bdev *bdev, unsigned index)
 
 /* ---- Arriving ---- */
 
+void bdev_watch(const struct bdev_watcher *chosen)
+{
+	watcher = chosen;
+}
+
 void bdev_inherit(struct bdev *bdev, const struct bdev *base)
 {
 	bdev->block_size = base->block_size;
@@ -105,6 +110,7 @@ void bdev_inherit(struct bdev *bdev, const struct bdev *base)
 	bdev->pi_type = base->pi_type;
 	bdev->numa_node = base->numa_node;
 	bdev->read_only = base->read_only;
+	bdev->ephemeral = base->ephemeral;
 	bdev->write_cache = base->write_cache;
 	bdev->rotational = base->rotational;
 	bdev->can_unmap = base->can_unmap;
@@ -180,6 +186,9 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	memmove(bdev->name, name, strlen(name) + 1);
 	if (uuid_is_null(bdev->storage))
 		uuid_copy(bdev->storage, bdev->uuid);
+	rc = watcher ? watcher->admit(bdev, name, error) : 0;
+	if (rc)
+		return rc;
 	bdev->physical_block_size = bdev->physical_block_size ?: bdev->block_size;
 	bdev->unmap_granularity = bdev->unmap_granularity ?: 1;
 
@@ -197,6 +206,8 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	bdev_loss_show(bdev);
 	log_debug(LOG_BDEV, "%s: created, %" PRIu64 " blocks of %u bytes", bdev->name,
 		  (uint64_t)bdev->nblocks, bdev->block_size);
+	if (watcher)
+		watcher->added(bdev);
 	return 0;
 }
 
@@ -248,6 +259,8 @@ int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error)
 	/* The channels first, so that no guest learns of blocks that it cannot use yet. */
 	reactors_call(grow_channel, &(struct growth){ bdev, nblocks });
 	bdev->nblocks = nblocks;
+	if (watcher)
+		watcher->resized(bdev);
 	if (bdev->holder && bdev->holder->resized)
 		bdev->holder->resized(bdev->holder);
 	return 0;
@@ -255,19 +268,14 @@ int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error)
 
 /* ---- Leaving ---- */
 
-void bdev_watch(void (*deleted)(struct bdev *bdev))
-{
-	on_deleted = deleted;
-}
-
 static void unpublish(struct bdev *bdev)
 {
 	bdev->core->deleting = true;
 	tdelete(bdev, &by_name, compare_names);
 	tdelete(bdev, &by_uuid, compare_uuids);
 	TAILQ_REMOVE(&devices, bdev->core, link);
-	if (on_deleted)
-		on_deleted(bdev);
+	if (watcher)
+		watcher->deleted(bdev);
 }
 
 enum bdev_status bdev_flush(struct bdev *bdev)

@@ -6,7 +6,7 @@
 #include "loop.h"
 
 #define RETIRE_AFTER_S 2
-#define STACK_BYTES    (512 * KiB)
+#define STACK_BYTES    (8 * MiB) /* loading Ceph takes more than 512 KiB of it */
 
 static struct mailbox ready; /* of strands that have work and no worker */
 static sem_t ready_count;

@@ -137,6 +137,13 @@ int rpc_run(struct rpc_call *call)
 	call->method = handler->method; /* which outlasts the request */
 	rc = handler->run(call);
 	log_debug(LOG_RPC, "%s: %s", call->method, rc ? call->error.text : "done");
+	return rpc_fail(call, rc);
+}
+
+int rpc_fail(struct rpc_call *call, int rc)
+{
+	json_object *declaration = rpc_declaration(call->method);
+
 	if (rc == 0)
 		return 0;
 	json_object_put(call->result);

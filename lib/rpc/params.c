@@ -21,6 +21,7 @@ static const struct type {
 	{ "uuid", "a UUID such as 6350dc8a-1945-49c4-b7c7-6e0525929e43", json_type_string, 0, 0 },
 	{ "strings", "a list of strings", json_type_array, 0, 0 },
 	{ "devices", "a list of names of block devices", json_type_array, 0, 0 },
+	{ "counts", "a list of whole numbers above 0", json_type_array, 0, 0 },
 	{ "object", "an object", json_type_object, 0, 0 },
 	{ "uint8", "a whole number", json_type_int, 0, UINT8_MAX },
 	{ "uint16", "a whole number", json_type_int, 0, UINT16_MAX },
@@ -38,6 +39,11 @@ static const struct type *find_type(const char *name)
 	return NULL;
 }
 
+static bool is_count(json_object *value)
+{
+	return json_object_is_type(value, json_type_int) && json_object_get_int64(value) > 0;
+}
+
 static bool has_type(json_object *value, const struct type *type)
 {
 	uuid_t uuid;
@@ -45,7 +51,7 @@ static bool has_type(json_object *value, const struct type *type)
 	if (!json_object_is_type(value, type->json))
 		return false;
 	RPC_FOREACH(item, value) {
-		if (!rpc_is_c_string(item))
+		if (strcmp(type->name, "counts") ? !rpc_is_c_string(item) : !is_count(item))
 			return false;
 	}
 	if (!strcmp(type->name, "uuid") && uuid_parse(json_object_get_string(value), uuid))

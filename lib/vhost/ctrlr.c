@@ -17,19 +17,20 @@ struct vhost_ctrlr *vhost_next(struct vhost_ctrlr *previous)
 	return previous ? TAILQ_NEXT(previous, link) : TAILQ_FIRST(&ctrlrs);
 }
 
-/* As in SPDK, a controller also answers to its socket's path. */
-static const char *without_socket_dir(const char *name)
+const char *vhost_name_in(const char *name)
 {
-	size_t length = strlen(socket_dir);
+	size_t length = socket_dir ? strlen(socket_dir) : 0;
 
-	return !strncmp(name, socket_dir, length) && name[length] == '/' ? name + length + 1 : name;
+	return length && !strncmp(name, socket_dir, length) && name[length] == '/'
+		       ? name + length + 1
+		       : name;
 }
 
 struct vhost_ctrlr *vhost_find(const char *name, struct error *error)
 {
 	struct vhost_ctrlr *ctrlr;
 
-	name = without_socket_dir(name);
+	name = vhost_name_in(name);
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (!strcmp(ctrlr->name, name))
 			return ctrlr;
@@ -103,15 +104,23 @@ static void destroy(struct vhost_ctrlr *ctrlr)
 	deletions_under_way--;
 }
 
-int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error)
+int vhost_check_unused(struct vhost_ctrlr *ctrlr, struct error *error)
 {
 	if (ctrlr->session && connection_is_alive(ctrlr->session->connection) &&
 	    ctrlr->type->next_disk(ctrlr, &(const void *){ NULL }))
 		return fail(error, EBUSY,
 			    "A VM is connected to '%s'. Stop the VM, or unplug its device, first.",
 			    ctrlr->name);
-	destroy(ctrlr);
 	return 0;
+}
+
+int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error)
+{
+	int rc = vhost_check_unused(ctrlr, error);
+
+	if (rc == 0)
+		destroy(ctrlr);
+	return rc;
 }
 
 int vhost_set_coalescing(struct vhost_ctrlr *ctrlr, uint32_t delay_us, uint32_t iops_threshold,

@@ -39,7 +39,7 @@ def describe(param: Json) -> str:
     notes = [param["help"]]
     if "choices" in param:
         notes.append(f"One of: {', '.join(map(str, param['choices']))}.")
-    if param["type"] in ("strings", "devices"):
+    if param["type"] in ("strings", "devices", "counts"):
         notes.append(f"Separated by {'commas' if param.get('separator') == ',' else 'spaces'}.")
     return " ".join(notes)
 
@@ -47,6 +47,8 @@ def describe(param: Json) -> str:
 def converter(param: Json) -> Callable[[str], Any]:
     if "int" in param["type"]:
         return int
+    if param["type"] == "counts":
+        return lambda text: [int(word) for word in text.split()]
     if param["type"] in ("strings", "devices"):
         return lambda text: text.split("," if param.get("separator") == "," else None)
     return json.loads if param["type"] == "object" else str

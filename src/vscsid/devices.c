@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "config.h"
 #include "full_timeout.h"
 #include "qos.h"
 #include "stats.h"
@@ -36,23 +35,25 @@ struct device_record *device_record(struct bdev *bdev)
 	return bdev->tag;
 }
 
-static void forget(struct bdev *bdev)
+void device_set_params(struct bdev *bdev, json_object *params)
+{
+	struct device_record *record = device_record(bdev);
+
+	json_object_put(record->params);
+	record->params = json_object_get(params);
+}
+
+void device_forget(struct bdev *bdev)
 {
 	struct device_record *record = bdev->tag;
 
-	if (record) {
-		qos_leave_group(bdev);
-		json_object_put(record->params);
-		json_object_put(record->histogram_params);
-		free(record);
-		bdev->tag = NULL;
-	}
-	config_keep_soon(); /* a drive may have gone with no call behind it */
-}
-
-void devices_start(void)
-{
-	bdev_watch(forget);
+	if (!record)
+		return;
+	qos_leave_group(bdev);
+	json_object_put(record->params);
+	json_object_put(record->histogram_params);
+	free(record);
+	bdev->tag = NULL;
 }
 
 bool devices_stop(void)
@@ -67,35 +68,39 @@ bool devices_stop(void)
 	return safe;
 }
 
-void device_remember(struct bdev *bdev, struct rpc_call *call)
+void device_pin_identity(struct bdev *bdev, struct rpc_call *call)
 {
-	struct device_record *record = device_record(bdev);
-
-	record->method = call->method;
-	/* A copy, as the request is freed without the lock. */
-	record->params = json_object_new_object();
-	rpc_add_copies(record->params, call->params);
 	if (rpc_declared_param(call->method, "name"))
-		rpc_add_string(record->params, "name", bdev->name);
+		rpc_add_string(call->params, "name", bdev->name);
 	if (rpc_declared_param(call->method, "uuid"))
-		rpc_add_uuid(record->params, "uuid", bdev->uuid);
+		rpc_add_uuid(call->params, "uuid", bdev->uuid);
 }
 
 int device_created(struct bdev *bdev, struct rpc_call *call)
 {
 	if (!bdev)
 		return bdev_find(rpc_string(call->params, "name") ?: "", NULL) ? -EEXIST : -EINVAL;
-	device_remember(bdev, call);
+	device_pin_identity(bdev, call);
 	call->result = json_object_new_string(bdev->name);
 	return 0;
 }
 
-unsigned device_make_name(char name[NAME_BYTES], const char *stem, unsigned number)
+void name_series_skip_taken(struct name_series *series)
 {
-	do
-		snprintf(name, NAME_BYTES, "%s%u", stem, number++);
-	while (bdev_find(name, NULL));
-	return number;
+	char name[NAME_BYTES];
+
+	for (;; series->number++) {
+		snprintf(name, sizeof(name), "%s%u", series->stem, series->number);
+		if (!disk_name_is_taken(name))
+			return;
+	}
+}
+
+void device_choose_name(struct rpc_call *call, struct name_series *series)
+{
+	name_series_skip_taken(series);
+	if (!rpc_member(call->params, "name"))
+		rpc_add_format(call->params, "name", "%s%u", series->stem, series->number);
 }
 
 /* Its letters and digits, in lower case. Anything beyond ASCII is left out. */
@@ -129,30 +134,47 @@ static void suggest_look_alike(const char *name, struct error *error)
 	}
 }
 
+static bool check_driver(struct rpc_call *call, const char *name, const char *actual,
+			 const char *wanted)
+{
+	if (!wanted || !strcmp(actual, wanted))
+		return true;
+	error_set(&call->error,
+		  "%s is for %s devices, and the driver of '%s' is %s. Use a bdev_%s_* method.",
+		  call->method, wanted, name, actual, actual);
+	return false;
+}
+
+struct bdev *device_find(const char *name, struct error *error)
+{
+	struct bdev *bdev = bdev_find(name, error);
+	const struct declared_disk *waiting = bdev ? NULL : disk_find_waiting(name);
+
+	if (waiting)
+		error_set(error, "'%s' is %s. %s", waiting->name, disk_waiting_state(waiting),
+			  disk_waiting_reason(waiting).text);
+	else if (!bdev)
+		suggest_look_alike(name, error);
+	return bdev;
+}
+
 struct bdev *device_named(struct rpc_call *call, const char *key, const char *driver)
 {
-	struct bdev *bdev = bdev_find(rpc_string(call->params, key), &call->error);
+	struct bdev *bdev = device_find(rpc_string(call->params, key), &call->error);
 
-	if (!bdev)
-		suggest_look_alike(rpc_string(call->params, key), &call->error);
-	if (bdev && driver && strcmp(bdev_driver_name(bdev), driver) != 0) {
-		error_set(&call->error,
-			  "%s is for %s devices, and the driver of '%s' is %s. Use a bdev_%s_* "
-			  "method.",
-			  call->method, driver, bdev->name, bdev_driver_name(bdev),
-			  bdev_driver_name(bdev));
-		return NULL;
-	}
-	return bdev;
+	return bdev && check_driver(call, bdev->name, bdev_driver_name(bdev), driver) ? bdev : NULL;
 }
 
 int device_delete(struct rpc_call *call, const char *driver)
 {
-	struct bdev *bdev = device_named(call, "name", driver);
+	struct declared_disk *waiting = disk_find_waiting(rpc_string(call->params, "name"));
+	struct bdev *bdev = waiting ? NULL : device_named(call, "name", driver);
 
-	if (!bdev)
+	if (waiting ? !check_driver(call, waiting->name, waiting->maker->kind->driver, driver)
+		    : !bdev)
 		return -ENODEV;
-	if (!bdev_delete(bdev))
+	entry_remove(waiting ? waiting->maker : disk_maker(bdev->name));
+	if (bdev && !bdev_delete(bdev))
 		return fail(&call->error, EIO,
 			    "'%s' is deleted, but its last flush failed, so recent writes may be "
 			    "lost. Check the storage under it.",
@@ -168,73 +190,29 @@ void device_describe(struct bdev *bdev, json_object *specific)
 		kind->describe(bdev, device_record(bdev)->params, specific);
 }
 
-/* `accept` may be NULL. */
-static bool finds_all_named(const char *method, json_object *params, bool (*accept)(struct bdev *))
+bool devices_are_ready_for(const char *method, json_object *params)
 {
 	json_object *names = rpc_named_devices(method, params);
 	bool found = true;
 
 	RPC_FOREACH(name, names) {
-		struct bdev *bdev = bdev_find(json_object_get_string(name), NULL);
-
-		found = found && bdev && (!accept || accept(bdev));
+		found = found && bdev_find(json_object_get_string(name), NULL);
 	}
 	json_object_put(names);
 	return found;
 }
 
-bool devices_are_ready_for(const char *method, json_object *params)
+void device_refresh_params(struct bdev *bdev, json_object *params)
 {
-	return finds_all_named(method, params, NULL);
+	const struct device_kind *kind = kind_of(bdev);
+
+	if (kind->refresh)
+		kind->refresh(bdev, params);
 }
 
-bool device_will_last(struct bdev *bdev)
+void device_save_settings(struct bdev *bdev, json_object *calls)
 {
-	struct device_record *record = bdev->tag;
-	bool lasts;
-
-	if (bdev_find(bdev->name, NULL) != bdev)
-		return false;
-	if (!record || !record->method)
-		return true;
-	/* The name of a base that is going may already belong to a device stacked on this one. */
-	if (record->visiting)
-		return false;
-	record->visiting = true;
-	lasts = finds_all_named(record->method, record->params, device_will_last);
-	record->visiting = false;
-	return lasts;
-}
-
-void devices_save(json_object *calls)
-{
-	const struct device_record *previous = NULL;
-	const struct device_kind *kind;
-
-	SLIST_FOREACH(kind, &kinds, link) {
-		if (kind->save)
-			kind->save(calls);
-	}
-	/* The order of creation puts every base before what is stacked on it. */
-	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));) {
-		const struct device_record *record = bdev->tag;
-
-		if (!record || !record->method || !device_will_last(bdev))
-			continue;
-		if (previous && previous->method == record->method &&
-		    json_object_equal(previous->params, record->params))
-			continue;
-		kind = kind_of(bdev);
-		if (kind->refresh)
-			kind->refresh(bdev, record->params);
-		rpc_add_copies(rpc_add_call(calls, record->method), record->params);
-		previous = record;
-	}
-	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));) {
-		if (device_will_last(bdev)) {
-			qos_save(bdev, calls);
-			full_timeout_save(bdev, calls);
-			stats_save(bdev, calls);
-		}
-	}
+	qos_save(bdev, calls);
+	full_timeout_save(bdev, calls);
+	stats_save(bdev, calls);
 }

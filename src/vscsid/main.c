@@ -5,14 +5,14 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-#include "config.h"
+#include "config/config.h"
 #include "cpus.h"
 #include "devices.h"
 #include "options.h"
 #include "paths.h"
+#include "service_status.h"
 #include "vscsi/stacked.h"
 #include "vscsi/vhost.h"
 
@@ -20,6 +20,7 @@ extern const char method_declarations[]; /* see mk/rpc.mk */
 
 static struct options options;
 static sigset_t stop_signals;
+static bool storage_hangs; /* a thread is still opening some that was never served */
 
 static char *rpc_socket;
 static char socket_dir[PATH_MAX];
@@ -29,12 +30,11 @@ static void take_over_signals(void)
 {
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
+	signal(SIGHUP, SIG_IGN); /* a closed terminal, or a reload, must not stop VMs */
 	sigemptyset(&stop_signals);
 	sigaddset(&stop_signals, SIGTERM);
 	sigaddset(&stop_signals, SIGINT);
 	sigaddset(&stop_signals, SIGQUIT);
-	if (signal(SIGHUP, SIG_IGN) != SIG_IGN) /* as it is under nohup */
-		sigaddset(&stop_signals, SIGHUP);
 	sigprocmask(SIG_BLOCK, &stop_signals, NULL);
 }
 
@@ -80,7 +80,7 @@ static int load_first_config(struct error *error)
 
 	if (kept && options.config)
 		log_notice("starting from %s, not from %s", path, options.config);
-	return path ? config_load_file(path, error) : 0;
+	return config_start(path, error);
 }
 
 static int serve(struct error *error)
@@ -95,14 +95,16 @@ static int serve(struct error *error)
 	if (!rc) {
 		log_notice(VERSION_TEXT " is ready: cores %s, RPC socket %s",
 			   cpus_format(&options.cpus).text, rpc_socket);
-		sd_notify(false, "READY=1");
+		service_status_start();
 		sigwait(&stop_signals, &received);
 		log_notice("stopping on SIG%s", sigabbrev_np(received));
 		control_lock();
 		bdev_error_clear_all(); /* a running call may be waiting for what they hold */
 		control_unlock();
 		rpc_stop();
+		service_status_stop();
 	}
+	storage_hangs = !config_stop();
 	config_keep_stop();
 	return rc;
 }
@@ -119,7 +121,6 @@ static int run_with_devices(struct error *error)
 	scsi_set_state_dir(path_state_dir());
 	bdev_set_state_dir(path_state_dir());
 	control_lock();
-	devices_start();
 	rc = vhost_init(&vhost, error);
 	control_unlock();
 	if (rc)
@@ -211,5 +212,8 @@ int main(int argc, char **argv)
 	if (rc)
 		log_error("%s", error.text);
 	log_stop();
+	/* That thread may wake inside a library that exit() has taken apart. */
+	if (storage_hangs)
+		_exit(rc ? EXIT_FAILURE : EXIT_SUCCESS);
 	return rc ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -107,11 +107,11 @@ int path_lock(const char *path, struct error *error)
 {
 	for (;;) {
 		int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0644);
+		int errnum = errno, rc = 0;
 		struct stat status;
-		int rc = 0;
 
 		if (fd < 0)
-			return fail(error, EACCES, "Cannot create %s: %m.", path);
+			return fail(error, errnum, "Cannot create %s: %m.", path);
 		if (flock(fd, LOCK_EX | LOCK_NB))
 			rc = fail(error, EBUSY,
 				  "Another running daemon holds %s. Stop it, or use another path.",

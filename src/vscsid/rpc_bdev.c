@@ -1,4 +1,5 @@
 /* Listings of all block devices. */
+#include "config/config.h"
 #include "qos.h"
 
 static void add_io_types(const struct bdev *bdev, json_object *types)
@@ -67,28 +68,74 @@ static void describe(struct bdev *bdev, json_object *entry)
 	device_describe(bdev, rpc_add_object(entry, "driver_specific"));
 }
 
+/* As it was when it was last served, if it ever was. */
+static void describe_waiting(const struct declared_disk *disk, json_object *entry)
+{
+	const struct disk_record *record = disk->record;
+	const struct config_entry *maker = disk->maker;
+	json_object *aliases;
+
+	rpc_add_string(entry, "name", disk->name);
+	rpc_add_string(entry, "state", disk_waiting_state(disk));
+	rpc_add_string(entry, "reason", disk_waiting_reason(disk).text);
+	aliases = rpc_add_array(entry, "aliases");
+	rpc_add_string(entry, "product_name", maker->kind->product);
+	rpc_add_number(entry, "block_size", record ? record->block_size : 0);
+	rpc_add_number(entry, "num_blocks", record ? record->nblocks : 0);
+	if (record) {
+		rpc_add_uuid(aliases, NULL, record->uuid);
+		rpc_add_uuid(entry, "uuid", record->uuid);
+	}
+	if (maker->use_count)
+		rpc_add_array(entry, "stacked_on");
+	for (unsigned i = 0; i < maker->use_count; i++)
+		rpc_add_string(rpc_member(entry, "stacked_on"), NULL, maker->uses[i].disk->name);
+	rpc_add_object(entry, "driver_specific");
+}
+
+/* In the order of the configuration, as that of a start depends on how fast each storage is. */
+static void list_all(json_object *list)
+{
+	for (struct declared_disk *disk = NULL; (disk = disk_next(disk));) {
+		if (disk->bdev)
+			describe(disk->bdev, rpc_add_object(list, NULL));
+		else
+			describe_waiting(disk, rpc_add_object(list, NULL));
+	}
+	/* And those whose deletion, or whose creation, is under way. */
+	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
+		if (!disk_maker(bdev->name))
+			describe(bdev, rpc_add_object(list, NULL));
+}
+
 static int get_bdevs(struct rpc_call *call)
 {
-	uint64_t deadline_ns = monotonic_ns() + rpc_number(call->params, "timeout") * NS_PER_MS;
+	uint64_t timeout_ns = rpc_number(call->params, "timeout") * NS_PER_MS;
+	uint64_t deadline_ns = monotonic_ns() + timeout_ns;
 	const char *name = rpc_string(call->params, "name");
-	struct bdev *bdev = NULL;
+	struct declared_disk *waiting;
+	struct bdev *bdev;
 
 	call->result = json_object_new_array();
 	if (!name) {
-		while ((bdev = bdev_next(bdev)))
-			describe(bdev, rpc_add_object(call->result, NULL));
+		list_all(call->result);
 		return 0;
 	}
-	control_wait_until((bdev = bdev_find(name, &call->error)) ||
-			   monotonic_ns() >= deadline_ns || rpc_is_stopping());
-	if (!bdev)
-		return -ENODEV;
-	describe(bdev, rpc_add_object(call->result, NULL));
-	return 0;
+	control_wait_until(bdev_find(name, NULL) || monotonic_ns() >= deadline_ns ||
+			   rpc_is_stopping());
+	bdev = device_find(name, &call->error);
+	/* Whoever gives a time-out is waiting for a device to use. */
+	waiting = timeout_ns ? NULL : disk_find_waiting(name);
+	if (bdev)
+		describe(bdev, rpc_add_object(call->result, NULL));
+	else if (waiting)
+		describe_waiting(waiting, rpc_add_object(call->result, NULL));
+	return bdev || waiting ? 0 : -ENODEV;
 }
 
 static int wait_for_examine(struct rpc_call *call)
 {
+	control_wait_until(config_has_settled() || rpc_is_stopping());
 	return 0;
 }
 

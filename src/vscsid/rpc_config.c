@@ -1,55 +1,28 @@
 /* The subsystems of a configuration, and the methods that save and load it. */
+#include <stdlib.h>
 #include <string.h>
 
-#include "config.h"
-#include "controllers_save.h"
-#include "devices.h"
+#include "config/config.h"
 
-static const struct subsystem {
-	const char *name;
-	const char *depends_on;
-	void (*save)(json_object *calls);
-} subsystems[] = {
-	{ "bdev", NULL, devices_save },
-	{ "scsi", "bdev", NULL },
-	{ "vhost_scsi", "scsi", controllers_save_scsi },
-	{ "vhost_blk", "bdev", controllers_save_blk },
-};
-
-static json_object *calls_of(const struct subsystem *subsystem)
+static json_object *parse_config(void)
 {
-	json_object *calls = json_object_new_array();
+	char *text = config_text();
+	json_object *config = json_tokener_parse(text);
 
-	if (subsystem->save)
-		subsystem->save(calls);
-	return calls;
-}
-
-json_object *config_snapshot(void)
-{
-	json_object *config = json_object_new_object();
-	json_object *list = rpc_add_array(config, "subsystems");
-
-	for (size_t i = 0; i < ARRAY_SIZE(subsystems); i++) {
-		json_object *entry = rpc_add_object(list, NULL);
-
-		rpc_add_string(entry, "subsystem", subsystems[i].name);
-		rpc_add(entry, "config", calls_of(&subsystems[i]));
-	}
-	rpc_add_number(config, CONFIG_FORMAT_KEY, CONFIG_FORMAT);
+	free(text);
 	return config;
 }
 
 static int get_subsystems(struct rpc_call *call)
 {
 	call->result = json_object_new_array();
-	for (size_t i = 0; i < ARRAY_SIZE(subsystems); i++) {
+	for (const struct config_subsystem *each = config_subsystems; each->name; each++) {
 		json_object *entry = rpc_add_object(call->result, NULL), *depends_on;
 
-		rpc_add_string(entry, "subsystem", subsystems[i].name);
+		rpc_add_string(entry, "subsystem", each->name);
 		depends_on = rpc_add_array(entry, "depends_on");
-		if (subsystems[i].depends_on)
-			rpc_add_string(depends_on, NULL, subsystems[i].depends_on);
+		if (each->depends_on)
+			rpc_add_string(depends_on, NULL, each->depends_on);
 	}
 	return 0;
 }
@@ -57,20 +30,27 @@ static int get_subsystems(struct rpc_call *call)
 static int get_config(struct rpc_call *call)
 {
 	const char *name = rpc_string(call->params, "name");
+	json_object *config = parse_config();
 
-	for (size_t i = 0; i < ARRAY_SIZE(subsystems); i++) {
-		if (!strcmp(subsystems[i].name, name)) {
-			call->result = calls_of(&subsystems[i]);
-			return 0;
-		}
+	RPC_FOREACH(subsystem, rpc_member(config, "subsystems")) {
+		if (!strcmp(rpc_string(subsystem, "subsystem"), name))
+			call->result = json_object_get(rpc_member(subsystem, "config"));
 	}
-	return fail(&call->error, EINVAL,
-		    "There is no subsystem '%s'. framework_get_subsystems lists them.", name);
+	json_object_put(config);
+	/* SPDK's client could not load them. */
+	RPC_FOREACH(entry, call->result) {
+		json_object_object_del(entry, CONFIG_RECORDS_KEY);
+	}
+	if (!call->result)
+		return fail(&call->error, EINVAL,
+			    "There is no subsystem '%s'. framework_get_subsystems lists them.",
+			    name);
+	return 0;
 }
 
 static int save_config(struct rpc_call *call)
 {
-	call->result = config_snapshot();
+	call->result = parse_config();
 	return 0;
 }
 
@@ -82,10 +62,15 @@ static int load_config(struct rpc_call *call)
 	return config_load(text, strlen(text), call->result, &call->error);
 }
 
+static int accept_change(struct rpc_call *call)
+{
+	return config_accept_change(rpc_string(call->params, "name"),
+				    rpc_member(call->params, "params"), &call->error);
+}
+
 static const struct rpc_handler handlers[] = {
-	{ "framework_get_subsystems", get_subsystems },
-	{ "framework_get_config", get_config },
-	{ "framework_save_config", save_config },
-	{ "framework_load_config", load_config },
+	{ "framework_get_subsystems", get_subsystems }, { "framework_get_config", get_config },
+	{ "framework_save_config", save_config },	{ "framework_load_config", load_config },
+	{ "bdev_accept_change", accept_change },
 };
 RPC_REGISTER(handlers)

@@ -74,6 +74,17 @@ static struct device_kind delay_kind = {
 };
 DEVICE_KIND_REGISTER(delay_kind)
 
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_delay_create",
+		.role = ENTRY_DEVICES,
+		.key = "{name}",
+		.driver = "delay",
+		.product = "delay",
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
+
 static const struct rpc_handler delay_handlers[] = {
 	{ "bdev_delay_create", create },
 	{ "bdev_delay_delete", delete_device },

@@ -16,7 +16,7 @@ static int create(struct rpc_call *call)
 	bdev = bdev_error_create(base, uuid, &call->error);
 	if (!bdev)
 		return -EINVAL;
-	device_remember(bdev, call);
+	device_pin_identity(bdev, call);
 	rpc_add_string(call->params, "name", bdev->name); /* for a failed load to undo this */
 	return 0;
 }
@@ -100,6 +100,17 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 
 static struct device_kind error_kind = { .driver = "error", .describe = describe };
 DEVICE_KIND_REGISTER(error_kind)
+
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_error_create",
+		.role = ENTRY_DEVICES,
+		.key = "EE_{base_name}",
+		.driver = "error",
+		.product = "Error Injection Disk",
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
 
 static const struct rpc_handler error_handlers[] = {
 	{ "bdev_error_create", create },

@@ -1,16 +1,24 @@
 /* Files and kernel block devices, through Linux AIO or io_uring. */
 #include <stdlib.h>
 
-#include "config.h"
+#include "config/config.h"
 #include "devices.h"
 #include "paths.h"
 
-static int create(struct rpc_call *call, enum bdev_file_engine engine)
+static int prepare(struct rpc_call *call)
 {
 	char *path = path_absolute(rpc_string(call->params, "filename"));
+
+	rpc_add_string(call->params, "filename", path);
+	free(path);
+	return 0;
+}
+
+static int create(struct rpc_call *call, enum bdev_file_engine engine)
+{
 	struct bdev_file_config config = {
 		.name = rpc_string(call->params, "name"),
-		.path = path,
+		.path = rpc_string(call->params, "filename"),
 		.engine = engine,
 		.block_size = rpc_number(call->params, "block_size"),
 		.read_only = rpc_bool(call->params, "readonly"),
@@ -21,12 +29,10 @@ static int create(struct rpc_call *call, enum bdev_file_engine engine)
 
 	rpc_uuid(call->params, "uuid", config.uuid);
 	bdev = bdev_file_create(&config, &call->error);
-	rpc_add_string(call->params, "filename", path);
 	/* From now on its first bytes are the guest's. */
 	rpc_add_string(call->params, "format", "raw");
 	if (bdev)
 		rpc_add_number(call->params, "block_size", bdev->block_size);
-	free(path);
 	return device_created(bdev, call);
 }
 
@@ -82,6 +88,28 @@ DEVICE_KIND_REGISTER(aio_kind)
 
 static struct device_kind uring_kind = { .driver = "uring", .describe = describe };
 DEVICE_KIND_REGISTER(uring_kind)
+
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_aio_create",
+		.role = ENTRY_DEVICES,
+		.key = "{name}",
+		.driver = "aio",
+		.product = "AIO disk",
+		.opens_storage = true,
+		.prepare = prepare,
+	},
+	{
+		.method = "bdev_uring_create",
+		.role = ENTRY_DEVICES,
+		.key = "{name}",
+		.driver = "uring",
+		.product = "URING bdev",
+		.opens_storage = true,
+		.prepare = prepare,
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_aio_create", aio_create },     { "bdev_aio_rescan", aio_rescan },

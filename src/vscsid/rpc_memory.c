@@ -1,7 +1,9 @@
 /* RAM and null disks. */
 
-#include "config.h"
+#include "config/config.h"
 #include "devices.h"
+
+static struct name_series default_names = { "Malloc", 0 };
 
 static struct bdev_memory_config read_config(json_object *params)
 {
@@ -17,13 +19,16 @@ static struct bdev_memory_config read_config(json_object *params)
 	return config;
 }
 
+static int prepare_malloc(struct rpc_call *call)
+{
+	device_choose_name(call, &default_names);
+	return 0;
+}
+
 static int malloc_create(struct rpc_call *call)
 {
-	static unsigned next_number;
 	struct bdev_memory_config config = read_config(call->params);
-	unsigned number = next_number;
-	char generated[NAME_BYTES];
-	int rc;
+	struct bdev *bdev;
 
 	if (!config.pi_type != !rpc_number(call->params, "md_size"))
 		return fail(&call->error, EINVAL,
@@ -36,14 +41,10 @@ static int malloc_create(struct rpc_call *call)
 	/* A saved call has a UUID. Its disk was accepted once, and must start again. */
 	config.overcommit = rpc_bool(call->params, "overcommit") ||
 			    (config_is_source_of(call) && !uuid_is_null(config.uuid));
-	if (!config.name) {
-		number = device_make_name(generated, "Malloc", number);
-		config.name = generated;
-	}
-	rc = device_created(bdev_malloc_create(&config, &call->error), call);
-	if (rc == 0)
-		next_number = number;
-	return rc;
+	bdev = bdev_malloc_create(&config, &call->error);
+	if (bdev)
+		name_series_skip_taken(&default_names);
+	return device_created(bdev, call);
 }
 
 static int malloc_delete(struct rpc_call *call)
@@ -78,6 +79,25 @@ static void refresh_size(struct bdev *bdev, json_object *params)
 
 static struct device_kind null_kind = { .driver = "null", .refresh = refresh_size };
 DEVICE_KIND_REGISTER(null_kind)
+
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_malloc_create",
+		.role = ENTRY_DEVICES,
+		.key = "{name}",
+		.driver = "malloc",
+		.product = "Malloc disk",
+		.prepare = prepare_malloc,
+	},
+	{
+		.method = "bdev_null_create",
+		.role = ENTRY_DEVICES,
+		.key = "{name}",
+		.driver = "null",
+		.product = "Null disk",
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_malloc_create", malloc_create }, { "bdev_malloc_delete", malloc_delete },

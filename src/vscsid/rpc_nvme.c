@@ -5,6 +5,7 @@
 #include "pci_filter.h"
 #include "vscsi/nvme.h"
 
+#define ATTACH		    "bdev_nvme_attach_controller"
 #define ZERO_CELSIUS_KELVIN 273
 
 static const char *const action_names[] = {
@@ -13,25 +14,34 @@ static const char *const action_names[] = {
 	[NVME_TIMEOUT_ABORT] = "abort",
 };
 
+static struct config_entry *entry_of(const char *drive)
+{
+	json_object *params = json_object_new_object();
+	struct config_entry *entry;
+
+	rpc_add_string(params, "name", drive);
+	entry = entry_find(ATTACH, params);
+	json_object_put(params);
+	return entry && !strcmp(entry->kind->method, ATTACH) ? entry : NULL;
+}
+
 static struct bdev_nvme_drive *named_drive(struct rpc_call *call)
 {
-	return bdev_nvme_find(rpc_string(call->params, "name"), &call->error);
+	const char *name = rpc_string(call->params, "name");
+	struct bdev_nvme_drive *drive = bdev_nvme_find(name, &call->error);
+	const struct config_entry *entry = drive ? NULL : entry_of(name);
+
+	if (entry)
+		error_set(&call->error, "The drive '%s' is waiting. %s", name,
+			  entry_reason(entry).text);
+	return drive;
 }
 
 /* ---- Attaching, detaching and resetting ---- */
 
-static int attach(struct rpc_call *call)
+static int prepare_attach(struct rpc_call *call)
 {
 	char address[NVME_ADDRESS_BYTES];
-	struct bdev_nvme_config config = {
-		.name = rpc_string(call->params, "name"),
-		.address = address,
-		.open = nvme_vfio_open,
-		.max_queues = rpc_number(call->params, "num_io_queues"),
-		.max_disks = rpc_number(call->params, "max_bdevs"),
-		.identify_by_serial = rpc_bool(call->params, "identify_by_serial"),
-	};
-	struct bdev_nvme_drive *drive;
 
 	if (strcasecmp(rpc_string(call->params, "trtype"), "PCIe") != 0)
 		return fail(&call->error, EINVAL,
@@ -40,6 +50,29 @@ static int attach(struct rpc_call *call)
 	if (nvme_parse_address(rpc_string(call->params, "traddr"), address, &call->error) ||
 	    pci_filter_check(address, &call->error))
 		return -EINVAL;
+	rpc_add_string(call->params, "trtype", "PCIe");
+	rpc_add_string(call->params, "traddr", address);
+	return 0;
+}
+
+static void note_departure(const char *name)
+{
+	entry_lost(entry_of(name), "The drive has been removed, or the kernel has taken it back.");
+}
+
+static int attach(struct rpc_call *call)
+{
+	struct bdev_nvme_config config = {
+		.name = rpc_string(call->params, "name"),
+		.address = rpc_string(call->params, "traddr"),
+		.departed = note_departure,
+		.open = nvme_vfio_open,
+		.max_queues = rpc_number(call->params, "num_io_queues"),
+		.max_disks = rpc_number(call->params, "max_bdevs"),
+		.identify_by_serial = rpc_bool(call->params, "identify_by_serial"),
+	};
+	struct bdev_nvme_drive *drive;
+
 	drive = bdev_nvme_attach(&config, &call->error);
 	if (!drive)
 		return bdev_nvme_find(config.name, NULL) ? -EEXIST : -EINVAL;
@@ -51,20 +84,33 @@ static int attach(struct rpc_call *call)
 	return 0;
 }
 
+static void rescan(json_object *params)
+{
+	struct bdev_nvme_drive *drive = bdev_nvme_find(rpc_string(params, "name"), NULL);
+
+	if (drive)
+		bdev_nvme_rescan(drive);
+}
+
 static int detach(struct rpc_call *call)
 {
 	const char *given_address = rpc_string(call->params, "traddr");
 	struct bdev_nvme_drive *drive = named_drive(call);
+	struct config_entry *entry = entry_of(rpc_string(call->params, "name"));
+	const char *own_address = drive	  ? drive->config.address
+				  : entry ? rpc_string(entry->params, "traddr")
+					  : NULL;
 	char address[NVME_ADDRESS_BYTES];
 
-	if (!drive)
+	if (!own_address)
 		return -ENODEV;
 	if (given_address && nvme_parse_address(given_address, address, &call->error))
 		return -EINVAL;
-	if (given_address && strcmp(address, drive->config.address) != 0)
+	if (given_address && strcmp(address, own_address) != 0)
 		return fail(&call->error, ENODEV, "The drive '%s' is at %s, not at %s.",
-			    drive->config.name, drive->config.address, address);
-	if (!bdev_nvme_detach(drive))
+			    rpc_string(call->params, "name"), own_address, address);
+	entry_remove(entry);
+	if (drive && !bdev_nvme_detach(drive))
 		return fail(&call->error, EIO,
 			    "'%s' is detached, but its last flush failed, so recent writes may be "
 			    "lost. Check the drive, and the file systems on it.",
@@ -94,10 +140,8 @@ static uint64_t timeout_ns(json_object *params, const char *key, uint64_t defaul
 	return rpc_number(params, key) * NS_PER_US ?: default_ns;
 }
 
-static void add_options_call(json_object *calls)
+static void add_options(json_object *params)
 {
-	json_object *params = rpc_add_call(calls, "bdev_nvme_set_options");
-
 	rpc_add_string(params, "action_on_timeout", action_names[nvme_policy.on_timeout]);
 	rpc_add_number(params, "timeout_us", nvme_policy.io_timeout_ns / NS_PER_US);
 	rpc_add_number(params, "timeout_admin_us", nvme_policy.admin_timeout_ns / NS_PER_US);
@@ -110,7 +154,7 @@ static int set_options(struct rpc_call *call)
 	json_object *params = call->params;
 
 	if (call->undo)
-		add_options_call(call->undo);
+		add_options(rpc_add_call(call->undo, call->method));
 	if (rpc_member(params, "timeout_us"))
 		nvme_policy.io_timeout_ns =
 			timeout_ns(params, "timeout_us", NVME_DEFAULT_IO_TIMEOUT_NS);
@@ -125,20 +169,21 @@ static int set_options(struct rpc_call *call)
 	for (unsigned i = 0; i < ARRAY_SIZE(action_names); i++)
 		if (!strcmp(action, action_names[i]))
 			nvme_policy.on_timeout = i;
+	add_options(params); /* as earlier calls may have set the others */
 	return 0;
 }
 
-static void save_options(json_object *calls)
+static bool differ_from_defaults(json_object *params)
 {
-	if (nvme_policy.io_timeout_ns == NVME_DEFAULT_IO_TIMEOUT_NS &&
-	    nvme_policy.admin_timeout_ns == NVME_DEFAULT_ADMIN_TIMEOUT_NS &&
-	    nvme_policy.on_timeout == NVME_TIMEOUT_RESET &&
-	    nvme_policy.retries == NVME_DEFAULT_RETRIES)
-		return;
-	add_options_call(calls);
+	return timeout_ns(params, "timeout_us", NVME_DEFAULT_IO_TIMEOUT_NS) !=
+		       NVME_DEFAULT_IO_TIMEOUT_NS ||
+	       timeout_ns(params, "timeout_admin_us", NVME_DEFAULT_ADMIN_TIMEOUT_NS) !=
+		       NVME_DEFAULT_ADMIN_TIMEOUT_NS ||
+	       strcmp(rpc_string(params, "action_on_timeout") ?: "reset", "reset") != 0 ||
+	       rpc_number(params, "bdev_retry_count") != NVME_DEFAULT_RETRIES;
 }
 
-/* ---- Listing and saving ---- */
+/* ---- Listing ---- */
 
 static void add_address(json_object *to, const struct bdev_nvme_drive *drive)
 {
@@ -177,6 +222,8 @@ static void add_drive(json_object *list, const struct bdev_nvme_drive *drive)
 	json_object *entry = rpc_add_object(list, NULL), *path, *host, *namespaces;
 
 	rpc_add_string(entry, "name", drive->config.name);
+	rpc_add_string(entry, "state", "online");
+	rpc_add_string(entry, "reason", "");
 	path = rpc_add_object(rpc_add_array(entry, "ctrlrs"), NULL);
 	rpc_add_string(path, "state", states[info->state]);
 	add_address(rpc_add_object(path, "trid"), drive);
@@ -197,16 +244,32 @@ static void add_drive(json_object *list, const struct bdev_nvme_drive *drive)
 			add_namespace(namespaces, ns);
 }
 
+static void add_waiting_drive(json_object *list, const struct config_entry *drive)
+{
+	json_object *entry = rpc_add_object(list, NULL);
+
+	rpc_add_string(entry, "name", rpc_string(drive->params, "name"));
+	rpc_add_string(entry, "state", "waiting");
+	rpc_add_string(entry, "reason", entry_reason(drive).text);
+	rpc_add_string(entry, "traddr", rpc_string(drive->params, "traddr"));
+	rpc_add_array(entry, "ctrlrs");
+	rpc_add_array(entry, "namespaces");
+}
+
 static int get_controllers(struct rpc_call *call)
 {
 	const char *name = rpc_string(call->params, "name");
 
-	if (name && !named_drive(call))
+	if (name && !named_drive(call) && !entry_of(name))
 		return -ENODEV;
 	call->result = json_object_new_array();
 	for (struct bdev_nvme_drive *drive = NULL; (drive = bdev_nvme_next(drive));)
 		if (!name || !strcmp(name, drive->config.name))
 			add_drive(call->result, drive);
+	for (struct config_entry *each = NULL; (each = entry_next(ENTRY_DEVICES, each));)
+		if (each->state == ENTRY_WAITING && !strcmp(each->kind->method, ATTACH) &&
+		    (!name || !strcmp(name, rpc_string(each->params, "name"))))
+			add_waiting_drive(call->result, each);
 	return 0;
 }
 
@@ -225,23 +288,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 	rpc_add_format(rpc_add_object(path, "vs"), "nvme_version", "%u.%u",
 		       NVME_MAJOR(info->version), NVME_MINOR(info->version));
 	rpc_add_number(rpc_add_object(path, "ns_data"), "id", bdev_nvme_namespace_of(bdev)->id);
-}
-
-static void save(json_object *calls)
-{
-	save_options(calls);
-	for (struct bdev_nvme_drive *drive = NULL; (drive = bdev_nvme_next(drive));) {
-		json_object *params = rpc_add_call(calls, "bdev_nvme_attach_controller");
-
-		rpc_add_string(params, "name", drive->config.name);
-		add_address(params, drive);
-		if (drive->config.max_queues)
-			rpc_add_number(params, "num_io_queues", drive->config.max_queues);
-		if (drive->config.max_disks)
-			rpc_add_number(params, "max_bdevs", drive->config.max_disks);
-		if (drive->config.identify_by_serial)
-			rpc_add_bool(params, "identify_by_serial", true);
-	}
 }
 
 /* ---- Health ---- */
@@ -300,13 +346,32 @@ static int get_health(struct rpc_call *call)
 static struct device_kind nvme_kind = {
 	.driver = "nvme",
 	.describe = describe,
-	.save = save,
 	.stop = bdev_nvme_detach_all,
 };
 DEVICE_KIND_REGISTER(nvme_kind)
 
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_nvme_set_options",
+		.role = ENTRY_OPTIONS,
+		.key = "nvme",
+		.tidy = differ_from_defaults,
+	},
+	{
+		.method = ATTACH,
+		.role = ENTRY_DEVICES,
+		.key = "{name}n#",
+		.driver = "nvme",
+		.product = "NVMe disk",
+		.opens_storage = true,
+		.prepare = prepare_attach,
+		.rescan = rescan,
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
+
 static const struct rpc_handler nvme_handlers[] = {
-	{ "bdev_nvme_attach_controller", attach },
+	{ ATTACH, attach },
 	{ "bdev_nvme_detach_controller", detach },
 	{ "bdev_nvme_get_controllers", get_controllers },
 	{ "bdev_nvme_reset_controller", reset },

@@ -122,6 +122,32 @@ static void note_undo(struct bdev *bdev, const char *joined_name, json_object *u
 		rpc_add_string(save_budget(bdev, (*joined)->budget, undo), "group", joined_name);
 }
 
+/* Returns whether any has changed. */
+static bool set_rates(struct bdev_budget *budget, json_object *params)
+{
+	bool changed = false;
+
+	for (unsigned rate = 0; rate < BDEV_RATE_COUNT; rate++) {
+		uint64_t per_second = rpc_number(params, rates[rate].param) * rates[rate].unit;
+
+		if (!rpc_member(params, rates[rate].param))
+			continue;
+		changed |= per_second != bdev_budget_get(budget, rate);
+		bdev_budget_set(budget, rate, per_second);
+	}
+	return changed;
+}
+
+/* Every member's saved call has the group's rates, also while that member waits for its storage. */
+static void save_group_rates(const char *group, const struct bdev_budget *budget)
+{
+	json_object *changes = json_object_new_object();
+
+	add_rates(changes, budget);
+	disks_change_settings("group", group, changes);
+	json_object_put(changes);
+}
+
 static int set_qos_limit(struct rpc_call *call)
 {
 	struct bdev *bdev = device_named(call, "name", NULL);
@@ -140,11 +166,8 @@ static int set_qos_limit(struct rpc_call *call)
 	if (group)
 		move_to_group(bdev, *group ? find_or_create_group(group) : NULL);
 	budget = group && *group ? bdev_group_budget(bdev) : bdev_own_budget(bdev);
-	for (unsigned rate = 0; rate < BDEV_RATE_COUNT; rate++)
-		if (rpc_member(call->params, rates[rate].param))
-			bdev_budget_set(budget, rate,
-					rpc_number(call->params, rates[rate].param) *
-						rates[rate].unit);
+	if (set_rates(budget, call->params) && group && *group)
+		save_group_rates(group, budget);
 	return 0;
 }
 

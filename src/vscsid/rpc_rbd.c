@@ -12,6 +12,7 @@
 
 static json_object *clusters; /* by name, the parameters that registered each */
 static unsigned creations;    /* of disks on those, under way */
+static struct name_series default_names = { "Ceph", 0 };
 
 /* ---- Reaching a cluster ---- */
 
@@ -107,7 +108,10 @@ static json_object *find_cluster(const char *name, struct error *error)
 {
 	json_object *cluster = rpc_member(clusters, name);
 
-	if (!cluster)
+	if (!cluster && entry_named(ENTRY_CLUSTER, name))
+		error_set(error, "The Ceph cluster '%s' is waiting. %s", name,
+			  entry_reason(entry_named(ENTRY_CLUSTER, name)).text);
+	else if (!cluster)
 		error_set(error,
 			  "No Ceph cluster is registered as '%s'. bdev_rbd_get_clusters_info lists "
 			  "them.",
@@ -124,19 +128,25 @@ static void make_absolute(json_object *params, const char *key)
 	free(path);
 }
 
-static int register_cluster(struct rpc_call *call)
+static int prepare_cluster(struct rpc_call *call)
 {
-	const char *name = rpc_string(call->params, "name");
 	const char *mask = rpc_string(call->params, "core_mask");
-	int rc = name_check("Ceph cluster", name, &call->error);
+	int rc = name_check("Ceph cluster", rpc_string(call->params, "name"), &call->error);
 
 	if (mask)
 		rc = rc ?: cpus_parse(mask, &(cpu_set_t){ 0 }, &call->error);
 	make_absolute(call->params, "config_file");
 	make_absolute(call->params, "key_file");
-	rc = rc ?: check_options(options_in(call->params), &call->error);
+	return rc ?: check_options(options_in(call->params), &call->error);
+}
+
+static int register_cluster(struct rpc_call *call)
+{
+	const char *name = rpc_string(call->params, "name");
+	int rc = 0;
+
 	if (!rpc_member(clusters, name))
-		rc = rc ?: try_access(call->params, &call->error);
+		rc = try_access(call->params, &call->error);
 	if (rc)
 		return rc;
 	if (rpc_member(clusters, name))
@@ -152,16 +162,19 @@ static int register_cluster(struct rpc_call *call)
 static int unregister_cluster(struct rpc_call *call)
 {
 	const char *name = rpc_string(call->params, "name");
+	struct config_entry *entry;
 
-	control_wait_until(creations == 0);
-	if (!find_cluster(name, &call->error))
+	control_wait_until(creations == 0 || !rpc_member(clusters, name));
+	entry = entry_named(ENTRY_CLUSTER, name);
+	if (!entry && !find_cluster(name, &call->error))
 		return -ENOENT;
-	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
-		if (!strcmp(rpc_string(device_record(bdev)->params, "cluster_name") ?: "", name))
-			return fail(&call->error, EBUSY,
-				    "'%s' is on the Ceph cluster '%s'. Delete it first.",
-				    bdev->name, name);
-	json_object_object_del(clusters, name);
+	if (entry && !TAILQ_EMPTY(&entry->children))
+		return fail(&call->error, EBUSY,
+			    "'%s' is on the Ceph cluster '%s'. Delete it first.",
+			    TAILQ_FIRST(&entry->children)->key, name);
+	entry_remove(entry);
+	if (clusters)
+		json_object_object_del(clusters, name);
 	return 0;
 }
 
@@ -173,52 +186,41 @@ static json_object *describe_cluster(json_object *cluster, json_object *entry)
 	return entry;
 }
 
+static json_object *list_cluster(const struct config_entry *cluster, json_object *to)
+{
+	bool online = cluster->state == ENTRY_RUNNING;
+
+	describe_cluster(cluster->params, to);
+	if (!online) {
+		rpc_add_string(to, "state", "waiting");
+		rpc_add_string(to, "reason", entry_reason(cluster).text);
+	}
+	return to;
+}
+
 static int get_clusters_info(struct rpc_call *call)
 {
 	const char *wanted = rpc_string(call->params, "name");
+	struct config_entry *cluster = wanted ? entry_named(ENTRY_CLUSTER, wanted) : NULL;
 
-	if (wanted) {
-		json_object *cluster = find_cluster(wanted, &call->error);
-
-		if (!cluster)
-			return -ENOENT;
-		call->result = describe_cluster(cluster, json_object_new_object());
-		return 0;
+	if (wanted && !cluster) {
+		find_cluster(wanted, &call->error);
+		return -ENOENT;
 	}
-	call->result = json_object_new_array();
-	if (!clusters)
-		return 0;
-	json_object_object_foreach(clusters, name, cluster) {
-		(void)name;
-		describe_cluster(cluster, rpc_add_object(call->result, NULL));
-	}
+	call->result =
+		cluster ? list_cluster(cluster, json_object_new_object()) : json_object_new_array();
+	while (!wanted && (cluster = entry_next(ENTRY_CLUSTER, cluster)))
+		if (cluster->state != ENTRY_NEW)
+			list_cluster(cluster, rpc_add_object(call->result, NULL));
 	return 0;
 }
 
-static void save_clusters(json_object *calls)
-{
-	if (!clusters)
-		return;
-	json_object_object_foreach(clusters, name, cluster) {
-		(void)name;
-		rpc_add_copies(rpc_add_call(calls, "bdev_rbd_register_cluster"), cluster);
-	}
-}
-
 /* ---- Disks ---- */
-
-static unsigned next_number;
-
-static void take_default_name(char name[NAME_BYTES])
-{
-	next_number = device_make_name(name, "Ceph", next_number);
-}
 
 /* Waits. `reach` has the parameters that say how to reach the cluster. */
 static struct bdev *create_through(json_object *reach, struct rpc_call *call)
 {
 	struct ceph_access access = access_in(reach);
-	char default_name[NAME_BYTES];
 	struct bdev_rbd_config config = {
 		.name = rpc_string(call->params, "name"),
 		.access = &access,
@@ -229,14 +231,11 @@ static struct bdev *create_through(json_object *reach, struct rpc_call *call)
 	};
 	struct bdev *bdev;
 
-	if (!config.name) {
-		device_make_name(default_name, "Ceph", next_number);
-		config.name = default_name;
-		config.choose_name = take_default_name;
-	}
 	access.timeout_s = rpc_number(call->params, "timeout_sec") ?: access.timeout_s;
 	rpc_uuid(call->params, "uuid", config.uuid);
 	bdev = bdev_rbd_create(&config, &call->error);
+	if (bdev)
+		name_series_skip_taken(&default_names);
 	free(access.options);
 	return bdev;
 }
@@ -248,28 +247,40 @@ static int create_on_cluster(struct rpc_call *call, const char *name)
 
 	if (!cluster)
 		return -ENOENT;
-	if (rpc_member(call->params, "user_id") || options_in(call->params))
-		return fail(&call->error, EINVAL,
-			    "The cluster '%s' has its own user and options. Leave out user_id and "
-			    "config.",
-			    name);
 	creations++;
 	bdev = create_through(cluster, call);
 	creations--;
 	return device_created(bdev, call);
 }
 
+static int prepare_disk(struct rpc_call *call)
+{
+	const char *cluster = rpc_string(call->params, "cluster_name");
+
+	device_choose_name(call, &default_names);
+	if (cluster && (rpc_member(call->params, "user_id") || options_in(call->params)))
+		return fail(&call->error, EINVAL,
+			    "The cluster '%s' has its own user and options. Leave out user_id and "
+			    "config.",
+			    cluster);
+	return check_options(options_in(call->params), &call->error);
+}
+
+static int hide_key(json_object *params, struct error *error)
+{
+	return put_key_away(options_in(params), error);
+}
+
 static int rbd_create(struct rpc_call *call)
 {
 	const char *cluster = rpc_string(call->params, "cluster_name");
 	json_object *options = options_in(call->params);
-	int rc;
+	int rc = 0;
 
 	if (cluster)
 		return create_on_cluster(call, cluster);
-	rc = check_options(options, &call->error);
 	if (rpc_member(options, "key"))
-		rc = rc ?: try_access(call->params, &call->error);
+		rc = try_access(call->params, &call->error);
 	return rc ?: device_created(create_through(call->params, call), call);
 }
 
@@ -300,10 +311,30 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 		json_object_object_del(entry, shown_elsewhere[i]);
 }
 
-static struct device_kind rbd_kind = { .driver = "rbd",
-				       .describe = describe,
-				       .save = save_clusters };
+static struct device_kind rbd_kind = { .driver = "rbd", .describe = describe };
 DEVICE_KIND_REGISTER(rbd_kind)
+
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_rbd_register_cluster",
+		.role = ENTRY_CLUSTER,
+		.key = "{name}",
+		.opens_storage = true,
+		.prepare = prepare_cluster,
+		.hide_secrets = hide_key,
+	},
+	{
+		.method = "bdev_rbd_create",
+		.role = ENTRY_DEVICES,
+		.key = "{name}",
+		.driver = "rbd",
+		.product = "Ceph Rbd Disk",
+		.opens_storage = true,
+		.prepare = prepare_disk,
+		.hide_secrets = hide_key,
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_rbd_create", rbd_create },

@@ -17,6 +17,15 @@ static void pin_size(const struct bdev *part, json_object *params)
 		rpc_add_number(params, "split_size_blocks", part->nblocks);
 }
 
+static int prepare(struct rpc_call *call)
+{
+	if (rpc_number(call->params, "split_size_mb") &&
+	    rpc_number(call->params, "split_size_blocks"))
+		return fail(&call->error, EINVAL,
+			    "Give split_size_mb or split_size_blocks, not both.");
+	return 0;
+}
+
 static int split_create(struct rpc_call *call)
 {
 	struct bdev *base = device_named(call, "base_bdev", NULL);
@@ -27,9 +36,6 @@ static int split_create(struct rpc_call *call)
 
 	if (!base)
 		return -ENODEV;
-	if (bytes_each && blocks_each)
-		return fail(&call->error, EINVAL,
-			    "Give split_size_mb or split_size_blocks, not both.");
 	blocks_each = blocks_each ?: bytes_each / base->block_size;
 	/* SPDK makes as many as fit, and saves the count that it was asked for. */
 	if (spdk_defaults_apply(call->notes) && blocks_each && blocks_each <= base->nblocks)
@@ -46,7 +52,6 @@ static int split_create(struct rpc_call *call)
 		snprintf(name, sizeof(name), "%sp%u", base->name, i);
 		part = bdev_find(name, NULL);
 		pin_size(part, call->params);
-		device_remember(part, call);
 		rpc_add_string(call->result, NULL, name);
 	}
 	return 0;
@@ -54,8 +59,13 @@ static int split_create(struct rpc_call *call)
 
 static int split_delete(struct rpc_call *call)
 {
+	struct config_entry *entry = entry_find("bdev_split_create", call->params);
 	struct bdev *base = device_named(call, "base_bdev", NULL);
+	bool has_parts = entry && entry->state == ENTRY_RUNNING;
 
+	entry_remove(entry);
+	if (entry && !has_parts)
+		return 0;
 	return base ? bdev_split_delete(base, &call->error) : -ENODEV;
 }
 
@@ -70,6 +80,18 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 
 static struct device_kind split_kind = { .driver = "split", .describe = describe };
 DEVICE_KIND_REGISTER(split_kind)
+
+static const struct entry_kind kinds[] = {
+	{
+		.method = "bdev_split_create",
+		.role = ENTRY_DEVICES,
+		.key = "{base_bdev}p#",
+		.driver = "split",
+		.product = "Split Disk",
+		.prepare = prepare,
+	},
+};
+ENTRY_KINDS_REGISTER(kinds)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_split_create", split_create },

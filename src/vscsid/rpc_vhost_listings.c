@@ -2,7 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "controllers_save.h"
+#include "controller_state.h"
 #include "cpus.h"
 #include "stats.h"
 #include "vscsi/vhost.h"
@@ -61,7 +61,12 @@ static void describe_lun(const struct scsi_lun_config *lun, json_object *entry)
 {
 	rpc_add_number(entry, "id", lun->lun);
 	rpc_add_string(entry, "bdev_name", lun->bdev->name);
-	controllers_add_lun_options(entry, lun);
+	if (lun->read_only)
+		rpc_add_bool(entry, "readonly", true);
+	if (lun->serial)
+		rpc_add_string(entry, "serial", lun->serial);
+	if (lun->wwn)
+		rpc_add_string(entry, "wwn", lun->wwn);
 }
 
 static void describe_targets(struct scsi_port *port, unsigned id, json_object *targets)
@@ -91,13 +96,65 @@ static void describe_blk(struct vhost_ctrlr *ctrlr, json_object *block)
 		rpc_add_string(block, "serial", vhost_blk_serial(ctrlr));
 }
 
+static void add_waiting_luns(const struct config_entry *controller, json_object *luns)
+{
+	const struct config_entry *part;
+
+	TAILQ_FOREACH(part, &controller->children, sibling_link) {
+		if (part->kind->role == ENTRY_LUN && part->state == ENTRY_WAITING) {
+			json_object *lun = rpc_add_object(luns, NULL);
+
+			rpc_add_copies(lun, part->params);
+			json_object_object_del(lun, "ctrlr");
+		}
+	}
+}
+
+static void add_state(const char *name, json_object *entry)
+{
+	const struct config_entry *controller = entry_named(ENTRY_CONTROLLER, name);
+	struct error reason;
+
+	rpc_add_string(entry, "ctrlr", name);
+	rpc_add_string(entry, "state", controller_state(name, &reason));
+	rpc_add_string(entry, "reason", reason.text);
+	if (controller && controller->waiting_luns)
+		add_waiting_luns(controller, rpc_add_array(entry, "waiting_luns"));
+}
+
+/* One that has yet to be made, as a blk controller is only once its disk is there. */
+static void describe_waiting(const struct config_entry *controller, json_object *entry)
+{
+	const char *disk = rpc_string(controller->params, "dev_name");
+	json_object *specific, *block;
+
+	add_state(controller->key, entry);
+	rpc_add_array(entry, "sessions");
+	specific = rpc_add_object(entry, "backend_specific");
+	if (!disk) {
+		rpc_add_array(specific, "scsi");
+		return;
+	}
+	block = rpc_add_object(specific, "block");
+	rpc_add_bool(block, "readonly", rpc_bool(controller->params, "readonly"));
+	rpc_add_string(block, "bdev", disk);
+}
+
+static void list_waiting(const char *name, json_object *list)
+{
+	for (struct config_entry *each = NULL; (each = entry_next(ENTRY_CONTROLLER, each));)
+		if (each->state == ENTRY_WAITING && !vhost_find(each->key, NULL) &&
+		    (!name || !strcmp(each->key, vhost_name_in(name))))
+			describe_waiting(each, rpc_add_object(list, NULL));
+}
+
 static void describe_controller(struct vhost_ctrlr *ctrlr, unsigned first_id, json_object *entry)
 {
 	json_object *sessions, *specific;
 	struct vhost_info info;
 
 	vhost_describe(ctrlr, &info);
-	rpc_add_string(entry, "ctrlr", info.name);
+	add_state(info.name, entry);
 	rpc_add_string(entry, "cpumask", cpus_format(&info.cpus).text);
 	rpc_add_number(entry, "delay_base_us", info.coalescing_delay_us);
 	rpc_add_number(entry, "iops_threshold", info.coalescing_iops);
@@ -120,9 +177,11 @@ static int get_controllers(struct rpc_call *call)
 	struct vhost_ctrlr *wanted = name ? vhost_find(name, &call->error) : NULL;
 	unsigned id = 0;
 
-	if (name && !wanted)
-		return -ENODEV;
 	call->result = json_object_new_array();
+	if (name && !wanted) {
+		list_waiting(name, call->result);
+		return rpc_length(call->result) ? 0 : -ENODEV;
+	}
 	for (struct vhost_ctrlr *ctrlr = NULL; (ctrlr = vhost_next(ctrlr));) {
 		const struct scsi_lun_config *first = NULL;
 
@@ -133,6 +192,8 @@ static int get_controllers(struct rpc_call *call)
 		while ((first = next_target(vhost_scsi_port(ctrlr), first)))
 			id++;
 	}
+	if (!name)
+		list_waiting(NULL, call->result);
 	return 0;
 }
 

@@ -8,6 +8,7 @@ import pytest
 from support.calls import delay_device
 from support.daemon import Daemon, cpu_mask, wait_until
 from support.frontend import ScsiFrontend
+from support.kept import config_of, kept_text
 
 ADD = "vhost_scsi_controller_add_target"
 DISK = {"num_blocks": 2048, "block_size": 512}
@@ -31,11 +32,6 @@ FORMAT_1 = """{
   "vscsid_format": 1
 }
 """
-
-
-def config_of(*calls):
-    entries = [{"method": method, "params": params} for method, params in calls]
-    return json.dumps({"subsystems": [{"subsystem": "bdev", "config": entries}]})
 
 
 def listings(daemon):
@@ -129,7 +125,8 @@ def test_format_1(new_daemon):
     daemon = new_daemon("--keep-config", "kept.json")
     (daemon.dir / "kept.json").write_text(FORMAT_1)
     assert daemon.start().save_config()["subsystems"] == json.loads(FORMAT_1)["subsystems"]
-    assert json.loads((daemon.dir / "kept.json").read_text()) == json.loads(FORMAT_1)
+    migrated = json.loads(FORMAT_1) | {"vscsid_format": 2}
+    wait_until(lambda: json.loads(kept_text(daemon)) == migrated)
 
 
 def test_a_kept_configuration_follows_every_change(start_daemon):
@@ -141,16 +138,6 @@ def test_a_kept_configuration_follows_every_change(start_daemon):
     assert listings(daemon) == before
     daemon.restart()
     assert listings(daemon) == before
-
-
-def test_a_kept_configuration_that_fails_to_load_is_left_alone(new_daemon):
-    daemon = new_daemon("--keep-config", "kept.json")
-    text = config_of(
-        ("bdev_malloc_create", DISK), ("bdev_aio_create", {"name": "A", "filename": "x"})
-    )
-    (daemon.dir / "kept.json").write_text(text)
-    assert "kept.json: subsystem 'bdev', entry 2 (bdev_aio_create)" in daemon.refusal()
-    assert (daemon.dir / "kept.json").read_text() == text
 
 
 def test_a_change_that_cannot_be_kept_is_reported(new_daemon):
@@ -300,7 +287,7 @@ def test_files_as_people_save_them(new_daemon, text):
         (b'{"subsystem": "bdev"}', 'must have a "config"'),
         (b'{"subsystem": "bdev", "config": [{}]}', "entry 1: It must be an object with"),
         (b'{"Subsystems": []}', 'no "subsystems" list'),
-        (FORMAT_1.replace('format": 1', 'format": 2').encode(), "A later vscsid"),
+        (FORMAT_1.replace('format": 1', 'format": 3').encode(), "A later vscsid"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

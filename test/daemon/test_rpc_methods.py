@@ -104,6 +104,8 @@ def test_listings(furnished):
     scsi, blk = furnished.rpc("vhost_get_controllers")
     target = {"scsi_dev_num": 0, "id": 0, "target_name": "Target 0"}
     assert scsi == {
+        "state": "online",
+        "reason": "",
         "ctrlr": "vm",
         "cpumask": furnished.mask,
         "delay_base_us": 0,

@@ -32,6 +32,7 @@ def test_readiness_comes_once_the_configuration_is_served(new_daemon):
         daemon.spawn()
         assert manager.recv(100) == b"READY=1"
         assert daemon.socket("vm").is_socket()
+        assert manager.recv(100) == b"STATUS=1 of 1 disks and 1 of 1 controllers online"
         daemon.stop()
 
         daemon.config = config[1:]

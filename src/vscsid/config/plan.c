@@ -1,4 +1,4 @@
-#include "config_plan.h"
+#include "plan.h"
 
 #include <fnmatch.h>
 #include <stdio.h>
@@ -8,12 +8,19 @@
 #include "config.h"
 #include "spdk.h"
 
-#define DIGITS "0123456789"
+#define MAX_FILE_BYTES (64 * MiB)
 
 int config_step_fail(json_object *step, const char *cause, struct error *error)
 {
 	return fail(error, EINVAL, "%s (%s): %s", rpc_string(step, "place") ?: "at the end",
 		    rpc_string(step, "method"), cause);
+}
+
+struct rpc_call config_step_call(json_object *step, json_object *notes)
+{
+	return (struct rpc_call){ .method = rpc_string(step, "method"),
+				  .params = rpc_member(step, "params"),
+				  .notes = notes };
 }
 
 /* ---- Entries ---- */
@@ -118,94 +125,49 @@ void config_plan_free(struct config_plan *plan)
 	json_object_put(plan->passed_over);
 }
 
-/* ---- Foreseeing devices ---- */
-
-/* Each is a set of keys. A stem and any number after it may be a name. */
-struct foreseen {
-	json_object *names, *stems;
-};
-
-/* A declaration's "makes" is a name in which {param} stands for a parameter and # for a number. */
-static void foresee_by_pattern(struct foreseen *foreseen, const char *pattern, json_object *params)
+void config_plan_report(const struct config_plan *plan, json_object *passed_over)
 {
-	const char *open = strchrnul(pattern, '{'), *close = strchrnul(open, '}');
-	char *key = xasprintf("%.*s", *open ? (int)(close - open - 1) : 0, open + !!*open);
-	char *name = xasprintf("%.*s%s%s", (int)(open - pattern), pattern,
-			       rpc_string(params, key) ?: "", close + !!*close);
-	bool numbered = pattern[strlen(pattern) - 1] == '#';
+	json_object *methods = passed_over ? json_object_get(passed_over) : json_object_new_array();
 
-	name[strlen(name) - numbered] = '\0';
-	rpc_add_bool(numbered ? foreseen->stems : foreseen->names, name, true);
-	free(name);
-	free(key);
-}
-
-static void foresee(struct foreseen *foreseen, json_object *step)
-{
-	json_object *declaration = rpc_declaration(rpc_string(step, "method"));
-	json_object *params = rpc_member(step, "params");
-
-	if (rpc_string(declaration, "makes"))
-		foresee_by_pattern(foreseen, rpc_string(declaration, "makes"), params);
-	if (rpc_string(declaration, "undo") && rpc_string(params, "name"))
-		rpc_add_bool(foreseen->names, rpc_string(params, "name"), true);
-}
-
-static bool is_foreseen(const struct foreseen *foreseen, const char *name)
-{
-	char *stem = xstrdup(name);
-	size_t length = strlen(stem);
-	bool found = rpc_member(foreseen->names, name);
-
-	while (!found && length && strchr(DIGITS, stem[--length])) {
-		stem[length] = '\0';
-		found = rpc_member(foreseen->stems, stem);
+	json_object_object_foreach(plan->passed_over, method, value) {
+		(void)value;
+		rpc_add_string(methods, NULL, method);
 	}
-	free(stem);
-	return found;
+	if (rpc_length(methods))
+		log_notice("%spassed over calls that only tune SPDK: %s",
+			   plan->saved_by_spdk ? "disks keep SPDK's serial numbers and WWNs; " : "",
+			   json_object_get_string(methods));
+	json_object_put(methods);
 }
 
-static int check_named_devices(const struct config_plan *plan, const struct foreseen *foreseen,
-			       json_object *step, struct error *error)
+/* ---- Files ---- */
+
+int config_read_file(const char *path, struct printbuf *text, struct error *error)
 {
-	json_object *names =
-		rpc_named_devices(rpc_string(step, "method"), rpc_member(step, "params"));
+	FILE *file = fopen(path, "re");
+	char piece[BUFSIZ];
+	size_t bytes;
 	int rc = 0;
 
-	RPC_FOREACH(item, names) {
-		const char *name = json_object_get_string(item);
-		uuid_t uuid;
-
-		/*
-		 * A UUID may be that of any device. But SPDK saves names, so in its files a UUID
-		 * is the name of a logical volume.
-		 */
-		if (rc || is_foreseen(foreseen, name) ||
-		    (!plan->saved_by_spdk && uuid_parse(name, uuid) == 0))
-			continue;
-		error_set(error, "No entry makes a block device named '%.127s'. %s", name,
-			  plan->saved_by_spdk ? CONFIG_FOUND_BY_SPDK
-					      : "Add one, or mend the name.");
-		rc = config_step_fail(step, error->text, error);
-	}
-	json_object_put(names);
+	if (!file)
+		return fail(error, EIO, "%m.");
+	while (!rc && (bytes = fread(piece, 1, sizeof(piece), file)))
+		if (text->bpos + bytes > MAX_FILE_BYTES ||
+		    printbuf_memappend(text, piece, bytes) < 0)
+			rc = fail(error, EFBIG, "It is over 64 MiB, so it is no configuration.");
+	if (ferror(file))
+		rc = fail(error, EIO, "%m.");
+	fclose(file);
 	return rc;
 }
 
-int config_plan_check_devices(const struct config_plan *plan, struct error *error)
+int config_plan_read(struct config_plan *plan, const char *path, struct error *error)
 {
-	struct foreseen foreseen = { json_object_new_object(), json_object_new_object() };
-	int rc = 0;
+	struct printbuf *text = printbuf_new();
+	int rc = config_read_file(path, text, error);
 
-	RPC_FOREACH(step, plan->steps) {
-		if (step)
-			foresee(&foreseen, step);
-	}
-	RPC_FOREACH(step, plan->steps) {
-		if (step && plan->whole && !rc)
-			rc = check_named_devices(plan, &foreseen, step, error);
-	}
-	json_object_put(foreseen.names);
-	json_object_put(foreseen.stems);
+	*plan = (struct config_plan){ 0 };
+	rc = rc ?: config_plan_make(plan, text->buf, text->bpos, error);
+	printbuf_free(text);
 	return rc;
 }

@@ -1,15 +1,9 @@
-/* Loading a configuration: check all of it, make its calls, and only then open its sockets. */
-#include <malloc.h>
-#include <stdio.h>
-#include <string.h>
-
-#include "config.h"
-#include "config_plan.h"
+/* load_config: check all of it, make its calls, and only then open its sockets and keep it. */
 #include "devices.h"
+#include "plan.h"
+#include "private.h"
 #include "spdk.h"
-#include "vscsi/vhost.h"
 
-#define MAX_FILE_BYTES	   (64 * MiB)
 #define MAX_REPLAY_WAITING 1024
 
 /* Each list holds calls: {"method", "params"}. */
@@ -23,48 +17,28 @@ struct load {
 
 /* ---- Running ---- */
 
-static struct rpc_call call_of(const struct load *load, json_object *step)
-{
-	return (struct rpc_call){ .method = rpc_string(step, "method"),
-				  .params = rpc_member(step, "params"),
-				  .notes = load->notes };
-}
-
-/* The undoing method gets those of its parameters that the call had, and the name it returned. */
-static void note_undo(struct load *load, const struct rpc_call *call)
-{
-	const char *method = rpc_string(rpc_declaration(call->method), "undo");
-	json_object *params;
-
-	if (!method || !load->undo)
-		return;
-	params = rpc_add_call(load->undo, method);
-	json_object_object_foreach(call->params, key, value) {
-		if (rpc_declared_param(method, key))
-			rpc_add(params, key, json_object_get(value));
-	}
-	if (json_object_is_type(call->result, json_type_string))
-		rpc_add(params, "name", json_object_get(call->result));
-}
-
 static int run_step(struct load *load, json_object *step, json_object *afterwards)
 {
-	struct rpc_call call = call_of(load, step);
+	struct rpc_call call = config_step_call(step, load->notes);
 
 	call.afterwards = afterwards;
 	call.undo = load->undo;
-	if (rpc_run(&call))
+	if (config_apply(&call, rpc_member(step, CONFIG_RECORDS_KEY)))
 		return config_step_fail(step, call.error.text, load->error);
-	note_undo(load, &call);
+	if (load->undo)
+		config_add_undo_call(&call, load->undo);
 	json_object_put(call.result);
 	return 0;
 }
 
 static int run_or_postpone(struct load *load, json_object *step)
 {
-	if (devices_are_ready_for(rpc_string(step, "method"), rpc_member(step, "params")))
+	const char *method = rpc_string(step, "method");
+	bool opens_socket = load->afterwards && !strcmp(method, CONFIG_SOCKET_METHOD);
+
+	if (!opens_socket && devices_are_ready_for(method, rpc_member(step, "params")))
 		return run_step(load, step, load->afterwards);
-	rpc_add(load->waiting, NULL, json_object_get(step));
+	rpc_add(opens_socket ? load->afterwards : load->waiting, NULL, json_object_get(step));
 	return 0;
 }
 
@@ -114,9 +88,10 @@ static int run_all(struct load *load, json_object *steps)
 static void undo_all(struct load *load)
 {
 	for (size_t i = rpc_length(load->undo); i--;) {
-		struct rpc_call call = call_of(load, json_object_array_get_idx(load->undo, i));
+		struct rpc_call call =
+			config_step_call(json_object_array_get_idx(load->undo, i), load->notes);
 
-		if (rpc_run(&call))
+		if (config_apply(&call, NULL))
 			log_warning("after a failed load, %s: %s", call.method, call.error.text);
 		json_object_put(call.result);
 	}
@@ -125,7 +100,7 @@ static void undo_all(struct load *load)
 /* An empty daemon is spared this, as deleting what the load made reverses every call. */
 static int check_reversible(const struct config_plan *plan, struct error *error)
 {
-	if (!bdev_next(NULL) && !vhost_next(NULL))
+	if (!entry_next(ENTRY_DEVICES, NULL) && !entry_next(ENTRY_CONTROLLER, NULL))
 		return 0;
 	RPC_FOREACH(step, plan->steps) {
 		json_object *method = step ? rpc_declaration(rpc_string(step, "method")) : NULL;
@@ -152,9 +127,11 @@ static int run_plan(const struct config_plan *plan, struct error *error)
 
 	if (plan->saved_by_spdk || plan->saved_by_vscsid)
 		spdk_use_defaults(load.notes, plan->saved_by_spdk);
+	save_hold_changes(&load);
 	rc = check_reversible(plan, error) ?: run_all(&load, plan->steps);
 	if (rc)
 		undo_all(&load);
+	save_release_changes();
 	json_object_put(load.notes);
 	json_object_put(load.waiting);
 	json_object_put(load.afterwards);
@@ -162,29 +139,15 @@ static int run_plan(const struct config_plan *plan, struct error *error)
 	return rc;
 }
 
-typedef int plan_fn(const struct config_plan *plan, struct error *error);
-
-static int process(const char *text, size_t bytes, plan_fn *use, json_object *passed_over,
-		   struct error *error)
-{
-	struct config_plan plan;
-	int rc = config_plan_make(&plan, text, bytes, error) ?: use(&plan, error);
-
-	json_object_object_foreach(plan.passed_over, method, value) {
-		(void)value;
-		rpc_add_string(passed_over, NULL, method);
-	}
-	if (!rc && rpc_length(passed_over))
-		log_notice("%spassed over calls that only tune SPDK: %s",
-			   plan.saved_by_spdk ? "disks keep SPDK's serial numbers and WWNs; " : "",
-			   json_object_get_string(passed_over));
-	config_plan_free(&plan);
-	return rc;
-}
-
 int config_load(const char *text, size_t bytes, json_object *passed_over, struct error *error)
 {
-	return process(text, bytes, run_plan, passed_over, error);
+	struct config_plan plan;
+	int rc = config_plan_make(&plan, text, bytes, error) ?: run_plan(&plan, error);
+
+	if (!rc)
+		config_plan_report(&plan, passed_over);
+	config_plan_free(&plan);
+	return rc;
 }
 
 /* ---- Replays: SPDK's client loads a file by making its calls in turn, on one connection ---- */
@@ -237,67 +200,15 @@ int config_run_call(struct rpc_call *call)
 		note_tuning(call);
 	load.waiting = rpc_member(call->notes, "waiting");
 	if (!load.waiting)
-		return rpc_run(call);
+		return config_apply(call, NULL);
 	if (rpc_length(load.waiting) < MAX_REPLAY_WAITING && comes_before_its_base(call)) {
 		postpone(&load, call);
 		return 0;
 	}
-	rc = rpc_run(call) ?: retry_waiting(&load);
+	rc = config_apply(call, NULL) ?: retry_waiting(&load);
 	if (!strcmp(call->method, SPDK_LAST_DEVICE_CALL)) {
 		rc = rc ?: stop_waiting(&load);
 		json_object_object_del(call->notes, "waiting");
 	}
-	return rc;
-}
-
-/* ---- Files ---- */
-
-/* It may be a pipe. */
-static int read_file(const char *path, struct printbuf *text, struct error *error)
-{
-	FILE *file = fopen(path, "re");
-	char piece[BUFSIZ];
-	size_t bytes;
-	int rc = 0;
-
-	if (!file)
-		return fail(error, EIO, "%m.");
-	while (!rc && (bytes = fread(piece, 1, sizeof(piece), file)))
-		if (text->bpos + bytes > MAX_FILE_BYTES ||
-		    printbuf_memappend(text, piece, bytes) < 0)
-			rc = fail(error, EFBIG, "It is over 64 MiB, so it is no configuration.");
-	if (ferror(file))
-		rc = fail(error, EIO, "%m.");
-	fclose(file);
-	return rc;
-}
-
-static int process_file(const char *path, plan_fn *use, struct error *error)
-{
-	json_object *passed_over = json_object_new_array();
-	struct printbuf *text = printbuf_new();
-	int rc = read_file(path, text, error);
-
-	control_lock();
-	rc = rc ?: process(text->buf, text->bpos, use, passed_over, error);
-	control_unlock();
-	printbuf_free(text);
-	json_object_put(passed_over);
-	malloc_trim(0);
-	return rc ? fail(error, EINVAL, "Cannot load %s: %s", path, error->text) : 0;
-}
-
-int config_load_file(const char *path, struct error *error)
-{
-	return process_file(path, run_plan, error);
-}
-
-int config_check_file(const char *path, struct error *error)
-{
-	int rc = process_file(path, config_plan_check_devices, error);
-
-	if (!rc)
-		printf("%s: no mistake found. Its files, drives and sockets were not tried.\n",
-		       path);
 	return rc;
 }

@@ -1,0 +1,225 @@
+/* The names of block devices: which entry makes each, and which entries need it. */
+#include <ctype.h>
+#include <search.h>
+#include <stdlib.h>
+
+#include "private.h"
+
+static void *by_name;
+
+/* ---- Finding ---- */
+
+static int compare_names(const void *a, const void *b)
+{
+	return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+struct declared_disk *disk_lookup(const char *name)
+{
+	struct declared_disk **found = tfind(&name, &by_name, compare_names);
+
+	return found ? *found : NULL;
+}
+
+static struct config_entry *find_numbering_entry(const char *name)
+{
+	size_t length = strlen(name);
+	struct config_entry *entry;
+	char *key;
+
+	while (length && isdigit((unsigned char)name[length - 1]))
+		length--;
+	if (!name[length])
+		return NULL;
+	key = xasprintf("%.*s/#", (int)length, name);
+	entry = entry_lookup(ENTRY_DEVICES, key);
+	free(key);
+	return entry;
+}
+
+struct config_entry *disk_find_maker(struct declared_disk *disk)
+{
+	return disk->maker ?: disk_declare(disk->name, find_numbering_entry(disk->name))->maker;
+}
+
+struct config_entry *disk_maker(const char *name)
+{
+	struct declared_disk *disk = disk_lookup(name);
+
+	return disk && disk->maker && disk->maker->state != ENTRY_NEW ? disk->maker : NULL;
+}
+
+bool disk_name_is_taken(const char *name)
+{
+	struct declared_disk *disk = disk_lookup(name);
+
+	return bdev_find(name, NULL) || (disk && disk->maker);
+}
+
+/* ---- Declaring and removing ---- */
+
+struct declared_disk *disk_declare(const char *name, struct config_entry *maker)
+{
+	struct declared_disk *disk = disk_lookup(name);
+
+	if (!disk) {
+		disk = xalloc(sizeof(*disk));
+		disk->name = xstrdup(name);
+		TAILQ_INIT(&disk->uses);
+		tsearch(disk, &by_name, compare_names);
+	}
+	if (maker && !disk->maker) {
+		disk->maker = maker;
+		TAILQ_INSERT_TAIL(&maker->disks, disk, link);
+	}
+	return disk;
+}
+
+static void leave_maker(struct declared_disk *disk)
+{
+	if (disk->maker)
+		TAILQ_REMOVE(&disk->maker->disks, disk, link);
+	disk->maker = NULL;
+}
+
+void disk_free_if_unused(struct declared_disk *disk)
+{
+	if (disk->bdev || disk->record || !TAILQ_EMPTY(&disk->uses) ||
+	    (disk->maker && !entry_numbers_its_disks(disk->maker->kind)))
+		return;
+	leave_maker(disk);
+	tdelete(disk, &by_name, compare_names);
+	free(disk->mismatch);
+	free(disk->name);
+	free(disk);
+}
+
+void disk_remove(struct declared_disk *disk)
+{
+	char *name = xstrdup(disk->name);
+
+	record_forget(disk);
+	leave_maker(disk);
+	disk_free_if_unused(disk);
+	/* It is freed with its last user. */
+	while ((disk = disk_lookup(name)) && !TAILQ_EMPTY(&disk->uses))
+		entry_remove(TAILQ_FIRST(&disk->uses)->user);
+	free(name);
+}
+
+/* ---- Claims ---- */
+
+static bool can_share(const struct entry_kind *one, const struct entry_kind *other)
+{
+	return other->role == ENTRY_SETTINGS ||
+	       (one->role == ENTRY_LUN && other->role == ENTRY_LUN);
+}
+
+/* A running user holds the device itself, and the handler reports that. */
+static int check_users(const struct declared_disk *disk, const struct entry_kind *kind,
+		       const struct config_entry *self, struct error *error)
+{
+	const struct disk_use *use;
+
+	TAILQ_FOREACH(use, &disk->uses, link) {
+		const struct config_entry *user = use->user;
+
+		if (user != self && user->state == ENTRY_WAITING && !can_share(kind, user->kind))
+			return fail(
+				error, EBUSY,
+				"'%.127s' is in use by the entry %s for '%.*s', and a second user "
+				"could overwrite its data. Remove that one first.",
+				disk->name, user->kind->method, entry_name_length(user), user->key);
+	}
+	return 0;
+}
+
+int disks_check_claims(const struct entry_kind *kind, json_object *params,
+		       const struct config_entry *self, struct error *error)
+{
+	json_object *names = rpc_named_devices(kind->method, params);
+	char *key = entry_key(kind, params);
+	struct declared_disk *disk = kind->role == ENTRY_DEVICES ? disk_lookup(key) : NULL;
+	int rc = 0;
+
+	if (disk && disk_find_maker(disk) && disk->maker != self)
+		rc = fail(error, EEXIST,
+			  "A block device named '%s' exists already. Choose another name.", key);
+	RPC_FOREACH(name, names) {
+		disk = disk_lookup(json_object_get_string(name));
+		rc = rc ?: disk ? check_users(disk, kind, self, error) : 0;
+	}
+	json_object_put(names);
+	free(key);
+	return rc;
+}
+
+/* ---- Those that are not running ---- */
+
+static bool is_waiting(const struct declared_disk *disk)
+{
+	return !disk->bdev && disk->maker && disk->maker->state != ENTRY_NEW;
+}
+
+struct declared_disk *disk_find_waiting(const char *name)
+{
+	struct declared_disk *disk = disk_lookup(name);
+	uuid_t uuid;
+
+	if (disk && is_waiting(disk))
+		return disk;
+	if (uuid_parse(name, uuid))
+		return NULL;
+	for (disk = NULL; (disk = disk_next_waiting(disk));)
+		if (disk->record && uuid_compare(disk->record->uuid, uuid) == 0)
+			break;
+	return disk;
+}
+
+struct declared_disk *disk_next(struct declared_disk *previous)
+{
+	struct config_entry *maker = previous ? previous->maker : NULL;
+	struct declared_disk *disk = previous ? TAILQ_NEXT(previous, link) : NULL;
+
+	while (!disk && (maker = entry_next(ENTRY_DEVICES, maker)))
+		disk = maker->state == ENTRY_NEW ? NULL : TAILQ_FIRST(&maker->disks);
+	return disk;
+}
+
+struct declared_disk *disk_next_waiting(struct declared_disk *previous)
+{
+	do
+		previous = disk_next(previous);
+	while (previous && previous->bdev);
+	return previous;
+}
+
+static bool is_withheld(const struct declared_disk *disk)
+{
+	const struct config_entry *maker = disk->maker;
+
+	return disk->mismatch && maker &&
+	       (maker->state == ENTRY_RUNNING || (!entry_is_blocked(maker) && maker->failure &&
+						  maker->failure->errnum == EMEDIUMTYPE));
+}
+
+const char *disk_waiting_state(const struct declared_disk *disk)
+{
+	return is_withheld(disk) ? "withheld" : "waiting";
+}
+
+struct error disk_waiting_reason(const struct declared_disk *disk)
+{
+	struct error reason;
+
+	if (is_withheld(disk))
+		error_set(&reason, "%s", disk->mismatch);
+	else if (!disk->maker)
+		error_set(&reason, "No device that is running has that name or UUID.");
+	else if (disk->maker->state == ENTRY_RUNNING)
+		error_set(&reason, "'%.*s' is there, but has no such disk now.",
+			  entry_name_length(disk->maker), disk->maker->key);
+	else
+		reason = entry_reason(disk->maker);
+	return reason;
+}

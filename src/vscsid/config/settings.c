@@ -1,0 +1,99 @@
+/* What is set on a disk, such as its rate limits. It is kept as calls, for when the disk returns.
+ */
+#include "devices.h"
+#include "private.h"
+
+#define MAX_DEFERRED_CALLS 256
+
+static bool applying;
+
+static struct config_entry *settings_of(const char *disk)
+{
+	struct config_entry *entry = entry_lookup(ENTRY_SETTINGS, disk) ?: entry_add_settings(disk);
+
+	entry_will_change(entry);
+	return entry;
+}
+
+int disk_defer_setting(const char *name, struct rpc_call *call)
+{
+	json_object *calls = settings_of(name)->params;
+
+	if (rpc_length(calls) == MAX_DEFERRED_CALLS)
+		return fail(&call->error, ENOSPC,
+			    "%d settings wait for '%.127s' already. Make more once it is there.",
+			    MAX_DEFERRED_CALLS, name);
+	rpc_add_copies(rpc_add_call(calls, call->method), call->params);
+	return 0;
+}
+
+static void apply_calls(const struct config_entry *entry)
+{
+	RPC_FOREACH(setting, entry->params) {
+		struct rpc_call call = { .method = rpc_string(setting, "method"),
+					 .params = rpc_member(setting, "params") };
+
+		if (rpc_run(&call) && !start_note_mistake(entry->origin, &call.error))
+			log_error("%s: its setting %s is dropped: %s", entry->key, call.method,
+				  call.error.text);
+		json_object_put(call.result);
+	}
+}
+
+/* A file may name the disk either way. */
+void disk_apply_settings(struct declared_disk *disk)
+{
+	struct disk_use *use, *next;
+
+	applying = true;
+	for (use = TAILQ_FIRST(&disk->uses); use; use = next) {
+		next = TAILQ_NEXT(use, link);
+		if (use->user->kind->role != ENTRY_SETTINGS)
+			continue;
+		apply_calls(use->user);
+		if (strcmp(use->user->key, disk->name) != 0)
+			entry_remove(use->user);
+	}
+	applying = false;
+}
+
+static void refresh_settings(struct declared_disk *disk)
+{
+	struct config_entry *entry = entry_lookup(ENTRY_SETTINGS, disk->name);
+	json_object *calls = json_object_new_array();
+
+	device_save_settings(disk->bdev, calls);
+	if (entry ? !json_object_equal(entry->params, calls) : rpc_length(calls)) {
+		entry = settings_of(disk->name);
+		json_object_put(entry->params);
+		entry->params = json_object_get(calls);
+	}
+	json_object_put(calls);
+}
+
+void disk_refresh(struct declared_disk *disk)
+{
+	if (!disk->ready || !disk->maker)
+		return;
+	entry_will_change(disk->maker);
+	device_refresh_params(disk->bdev, disk->maker->params);
+	record_update(disk);
+	refresh_settings(disk);
+}
+
+void disks_change_settings(const char *key, const char *value, json_object *changes)
+{
+	/* A disk's own saved calls are not news to the others, which may have later ones. */
+	if (applying)
+		return;
+	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_SETTINGS, entry));) {
+		RPC_FOREACH(setting, entry->params) {
+			json_object *params = rpc_member(setting, "params");
+
+			if (strcmp(rpc_string(params, key) ?: "", value) == 0) {
+				entry_will_change(entry);
+				rpc_add_copies(params, changes);
+			}
+		}
+	}
+}

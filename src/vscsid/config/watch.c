@@ -1,0 +1,129 @@
+/* The entries follow the block devices as they come, grow and go. */
+#include <stdlib.h>
+
+#include "devices.h"
+#include "private.h"
+
+/* ---- Coming ---- */
+
+static int refuse_changed(struct declared_disk *disk, struct error *error)
+{
+	const struct attempt *attempt = current_attempt;
+	const char *cure = "Put the old storage back, or serve this with bdev_accept_change.";
+
+	if (disk->maker->state == ENTRY_NEW)
+		cure = "To serve it as it is, take \"" CONFIG_RECORDS_KEY "\" out of the entry.";
+	else if (attempt && attempt->by_operator)
+		cure = "To serve it all the same, give these parameters to bdev_accept_change.";
+	error_set(error, "'%s' is not the disk that it was: %s %s", disk->name, error->text, cure);
+	if (!attempt || !attempt->by_operator || disk->maker->state == ENTRY_NEW) {
+		if (!disk->mismatch || strcmp(disk->mismatch, error->text) != 0)
+			log_error("%s: withheld: %s", disk->name, error->text);
+		free(disk->mismatch);
+		disk->mismatch = xstrdup(error->text);
+	}
+	return error_set_errnum(error, EMEDIUMTYPE);
+}
+
+static int admit(const struct bdev *bdev, const char *name, struct error *error)
+{
+	const struct attempt *attempt = current_attempt;
+	struct declared_disk *disk = disk_lookup(name);
+
+	if (attempt && !attempt->entry)
+		return fail(error, ECANCELED, "'%s' was deleted while it was being made.", name);
+	if (!disk || !disk->maker)
+		return 0;
+	/* Only the disks of a drive come with no call behind them. */
+	if (attempt ? disk->maker != attempt->entry : !entry_numbers_its_disks(disk->maker->kind))
+		return fail(error, EEXIST,
+			    "A block device named '%s' exists already. Choose another name.", name);
+	if (attempt && attempt->accepted && !strcmp(attempt->accepted, name))
+		return 0;
+	return record_check(disk, bdev, error) ? refuse_changed(disk, error) : 0;
+}
+
+static void take_over_uses(struct declared_disk *disk, const char *alias)
+{
+	struct declared_disk *other = disk_lookup(alias);
+	struct disk_use *use;
+
+	if (!other || other->maker)
+		return;
+	TAILQ_FOREACH(use, &other->uses, link)
+		use->disk = disk;
+	TAILQ_CONCAT(&disk->uses, &other->uses, link);
+	disk_free_if_unused(other);
+}
+
+void disk_make_ready(struct declared_disk *disk)
+{
+	char uuid[UUID_STR_LEN];
+	struct disk_use *use;
+
+	uuid_unparse_lower(disk->bdev->uuid, uuid);
+	take_over_uses(disk, uuid);
+	uuid_unparse_upper(disk->bdev->uuid, uuid);
+	take_over_uses(disk, uuid);
+	free(disk->mismatch);
+	disk->mismatch = NULL;
+	device_set_params(disk->bdev, disk->maker->params);
+	disk_apply_settings(disk);
+	disk->ready = true;
+	disk_refresh(disk);
+	TAILQ_FOREACH(use, &disk->uses, link)
+		entry_wake(use->user);
+}
+
+static void added(struct bdev *bdev)
+{
+	struct attempt *attempt = current_attempt;
+	struct declared_disk *disk = disk_declare(bdev->name, attempt ? attempt->entry : NULL);
+
+	disk->bdev = bdev;
+	if (!disk_find_maker(disk))
+		return;
+	TAILQ_REMOVE(&disk->maker->disks, disk, link);
+	TAILQ_INSERT_TAIL(&disk->maker->disks, disk, link);
+	/* An attempt makes its disks ready once all of them are there. */
+	if (disk->maker->state == ENTRY_RUNNING) {
+		disk_make_ready(disk);
+		config_keep_soon();
+	}
+}
+
+/* ---- Growing and going ---- */
+
+static void resized(struct bdev *bdev)
+{
+	struct declared_disk *disk = disk_lookup(bdev->name);
+
+	if (disk && disk->bdev == bdev) {
+		disk_refresh(disk);
+		config_keep_soon();
+	}
+}
+
+/* If the operator asked for this, the disk's entries have gone already. Any that are left wait. */
+static void deleted(struct bdev *bdev)
+{
+	struct declared_disk *disk = disk_lookup(bdev->name);
+	struct disk_use *use;
+
+	device_forget(bdev);
+	if (disk->ready && disk->maker && attempts_are_on())
+		log_error("%s: its storage has gone, so it waits for that to return", disk->name);
+	disk->bdev = NULL;
+	disk->ready = false;
+	TAILQ_FOREACH(use, &disk->uses, link)
+		if (use->user->kind->role != ENTRY_SETTINGS && use->user->state == ENTRY_RUNNING)
+			entry_set_state(use->user, ENTRY_WAITING);
+	disk_free_if_unused(disk);
+}
+
+void disks_watch(void)
+{
+	static const struct bdev_watcher watcher = { admit, added, resized, deleted };
+
+	bdev_watch(&watcher);
+}
