@@ -84,6 +84,8 @@ struct vhost_queue_info {
 	unsigned size;
 	unsigned in_flight;
 	bool broken;
+	uint16_t avail_index, used_index; /* as they stand in the guest's memory */
+	int used_event; /* the used index after which the guest wants an interrupt, or -1 */
 	uint64_t requests;
 	uint64_t interrupts;
 	const struct latency *latency; /* until the control lock is given up */

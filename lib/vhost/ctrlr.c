@@ -170,6 +170,11 @@ bool vhost_describe_queue(struct vhost_ctrlr *ctrlr, unsigned index, struct vhos
 		.in_flight = MIN(counter_read(&vq->config.counters->started) - finished,
 				 vq->config.size),
 		.broken = vq->broken,
+		.avail_index = ring_load(vq->config.avail->idx),
+		.used_index = ring_load(vq->config.used->idx),
+		.used_event = vq_has_feature(vq, VIRTIO_RING_F_EVENT_IDX)
+				      ? ring_load(vq->config.avail->ring[vq->config.size])
+				      : -1,
 		.requests = finished,
 		.interrupts = counter_read(&vq->config.counters->interrupts),
 		.latency = &vq->config.counters->latency,

@@ -17,6 +17,10 @@ static void describe_queue(unsigned index, const struct vhost_queue_info *queue,
 	rpc_add_number(entry, "lcore", reactor.cpu);
 	rpc_add_number(entry, "size", queue->size);
 	rpc_add_number(entry, "in_flight", queue->in_flight);
+	rpc_add_number(entry, "avail_index", queue->avail_index);
+	rpc_add_number(entry, "used_index", queue->used_index);
+	if (queue->used_event >= 0)
+		rpc_add_number(entry, "used_event", queue->used_event);
 	rpc_add_bool(entry, "broken", queue->broken);
 	rpc_add_number(entry, "requests", queue->requests);
 	rpc_add_number(entry, "interrupts", queue->interrupts);

@@ -1,7 +1,10 @@
 """A guest under libvirt's embedded QEMU driver, which keeps all that it has in one folder."""
 
 import contextlib
+import functools
+import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -9,11 +12,13 @@ from xml.sax.saxutils import escape
 
 from support.daemon import PATIENCE_S, wait_until
 from support.qemu import DISK_MODULES, KERNEL_ARGUMENTS
-from support.qemu_channels import Shell
+from support.qemu_channels import GuestError, GuestTimeout, Shell
 from support.qemu_images import initramfs
 from support.qemu_packages import Kernel
+from support.qemu_stall import report_stall
 
 NOBODY = 65534
+ANSWER = re.compile(rb'\{"(return|id|error)":.*\}\n')
 
 DOMAIN = """<domain type="qemu">
   <name>guest</name>
@@ -38,6 +43,20 @@ DOMAIN = """<domain type="qemu">
   </devices>
 </domain>
 """
+
+
+def ask_monitor(virsh, log, command, arguments, timeout):
+    start = log.stat().st_size
+    request = json.dumps({"execute": command, "arguments": arguments})
+    print(f"qemu-monitor-command guest '{request}'", file=virsh.stdin, flush=True)
+    try:
+        answer = wait_until(lambda: ANSWER.search(log.read_bytes(), start), command, timeout)
+    except TimeoutError as error:
+        raise GuestTimeout(error) from None
+    reply = json.loads(answer[0])
+    if "error" in reply:
+        raise GuestError(f"{command}: {reply['error']['desc']}")
+    return reply["return"]
 
 
 @contextlib.contextmanager
@@ -68,7 +87,9 @@ def libvirt_guest(folder, in_domain, in_devices):
         for path in [folder, *folder.rglob("*")]:
             os.chown(path, NOBODY, NOBODY)
     log = folder / "virsh.log"
-    shell = Shell()
+    shell = Shell(
+        lambda: report_stall(functools.partial(ask_monitor, virsh, log), in_domain + in_devices)
+    )
     shell.close()
     with (
         listener,

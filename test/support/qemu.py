@@ -17,6 +17,7 @@ from shlex import quote
 from support.qemu_channels import GuestError, GuestTimeout, Monitor, Shell
 from support.qemu_images import initramfs
 from support.qemu_packages import CACHE, Kernel, qemu_command
+from support.qemu_stall import report_stall
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 HUGEPAGES = os.environ.get("VSCSI_HUGEPAGES") == "1"
@@ -150,6 +151,7 @@ class Guest:
         self.process = None
         self.launches = 0
         self.show_logs = True
+        self.reporting = False
 
         memory = f"memory-backend-memfd,id=ram,size={memory_mib}M,share=on"
         memory_arguments = [
@@ -179,18 +181,23 @@ class Guest:
             self.launch()
             self.wait_booted()
         except BaseException:
-            self.close()
+            self.__exit__(*sys.exc_info())
             raise
         return self
 
-    def __exit__(self, *exception):
-        self.close()
+    def __exit__(self, _kind, error, _traceback):
+        try:
+            # The test's own waits, and pytest's limit on the whole test.
+            if isinstance(error, TimeoutError) or "from pytest-timeout" in str(error):
+                self.report_stall()
+        finally:
+            self.close()
 
     # ---- QEMU's process ----
 
     def launch(self, *more_arguments):
         """Starts QEMU, and does not wait for the guest to boot."""
-        self.monitor, self.shell = Monitor(), Shell()
+        self.monitor, self.shell = Monitor(self.report_stall), Shell(self.report_stall)
         self.launches += 1
         self.console_path = self.folder / f"console{self.launches}.log"
         monitor_fd, shell_fd = self.monitor.qemu_end.fileno(), self.shell.qemu_end.fileno()
@@ -226,6 +233,15 @@ class Guest:
         logs = sorted(self.folder.glob("*.log"), key=os.path.getmtime) if self.show_logs else []
         for log in logs[-3:]:
             print(f"---- {log} ----\n{log.read_text(errors='replace')[-6000:]}")
+
+    def report_stall(self):
+        if self.reporting or not self.process or self.process.poll() is not None:
+            return
+        self.reporting = True  # as the monitor may time out in its turn
+        try:
+            report_stall(self.monitor.execute, " ".join(map(str, self.process.args)))
+        finally:
+            self.reporting = False
 
     def console(self):
         return self.console_path.read_text(errors="replace")
@@ -337,6 +353,7 @@ class Guest:
             if progress.get("status") == "failed":
                 raise GuestError(f"the migration failed: {progress}")
             if time.monotonic() > deadline:
+                self.report_stall()
                 raise GuestTimeout(f"the migration is not {states}: {progress}")
             time.sleep(0.02)
         return progress

@@ -23,7 +23,8 @@ class Result(NamedTuple):
 class Channel:
     """A socket pair. QEMU inherits one end, so there is no path and nothing to wait for."""
 
-    def __init__(self):
+    def __init__(self, on_timeout):
+        self.on_timeout = on_timeout
         self.socket, self.qemu_end = socket.socketpair()
         self.received = b""
 
@@ -45,6 +46,7 @@ class Channel:
             try:
                 data = self.socket.recv(1 << 20)
             except TimeoutError:
+                self.on_timeout()
                 raise GuestTimeout(f"waited {timeout} s for {what}") from None
             except ConnectionError:
                 data = b""
@@ -56,9 +58,10 @@ class Channel:
 
 
 class Monitor(Channel):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, on_timeout):
+        super().__init__(on_timeout)
         self.events = []
+        self.commands_sent = 0
 
     def next_message(self, timeout, what):
         message = json.loads(self.expect(rb"[^\n]*\n", timeout, what)[0])
@@ -67,13 +70,16 @@ class Monitor(Channel):
         return message
 
     def execute(self, command, arguments, timeout):
-        self.send_line(json.dumps({"execute": command, "arguments": arguments}))
+        self.commands_sent += 1
+        number = self.commands_sent
+        self.send_line(json.dumps({"execute": command, "arguments": arguments, "id": number}))
         while True:
             message = self.next_message(timeout, f"the monitor's answer to {command}")
+            if message.get("id") != number:  # an event, or the answer to one that timed out
+                continue
             if "error" in message:
                 raise GuestError(f"{command}: {message['error']['desc']}")
-            if "return" in message:
-                return message["return"]
+            return message["return"]
 
     def wait_event(self, name, timeout):
         while not (matches := [event for event in self.events if event["event"] == name]):
@@ -83,8 +89,8 @@ class Monitor(Channel):
 
 
 class Shell(Channel):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, on_timeout):
+        super().__init__(on_timeout)
         self.commands_sent = 0
 
     def wait_ready(self, timeout):

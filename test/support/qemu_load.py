@@ -8,6 +8,7 @@ from pathlib import Path
 from support import usage
 from support.calls import delay_device, in_flight, iostat, sessions
 from support.daemon import PATIENCE_S, wait_until
+from support.qemu_channels import GuestTimeout
 
 FIO = "fio --thread --ioengine=libaio --direct=1 --eta=never"
 EXT4_PROGRAMS = ["mkfs.ext4", "e2fsck"]
@@ -85,7 +86,8 @@ class VerifyingLoad:
                 for job in self.jobs:
                     assert job.running(), job.output()
             else:
-                raise AssertionError(f"I/O on {bdev} hangs: {daemon.rpc('vhost_get_controllers')}")
+                self.guest.report_stall()
+                raise GuestTimeout(f"I/O on {bdev} hangs")
 
     def finish(self):
         self.guest.check("touch /run/finish")
