@@ -7,7 +7,6 @@
  * is ./vhost.0. The counts are printed as a line of JSON, and the process then ends.
  */
 #include <fcntl.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -16,6 +15,7 @@
 
 #include "mem/userfault.h"
 #include "support/nvme_model.h"
+#include "support/trap.h"
 #include "vscsi/frontend.h"
 #include "vscsi/reactor.h"
 
@@ -25,7 +25,6 @@
 #define WARM_UP_PASSES	100
 #define CONNECT_TRIES	2000
 #define ADMIN_DOORBELLS 2
-#define TRAP_FLAG	0x100
 
 static struct counts {
 	uint64_t requests, passes, interrupts;
@@ -60,20 +59,18 @@ static void trap_doorbells(bool on)
 		mprotect(doorbells(), PAGE_BYTES, on ? PROT_READ : PROT_READ | PROT_WRITE);
 }
 
-static void before_write(int signal_number, siginfo_t *info, void *context)
+static void before_write(void *address)
 {
-	size_t index = ((uintptr_t)info->si_addr - (uintptr_t)doorbells()) / sizeof(uint32_t);
+	size_t index = ((uintptr_t)address - (uintptr_t)doorbells()) / sizeof(uint32_t);
 
 	if (index >= PAGE_BYTES / sizeof(uint32_t))
 		abort();
 	counts.doorbells[index % 2] += index >= ADMIN_DOORBELLS;
 	trap_doorbells(false);
-	((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] |= TRAP_FLAG;
 }
 
-static void after_write(int signal_number, siginfo_t *info, void *context)
+static void after_write(void)
 {
-	((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] &= ~TRAP_FLAG;
 	trap_doorbells(true);
 }
 
@@ -199,11 +196,7 @@ static void *connect_guest(void *unused)
 	if (frontend_probe(frontend, 0, 0, &disk, &error))
 		give_up(error.text);
 	queue = frontend_queue(frontend, 0);
-	sigaction(SIGSEGV,
-		  &(struct sigaction){ .sa_sigaction = before_write, .sa_flags = SA_SIGINFO },
-		  NULL);
-	sigaction(SIGTRAP,
-		  &(struct sigaction){ .sa_sigaction = after_write, .sa_flags = SA_SIGINFO }, NULL);
+	trap_accesses(before_write, after_write);
 	reactor_call(0, begin_on_reactor, NULL);
 	return NULL;
 }

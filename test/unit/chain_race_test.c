@@ -2,13 +2,13 @@
  * A guest changes a descriptor while its chain is being read. No thread could be sure to hit that
  * moment, so each access to the table traps, and the change is tried after every one of them.
  */
-#include <signal.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
+#include "support/trap.h"
 #include "support/unit.h"
 #include "vhost/vq.h"
 
-#define TRAP_FLAG   0x100
 #define GUEST_BYTES (2 * PAGE_BYTES) /* the table's page, and one for buffers */
 #define CHAIN	    3
 
@@ -37,19 +37,15 @@ static volatile struct {
 	unsigned accesses_left; /* until the change is made */
 } race;
 
-static void before_access(int signal_number, siginfo_t *info, void *context)
+static void before_access(void *address)
 {
-	if ((uintptr_t)info->si_addr - (uintptr_t)guest >= PAGE_BYTES) {
-		signal(SIGSEGV, SIG_DFL);
-		return;
-	}
+	if ((uintptr_t)address - (uintptr_t)guest >= PAGE_BYTES)
+		abort();
 	mprotect(guest, PAGE_BYTES, PROT_READ | PROT_WRITE);
-	((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] |= TRAP_FLAG;
 }
 
-static void after_access(int signal_number, siginfo_t *info, void *context)
+static void after_access(void)
 {
-	((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] &= ~TRAP_FLAG;
 	if (--race.accesses_left)
 		mprotect(guest, PAGE_BYTES, PROT_NONE);
 	else
@@ -138,11 +134,6 @@ int main(void)
 	};
 
 	guest = mmap(NULL, GUEST_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	sigaction(SIGSEGV,
-		  &(struct sigaction){ .sa_sigaction = before_access, .sa_flags = SA_SIGINFO },
-		  NULL);
-	sigaction(SIGTRAP,
-		  &(struct sigaction){ .sa_sigaction = after_access, .sa_flags = SA_SIGINFO },
-		  NULL);
+	trap_accesses(before_access, after_access);
 	return unit_main("chain_race", tests);
 }
