@@ -112,8 +112,6 @@ class NvmeGuest(Guest):
     def wait_booted(self):
         super().wait_booted()
         self.take_errors()  # the firmware's
-        # DPDK loads every network driver that is installed, at each start of the daemon.
-        self.check("mount --mkdir -t tmpfs none /usr/lib/x86_64-linux-gnu/dpdk")
 
     def take_errors(self):
         """What QEMU and the IOMMU's driver have complained of since the last call."""
