@@ -71,7 +71,6 @@ def bed(daemon, tmp_path):
 # ---- COMPARE AND WRITE ----
 
 
-@pytest.mark.threads
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("rival", ["none", "same swap", "undoes it", "fences"])
 def test_compare_and_write_is_true_whatever_another_vm_does_first(bed, step, rival):
