@@ -29,6 +29,7 @@ struct vhost_ctrlr;
 
 /* `cpus` must all have reactors; NULL means all that do. There is no socket until vhost_start(). */
 struct vhost_ctrlr *vhost_scsi_create(const char *name, const cpu_set_t *cpus, struct error *error);
+/* Waits, as does vhost_blk_attach(). Both fail while a SCSI reservation stands on the storage. */
 struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, struct bdev *bdev,
 				     bool read_only, struct error *error);
 

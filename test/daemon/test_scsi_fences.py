@@ -42,7 +42,7 @@ def stack(daemon, path, kind):
     if kind == "split":
         return daemon.rpc("bdev_split_create", base_bdev="disk", split_count=2)[1]
     if kind == "array":
-        storage.array(daemon, [daemon.malloc("ram", 8), "disk"], labels="none")
+        storage.array(daemon, [serve(daemon, daemon.image("own", 8), "own"), "disk"], labels="none")
         return "array"
     return "disk"
 
