@@ -90,7 +90,7 @@ int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error)
 		return 0;
 	ctrlr->listener = listener_open(ctrlr->socket_path, &socket_access, &session_listener_ops,
 					ctrlr, &ctrlr->strand, error);
-	return ctrlr->listener ? 0 : -EADDRINUSE;
+	return ctrlr->listener ? 0 : -(error->errnum ?: EIO);
 }
 
 static void destroy(struct vhost_ctrlr *ctrlr)

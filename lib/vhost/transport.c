@@ -262,8 +262,9 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 	int claim;
 
 	if (listener_count == MAX_LISTENERS) {
-		error_set(error, "A daemon serves at most %d controllers. Start a second daemon.",
-			  MAX_LISTENERS);
+		fail(error, ENOSPC,
+		     "A daemon serves at most %d controllers. Start a second daemon.",
+		     MAX_LISTENERS);
 		return NULL;
 	}
 	claim = socket_path_claim(path, error);
@@ -280,7 +281,7 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 		LIST_INSERT_HEAD(&listeners, listener, link);
 		listener_count++;
 	} else {
-		error_set(error, "Cannot listen on %s: %m.", path);
+		fail(error, errno ?: EIO, "Cannot listen on %s: %m.", path);
 	}
 	pthread_mutex_unlock(&lock);
 	if (listening)

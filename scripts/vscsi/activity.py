@@ -39,7 +39,7 @@ class Activity:
 
 def growth(key: str, before: Json, after: Json) -> int:
     """A counter that has fallen has started again from zero."""
-    old, new = int(before.get(key, 0)), int(after.get(key, 0))
+    old, new = int(before[key]), int(after[key])
     return new - old if new >= old else new
 
 

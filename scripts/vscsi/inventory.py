@@ -37,8 +37,8 @@ class Vm:
             disks = [lun["bdev_name"] for target in device["scsi"] for lun in target["luns"]]
             disks += [lun["bdev_name"] for lun in listing.get("waiting_luns", [])]
         return cls(
-            listing.get("state", ONLINE),
-            listing.get("reason", ""),
+            listing["state"],
+            listing["reason"],
             bool(listing["sessions"]),
             listing.get("failed_requests", 0),
             list(dict.fromkeys(filter(None, disks))),
@@ -56,7 +56,7 @@ class Drive:
     @classmethod
     def from_listing(cls, listing: Json) -> "Drive":
         disks = [one["bdev_name"] for one in listing["namespaces"] if one["bdev_name"]]
-        drive = cls(listing.get("state", ONLINE), listing.get("reason", ""), disks)
+        drive = cls(listing["state"], listing["reason"], disks)
         for controller in listing["ctrlrs"]:
             drive.resets += controller["resets"]
             if drive.state == ONLINE and controller["state"] in DRIVE_TROUBLES:

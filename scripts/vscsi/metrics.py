@@ -15,7 +15,7 @@ Entries = dict[str, Json]  # by their labels
 
 
 def each(entries: Entries, key: str) -> Values:
-    return ((labels, int(entry.get(key, 0))) for labels, entry in entries.items())
+    return ((labels, int(entry[key])) for labels, entry in entries.items())
 
 
 def divided(values: Values, unit: float) -> Values:

@@ -102,6 +102,8 @@ def qemu_args(client: Client, params: Json) -> None:
     listing = client.call("vhost_get_controllers", {"name": params["ctrlr"]})
     if listing is None:
         return
+    if listing[0]["state"] == "waiting":
+        raise Failure(f"'{params['ctrlr']}' is waiting, and has no socket. {listing[0]['reason']}")
     version = parse_version(params.get("qemu_version") or installed_qemu_version())
     attachment = Attachment(listing[0], version)
     if not os.path.exists(attachment.socket):

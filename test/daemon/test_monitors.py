@@ -239,3 +239,35 @@ def test_a_disks_state_and_reason_are_shown(daemon):
     with exporter(daemon) as url:
         (state,) = series(scrape(url), "vscsi_disk_state", disk="filep0")
     assert state.labels == {"disk": "filep0", "state": "unlinked", "reason": reason}
+
+
+def test_what_waits_or_is_withheld_is_shown(start_daemon):
+    daemon = start_daemon("--keep-config", "kept.json")
+    for name in "lost", "shrunk":
+        daemon.rpc("bdev_aio_create", name=name, filename=daemon.image(name), block_size=512)
+    daemon.rpc("bdev_split_create", base_bdev="lost", split_count=2)
+    daemon.controller("web", "lostp0", daemon.malloc("ram"))
+    daemon.rpc("vhost_create_blk_controller", ctrlr="db", dev_name="shrunk")
+    daemon.stop()
+    (daemon.dir / "lost").unlink()
+    daemon.image("shrunk", mib=8)
+    daemon.start()
+    wait_until(lambda: daemon.bdevs()["shrunk"]["state"] == "withheld")
+
+    report = top(daemon)
+    for trouble in "disk lost: waiting: ", "disk shrunk: withheld: ", "VM db: waiting: ":
+        assert trouble in report
+    for row in "web .* waiting", "  lostp0 .* waiting", "  shrunk .* withheld", "  ram .* 0":
+        assert re.search(f"^{row}$", report, re.M)
+    page = top(daemon, "--disk", "lostp0")
+    assert re.search(r"^Stacked on +lost: waiting.*\nVMs +web: no VM", page, re.M)
+
+    with exporter(daemon) as url:
+        text = scrape(url)
+    check_with_promtool(text)
+    assert value(text, "vscsi_disk_state", state="waiting") == 3
+    assert value(text, "vscsi_disk_state", state="withheld", disk="shrunk") == 1
+    assert value(text, "vscsi_vm_state", state="waiting") == 2
+    assert value(text, "vscsi_vm_disk_info", vm="web") == 2
+    assert value(text, "vscsi_disk_size_bytes", disk="lost") == 16 << 20
+    assert "no socket" in daemon.cli("qemu_args", "db", "--qemu-version", 10, check=False).stderr
