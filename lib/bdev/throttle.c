@@ -81,7 +81,10 @@ static uint64_t draw(struct rate *rate, uint64_t *credit, uint64_t amount)
 	return clock_ns;
 }
 
-/* Undoes draw(). The credit goes back too, as it may not be due yet. */
+/*
+ * Undoes draw(), whose type it has for settle(). The credit goes back too, as it may not be due
+ * yet.
+ */
 static uint64_t give_back(struct rate *rate, uint64_t *credit, uint64_t amount)
 {
 	uint64_t per_second = atomic_load_explicit(&rate->per_second, memory_order_relaxed);

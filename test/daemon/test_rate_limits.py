@@ -74,9 +74,10 @@ def test_the_limit_holds_against(daemon, kind, how):
     before, start = iostat(daemon, "medium")["bytes_written"], time.monotonic()
     limit(daemon, member, w_mbytes_per_sec=1)
     with connect(daemon, kind, disk) as vm:
-        for round in range(8):
+        for _ in range(8):
+            held = iostat(daemon, disk)["throttled_ops"]
             vm.submit_write(0, bytes(4 * MIB))
-            wait_held(daemon, disk, 30 * (round + 1))
+            wait_held(daemon, disk, held + 1)
             disturb(vm, how)
         written = iostat(daemon, "medium")["bytes_written"] - before
         assert written <= (time.monotonic() - start + 0.1) * MIB

@@ -6,7 +6,8 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from support.calls import iostat, set_delay, wait_vacant
+from support.calls import iostat, limit, set_delay, wait_vacant
+from support.daemon import wait_until
 from support.qemu import QEMU_VERSIONS, Guest, vhost_blk, vhost_scsi
 from support.qemu_load import VerifyingLoad, delayed, rounds, sparse_file, wait_in_flight
 
@@ -89,6 +90,29 @@ def test_reads_that_end_after_memory_was_copied_reach_the_destination(hosts, tmp
     for job, digest in readers:
         job.guest = destination.guest
         assert job.wait() == (0, f"{digest}  -\n")
+
+
+@pytest.mark.parametrize("qemu", QEMU_VERSIONS)
+def test_writes_that_wait_at_a_limit_outlast_a_pause_and_a_migration(hosts, tmp_path):
+    """They go back into the ring, behind a read that was taken after them and has ended."""
+    source, destination = hosts
+    guest, writers = source.guest, []
+    digest = guest.check(f"head -c {15 << 20} /dev/urandom | tee /run/data | md5sum").split()[0]
+    for bdev, disk in zip(DISKS, ["/dev/sda", "/dev/vda"], strict=True):
+        limit(source.daemon, bdev, group="both", w_mbytes_per_sec=1)
+        writers.append(guest.start(f"dd if=/run/data of={disk} bs=15M oflag=direct status=none"))
+        wait_until(lambda bdev=bdev: iostat(source.daemon, bdev)["throttled_ops"] > 2, "a queue")
+        guest.check(f"dd if={disk} of=/dev/null skip=30720 count=1 iflag=direct status=none")
+
+    guest.qmp("stop")
+    guest.qmp("cont")
+    migrate(source, destination)
+
+    for job, name in zip(writers, CONTROLLERS, strict=True):
+        job.guest = destination.guest
+        assert job.wait() == (0, "")
+        assert hashlib.md5((tmp_path / name).read_bytes()[: 15 << 20]).hexdigest() == digest
+    destination.guest.assert_no_io_errors()
 
 
 @pytest.mark.parametrize("qemu", QEMU_VERSIONS)
