@@ -9,7 +9,7 @@
 
 #include "file.h"
 
-#define BOUNCE_BYTES	 (2 * FILE_MOST_ALIGN)
+#define BOUNCE_BYTES	 FILE_MOST_ALIGN /* on a worker's small stack */
 #define FIRST_PAUSE_US	 20U
 #define LONGEST_PAUSE_US 10000U
 /* Beyond the bytes that file_claim.c locks. */
