@@ -105,18 +105,36 @@ struct probe_fixup {
 	int32_t probe, failure;
 };
 
-/* Reads a byte. False if that raises SIGBUS, which needs a shared map to have been opened. */
+#define PROBE_FIXUP                                                                                \
+	".pushsection probe_fixups, \"aR\"\n"                                                      \
+	".balign 4\n"                                                                              \
+	".long 1b - ., %l[failure] - .\n"                                                          \
+	".popsection"
+
+/* Installs the handler that the next two need. Opening a shared map does it too. */
+void mem_catch_sigbus(void);
+
+/* Reads a byte. False if that raises SIGBUS. */
 static inline bool mem_probe(const void *address)
 {
-	__asm__ goto("1: cmpb $0, %0\n"
-		     ".pushsection probe_fixups, \"aR\"\n"
-		     ".balign 4\n"
-		     ".long 1b - ., %l[failure] - .\n"
-		     ".popsection"
+	__asm__ goto("1: cmpb $0, %0\n" PROBE_FIXUP
 		     :
 		     : "m"(*(const char *)address)
 		     : "cc"
 		     : failure);
+	return true;
+failure:
+	return false;
+}
+
+/* False if either side raises SIGBUS. */
+static inline bool mem_try_copy(void *to, const void *from, size_t bytes)
+{
+	__asm__ volatile goto("1: rep movsb\n" PROBE_FIXUP
+			      : "+D"(to), "+S"(from), "+c"(bytes)
+			      :
+			      : "memory"
+			      : failure);
 	return true;
 failure:
 	return false;

@@ -13,6 +13,8 @@ static void free_disk(struct file_disk *disk)
 	if (disk->fd >= 0) {
 		/* The last close of a file may write it back, or free all its blocks. */
 		control_unlock();
+		if (disk->map)
+			resident_map_close(disk->map);
 		file_unclaim(disk);
 		control_lock();
 	}
@@ -105,6 +107,8 @@ static int open_disk(struct file_disk *disk, const struct bdev_file_config *conf
 	if (rc)
 		return rc;
 	bdev->nblocks = nblocks;
+	if (disk->access == FILE_IN_MEMORY)
+		disk->map = resident_map_open(disk->fd, nblocks * bdev->block_size);
 	file_identify(disk);
 	if (!uuid_is_null(config->uuid))
 		uuid_copy(bdev->uuid, config->uuid);

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "driver.h"
+#include "vscsi/resident_map.h"
 
 #define FILE_HELPERS	16   /* blocking calls that one disk may have under way */
 #define FILE_RING_SLOTS 1024 /* transfers that one reactor may have in the kernel */
@@ -50,6 +51,7 @@ struct file_disk {
 	bool shared;
 	enum file_access access;
 	uint32_t align[2]; /* of direct I/O, by READ or WRITE; it may exceed the block size */
+	struct resident_map *map; /* of a file in memory; may be NULL */
 	bool honours_nowait;
 	bool size_is_cached; /* file_blocks_now() never waits */
 	bool may_be_reflinked;
@@ -58,6 +60,7 @@ struct file_disk {
 	LIST_ENTRY(file_disk) claimed;
 
 	alignas(CACHE_LINE) _Atomic unsigned partial_writes; /* under way */
+	_Atomic unsigned clearing; /* requests under way that may punch a hole */
 
 	alignas(CACHE_LINE) struct strand helpers[FILE_HELPERS];
 	struct strand submitters[FILE_HELPERS][2]; /* by reactor, and READ or WRITE */
@@ -207,6 +210,7 @@ struct file_request {
 	uint64_t sync_mark;
 	STAILQ_ENTRY(file_request) link; /* in a submitter's batch */
 	int refusal;
+	bool missed_map;
 	atomic_bool handed_over;
 };
 

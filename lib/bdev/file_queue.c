@@ -2,8 +2,8 @@
  * A file disk on one reactor. The reactor never reads or writes through a file system: even with
  * RWF_NOWAIT, one waits for its journal, its metadata and room in the drive's queue. Another thread
  * starts those transfers, a batch at a time, and the reactor reaps them. It starts a transfer
- * itself only on a block device that honours RWF_NOWAIT. Helper threads make every other call that
- * blocks.
+ * itself only on a block device that honours RWF_NOWAIT, and copies from tmpfs only what is in
+ * memory. Helper threads make every other call that blocks.
  */
 #include <stdlib.h>
 
@@ -45,6 +45,11 @@ static struct file_request *request_of(struct message *message)
 static bool is_transfer(const struct bdev_io *io)
 {
 	return io->op == BDEV_READ || io->op == BDEV_WRITE;
+}
+
+static bool clears(const struct bdev_io *io)
+{
+	return io->op == BDEV_UNMAP || io->op == BDEV_WRITE_ZEROES;
 }
 
 static void complete(struct file_request *request, enum bdev_status status)
@@ -105,6 +110,8 @@ static void return_from_helper(struct message *message)
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
 	request->queue->on_helpers -= is_transfer(io);
+	if (clears(io))
+		request->queue->disk->clearing--;
 	complete(request, io->status);
 }
 
@@ -130,6 +137,8 @@ static enum bdev_result give_to_helper(struct file_request *request)
 		return BDEV_QUEUED;
 	}
 	request->queue->on_helpers += is_transfer(io);
+	if (clears(io))
+		disk->clearing++;
 	strand_post(least_busy_helper(disk), &request->message, execute_on_helper);
 	return BDEV_QUEUED;
 }
@@ -153,6 +162,8 @@ static void make_copies(struct message *message)
 		struct bdev_io *io = bdev_io_of_scratch(request);
 
 		io->status = file_transfer(disk, io);
+		if (request->missed_map)
+			resident_map_fill(disk->map, request->offset, io->data.bytes);
 	}
 	reactor_post(first->ring->reactor, message, return_copies);
 }
@@ -349,6 +360,17 @@ static bool needs_helper(struct file_queue *queue, const struct bdev_io *io)
 	return disk->access == FILE_CACHED && disk->engine->start;
 }
 
+/*
+ * Not a write, which a kill could leave with half a sector copied. Nor while a hole is punched, as
+ * the kernel makes a fault in it wait.
+ */
+static bool may_use_map(struct file_queue *queue, const struct bdev_io *io)
+{
+	return io->op == BDEV_READ && queue->disk->map &&
+	       !atomic_load_explicit(&queue->disk->clearing, memory_order_relaxed) &&
+	       take_share_of_pass(queue, io);
+}
+
 static enum bdev_result start_in_memory(struct file_queue *queue, struct file_request *request)
 {
 	struct bdev_io *io = bdev_io_of_scratch(request);
@@ -357,6 +379,10 @@ static enum bdev_result start_in_memory(struct file_queue *queue, struct file_re
 		return BDEV_DONE;
 	if (unlikely(!is_transfer(io) || !is_within_file(queue, io)))
 		return give_to_helper(request);
+	request->offset = io->device_lba * queue->disk->bdev.block_size;
+	request->missed_map = may_use_map(queue, io);
+	if (request->missed_map && resident_map_read(queue->disk->map, request->offset, &io->data))
+		return BDEV_DONE;
 	return give_to_submitter(request);
 }
 

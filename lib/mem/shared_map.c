@@ -78,14 +78,26 @@ static void on_sigbus(int signal, siginfo_t *info, void *context)
 	sigaction(SIGBUS, &previous_action, NULL); /* not ours: fault again, for real */
 }
 
-static bool guard(struct shared_map *map)
+static void install_handler(void)
 {
 	struct sigaction action = { .sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO };
+
+	sigaction(SIGBUS, &action, &previous_action);
+}
+
+void mem_catch_sigbus(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, install_handler);
+}
+
+static bool guard(struct shared_map *map)
+{
 	unsigned index = 0;
 
+	mem_catch_sigbus();
 	pthread_mutex_lock(&slots_lock);
-	if (slots_used == 0)
-		sigaction(SIGBUS, &action, &previous_action);
 	while (index < MAX_MAPS && slots[index].base)
 		index++;
 	if (index < MAX_MAPS) {

@@ -8,8 +8,19 @@ from pathlib import Path
 import pytest
 from support.daemon import frozen, wait_until
 from support.frontend import wait_all
-from support.storage import KIB, MIB, attach, image, listing, noise, overwrite, run, serve
-from support.usage import reactor_work
+from support.storage import (
+    KIB,
+    MIB,
+    allocated_bytes,
+    attach,
+    image,
+    listing,
+    noise,
+    overwrite,
+    run,
+    serve,
+)
+from support.usage import process_io, reactor_work
 
 DATA = noise(4 * MIB)
 
@@ -128,3 +139,32 @@ def test_stalled_and_unlinked_disks_are_reported_while_a_file_system_hangs(host,
 
     (error,) = [line for line in daemon.log().splitlines() if "error: removed: unlinked" in line]
     assert Path(error.split()[-1].rstrip(".")).read_bytes()[:512] == DATA[:512]
+
+
+@pytest.mark.threads
+def test_tmpfs_is_read_through_a_mapping_that_follows_the_file(host, start_daemon):
+    """A hole stands in for a page in swap: neither has an entry in the mapping."""
+    path = filled(host.memory / "disk")
+    daemon = start_daemon(reactors=1)
+
+    def bytes_read_by_calls(expected):
+        before = process_io(daemon.pid)["rchar"]
+        for at in range(0, len(expected), 8 * KIB):
+            assert vm.read(at // 512, 16) == expected[at : at + 8 * KIB]
+        return process_io(daemon.pid)["rchar"] - before
+
+    with attach(daemon, serve(daemon, "aio", path)) as vm:
+        assert bytes_read_by_calls(DATA[:MIB]) < 64 * KIB
+        vm.write(1, DATA[-512:])
+        overwrite(path, 1024, DATA[-1024:-512])
+        expected = DATA[:512] + DATA[-512:] + DATA[-1024:-512] + DATA[1536:MIB]
+        assert bytes_read_by_calls(expected) < 8 * KIB
+
+        run("fallocate", "--punch-hole", "--offset", 4 * KIB, "--length", 512 * KIB, path)
+        holed = expected[: 4 * KIB] + bytes(512 * KIB) + expected[516 * KIB :]
+        assert bytes_read_by_calls(holed) >= 512 * KIB
+        assert allocated_bytes(path) == 4 * MIB - 512 * KIB
+        vm.write(0, DATA[:MIB])
+        bytes_read_by_calls(DATA[:MIB])
+        assert bytes_read_by_calls(DATA[:MIB]) < 8 * KIB
+    assert reactor_work(daemon)["rchar"] < 4 * KIB

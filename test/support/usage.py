@@ -50,10 +50,15 @@ def shared_mappings(pid):
     return re.findall(r"/memfd:.*", Path(f"/proc/{pid}/maps").read_text())
 
 
+def process_io(place):
+    """The I/O counters of a folder under /proc."""
+    lines = Path(f"/proc/{place}/io").read_text().splitlines()
+    return {name: int(count) for name, count in (line.split(": ") for line in lines)}
+
+
 def reactor_work(daemon):
     """What the first reactor's own thread has had the kernel do: page faults, and I/O by /proc."""
     tid = daemon.rpc("framework_get_reactors")["reactors"][0]["tid"]
-    task = Path(f"/proc/{daemon.pid}/task/{tid}")
-    counts = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
-    counts["faults"] = (task / "stat").read_text().rpartition(")")[2].split()[7]
-    return {name: int(count) for name, count in counts.items()}
+    task = f"{daemon.pid}/task/{tid}"
+    faults = Path(f"/proc/{task}/stat").read_text().rpartition(")")[2].split()[7]
+    return process_io(task) | {"faults": int(faults)}

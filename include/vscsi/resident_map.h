@@ -1,0 +1,17 @@
+/*
+ * A tmpfs file, mapped for a thread that must not wait. Only pages that are in memory can be read:
+ * a hole, or a page that has been swapped out, fails at once.
+ */
+#pragma once
+
+#include "vscsi/mem.h"
+
+/* NULL if the kernel does not allow it. These three may block. */
+struct resident_map *resident_map_open(int fd, uint64_t bytes);
+void resident_map_close(struct resident_map *map);
+
+/* Makes that range readable, but for its holes, and some of what is near it. */
+void resident_map_fill(const struct resident_map *map, uint64_t offset, size_t bytes);
+
+/* On failure, `to` may hold a part of the data. */
+bool resident_map_read(const struct resident_map *map, uint64_t offset, const struct io_vec *to);
