@@ -170,6 +170,10 @@ enum bdev_status file_sync(struct file_disk *disk, uint64_t mark);
 enum bdev_status file_transfer(struct file_disk *disk, struct bdev_io *io);
 enum bdev_status file_execute(struct file_disk *disk, struct bdev_io *io); /* any op but FLUSH */
 
+/* As file_failure(), but first marks the disk if writes may be lost. */
+enum bdev_status file_transfer_failure(struct file_disk *disk, const struct bdev_io *io,
+				       int errnum);
+
 /* Logs the failure. */
 enum bdev_status file_failure(struct file_disk *disk, const struct bdev_io *io, int errnum);
 
@@ -178,8 +182,12 @@ enum bdev_status file_failure(struct file_disk *disk, const struct bdev_io *io, 
 /* Control, waits. Loads the disk's mark, and flushes if its last user was killed. */
 int file_check_for_loss(struct file_disk *disk, struct error *error);
 
-/* Blocks. Right after a failed fdatasync(), with its errno. */
-void file_note_failed_sync(struct file_disk *disk);
+/* Blocks. Marks the disk. */
+void file_note_failed_sync(struct file_disk *disk, int errnum);
+
+/* Whether a transfer's failure may be that of the flush inside RWF_DSYNC. */
+bool file_may_have_failed_to_sync(const struct file_disk *disk, const struct bdev_io *io,
+				  int errnum);
 
 /* ---- On a reactor ---- */
 

@@ -65,7 +65,7 @@ enum bdev_status file_sync(struct file_disk *disk, uint64_t mark)
 	if (disk->syncs_begun == mark) {
 		disk->syncs_begun++;
 		if (fdatasync(disk->fd))
-			file_note_failed_sync(disk);
+			file_note_failed_sync(disk, errno);
 	}
 	failed = bdev_has_lost_writes(&disk->bdev);
 	pthread_mutex_unlock(&disk->sync_lock);
@@ -87,6 +87,13 @@ static ssize_t move(const struct file_disk *disk, const struct bdev_io *io, cons
 					     : preadv(disk->fd, iov, count, offset));
 }
 
+enum bdev_status file_transfer_failure(struct file_disk *disk, const struct bdev_io *io, int errnum)
+{
+	if (file_may_have_failed_to_sync(disk, io, errnum))
+		file_note_failed_sync(disk, errnum);
+	return file_failure(disk, io, errnum);
+}
+
 enum bdev_status file_transfer(struct file_disk *disk, struct bdev_io *io)
 {
 	ssize_t moved = move(disk, io, io->data.iov, io->data.count, 0);
@@ -103,7 +110,7 @@ enum bdev_status file_transfer(struct file_disk *disk, struct bdev_io *io)
 		piece = io_cursor_next(&ahead, SIZE_MAX);
 		moved = move(disk, io, &piece, 1, done);
 	}
-	return moved == 0 ? report_shrunk(disk) : file_failure(disk, io, errno);
+	return moved == 0 ? report_shrunk(disk) : file_transfer_failure(disk, io, errno);
 }
 
 static enum bdev_status transfer_and_sync(struct file_disk *disk, struct bdev_io *io)

@@ -23,11 +23,23 @@ static bool uses_page_cache(const struct file_disk *disk)
 	return disk->access == FILE_CACHED;
 }
 
-void file_note_failed_sync(struct file_disk *disk)
+/* For a drive without FUA the kernel flushes the whole cache, and does not say which step failed.
+ */
+bool file_may_have_failed_to_sync(const struct file_disk *disk, const struct bdev_io *io,
+				  int errnum)
+{
+	bool from_drive = errnum == EIO || errnum == ENODATA || errnum == EREMOTEIO ||
+			  errnum == ETIMEDOUT || errnum == ENOLINK;
+
+	return from_drive && io->op == BDEV_WRITE && io->flags & BDEV_FUA &&
+	       disk->access == FILE_DIRECT && !file_needs_sync(disk, io);
+}
+
+void file_note_failed_sync(struct file_disk *disk, int errnum)
 {
 	bool saved;
 
-	log_error("%s: cannot flush %s: %m", disk->name, disk->path);
+	log_error("%s: cannot flush %s: %s", disk->name, disk->path, strerror(errnum));
 	control_lock();
 	saved = bdev_mark_loss(&disk->bdev, BDEV_LOSS_FAILED_FLUSH);
 	control_unlock();

@@ -143,6 +143,23 @@ static enum bdev_result give_to_helper(struct file_request *request)
 	return BDEV_QUEUED;
 }
 
+static void fail_on_helper(struct message *message)
+{
+	struct file_request *request = request_of(message);
+	struct bdev_io *io = bdev_io_of_scratch(request);
+
+	io->status = file_transfer_failure(request->queue->disk, io, request->refusal);
+	reactor_post(request->ring->reactor, message, return_from_helper);
+}
+
+/* On the flusher, so that no later flush overtakes the mark of lost writes. */
+static void fail_after_marking(struct file_request *request, int errnum)
+{
+	request->refusal = errnum;
+	request->queue->on_helpers++;
+	strand_post(&request->queue->disk->flusher, &request->message, fail_on_helper);
+}
+
 /* ---- Submitters, which take a pass's transfers for one wake-up ---- */
 
 static void return_copies(struct message *message)
@@ -265,6 +282,8 @@ static COLD void handle_setback(struct file_request *request, int64_t result)
 	if (result >= 0 || result == -EAGAIN || result == -EINTR || result == -ENOMEM ||
 	    result == -ENOSPC || result == -ECANCELED)
 		give_to_helper(request);
+	else if (file_may_have_failed_to_sync(queue->disk, io, -result))
+		fail_after_marking(request, -result);
 	else
 		complete(request, file_failure(queue->disk, io, -result));
 }

@@ -9,6 +9,7 @@ import pytest
 from support import no_direct_io
 from support.daemon import Daemon, wait_until
 from support.storage import (
+    FUA,
     KIB,
     WRITE_ERROR,
     allocated_bytes,
@@ -169,6 +170,17 @@ def test_a_block_device_that_fails_to_empty_its_cache_is_marked(host, store, sta
         lose_writes(store, vm)
         restart(daemon, vm)
         assert is_marked(daemon, vm)
+        daemon.rpc("bdev_accept_loss", name="disk")
+
+
+def test_a_fua_write_whose_flush_fails_marks_the_disk(host, store, start_daemon, engine):
+    """A loop device has no FUA, so the kernel follows such a write with a flush."""
+    daemon = start_daemon()
+    with attach(daemon, serve(daemon, engine, host.loop(store.path))) as vm:
+        with full(store.pool):
+            write_cached(vm)
+            assert not vm.submit_write(8193, DATA, flags=FUA).wait().ok
+        assert listing(daemon)["state"] == "lost_writes"
         daemon.rpc("bdev_accept_loss", name="disk")
 
 
