@@ -322,7 +322,6 @@ def wait_state(daemon, state):
     wait_until(lambda: daemon.bdevs()["disk"]["state"] == state, f"the disk to be {state}")
 
 
-@pytest.mark.threads
 def test_a_blocklisted_disk_stays_failed(ceph, daemon):
     image = ceph.image(features=LAYERING)
     with attached(daemon, create(daemon, ceph.disk(image))) as vm:
@@ -367,7 +366,6 @@ def test_a_read_only_disk_holds_its_image(ceph, daemon):
     ceph.admin.remove(image)
 
 
-@pytest.mark.threads
 def test_a_disk_whose_key_cannot_hold_its_image_fails_when_that_is_removed(ceph, daemon):
     image = ceph.image()
     ceph.admin.write(image, 0, A)

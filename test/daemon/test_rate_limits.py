@@ -7,15 +7,11 @@ from support.calls import iostat, limit, wait_vacant
 from support.daemon import wait_until
 from support.frontend import MIB, BlkFrontend, BlkType, Response, ScsiFrontend, Tmf, wait_all
 from support.storage import array, image, serve, write_zeroes
-from support.vhost import pattern, wait_in_flight
+from support.vhost import null_disk, pattern, wait_in_flight
 
 # At 1 MiB/s this waits for half a minute, and a queue of them for longer than any test.
 HUGE = bytes(32 * MIB)
 ROOMY = {"regions": [(0, 512 * MIB)]}
-
-
-def null_disk(daemon, name="disk"):
-    return daemon.rpc("bdev_null_create", name=name, num_blocks=1 << 22, block_size=512)
 
 
 def connect(daemon, kind, disk, **options):

@@ -9,13 +9,9 @@ from support.calls import in_flight, limit
 from support.daemon import frozen, wait_until
 from support.frontend import MIB, ScsiFrontend, Tmf, wait_all
 from support.perf import Perf, run_perf, verified_load
-from support.vhost import SOAK, delayed, hanging, pattern, queue_reactors, wait_served
+from support.vhost import SOAK, delayed, hanging, null_disk, pattern, queue_reactors, wait_served
 
 SLEEPING = "--completion", "sleep", "--warmup", 0
-
-
-def null_disk(daemon, name):
-    return daemon.rpc("bdev_null_create", name=name, num_blocks=1 << 20, block_size=512)
 
 
 def all_asleep(daemon):

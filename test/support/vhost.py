@@ -28,6 +28,10 @@ def blk_controller(daemon, disk, name="vm", **params):
     return daemon.socket(name)
 
 
+def null_disk(daemon, name="disk"):
+    return daemon.rpc("bdev_null_create", name=name, num_blocks=1 << 20, block_size=512)
+
+
 def delayed(daemon, base, usual_us=0, rare_us=0):
     return delay_device(daemon, base, usual_us, rare_us, name=f"slow-{base}")
 
