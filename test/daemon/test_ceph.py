@@ -184,7 +184,10 @@ def test_compare_and_write_has_one_winner_among_hosts(ceph, start_daemon):
 
 def test_compare_and_write_is_offered_only_where_ceph_can_do_it(ceph, daemon):
     members = [create(daemon, ceph.disk(ceph.image()), name) for name in ("m0", "m1", "m2")]
-    for name, bases in ("pure", members[:2]), ("mixed", [daemon.malloc("ram"), members[2]]):
+    file = daemon.rpc(
+        "bdev_aio_create", name="file", filename=str(daemon.image("file")), block_size=512
+    )
+    for name, bases in ("pure", members[:2]), ("mixed", [file, members[2]]):
         daemon.rpc(
             "bdev_raid_create", name=name, raid_level="raid0", strip_size_kb=4, base_bdevs=bases
         )
@@ -407,8 +410,7 @@ def test_disks_that_are_created_at_once_get_different_names(ceph, daemon):
         with frozen(ceph.osd):
             names = [calls.submit(daemon.rpc, "bdev_rbd_create", **disk) for disk in disks]
             wait_until(lambda: connections(daemon) == 2, "both to be under way")
-            daemon.malloc("Ceph0")
-        assert {name.result() for name in names} == {"Ceph1", "Ceph2"}
+        assert {name.result() for name in names} == {"Ceph0", "Ceph1"}
 
 
 def connections(daemon):
@@ -430,7 +432,7 @@ def test_mistakes_are_named(ceph, daemon):
     for params, words in [
         (good | {"pool_name": "nope"}, "Ceph has no pool 'nope'"),
         (good | {"rbd_name": "nope"}, "Ceph has no image vms/nope"),
-        (good | {"cluster_name": "nope"}, "No Ceph cluster is registered as 'nope'"),
+        (on_cluster("nope", image), "No Ceph cluster is registered as 'nope'"),
         (ceph.disk(image, no_such="1"), "Ceph has no option 'no_such'"),
         (ceph.disk(image, objecter_inflight_ops="many"), "value of its option"),
         (ceph.disk(image, objecter_inflight_ops=4), "must be a string"),
