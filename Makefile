@@ -16,13 +16,14 @@ FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-om
 FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan
 FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 
-SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude -iquote src/vscsid $(DPDK_CFLAGS) -march=x86-64-v2
+SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude -iquote lib -iquote src/vscsid $(DPDK_CFLAGS) -march=x86-64-v2
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
 LIBS := -Wl,--as-needed,-z,relro,-z,now -laio -luring -ljson-c -luuid -lisal -lresolv -lsystemd -lm
 
-LEFT_OUT := $(if $(WITH_RBD),lib/bdev/no_rbd.c,lib/bdev/rbd%)
+NO_RBD := lib/bdev/rbd/absent.c
+LEFT_OUT := $(if $(WITH_RBD),$(NO_RBD),$(filter-out $(NO_RBD),$(wildcard lib/bdev/rbd/*.c)))
 
 # $(call link,MORE_FLAGS)
 define link
@@ -49,10 +50,9 @@ $(OUT)/obj/%.o: %.c build/config.mk Makefile
 	@echo "  CC $<"
 	@$(CC) $(SOURCE_FLAGS) $(BUILD_FLAGS) -MMD -MP -c -o $@ $<
 
-# Unit tests may look behind a library's public header.
-$(OUT)/obj/test/%.o: SOURCE_FLAGS += -Ilib -Itest/unit
+$(OUT)/obj/test/%.o: SOURCE_FLAGS += -Itest/unit
 
-$(LIBRARY): $(call objects,lib/*/*.c)
+$(LIBRARY): $(call objects,lib/*/*.c lib/*/*/*.c)
 $(TEST_LIBRARY): $(call objects,test/unit/support/*.c)
 $(LIBRARY) $(TEST_LIBRARY):
 	@rm -f $@ && $(AR) rcs $@ $(filter %.o,$^)

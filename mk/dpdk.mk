@@ -1,5 +1,5 @@
 # DPDK is linked statically, because a shared EAL loads every driver that is installed.
-# In copies of two of its archives, four system calls are renamed to lib/vhost/dpdk.c's functions.
+# In copies of two of its archives, four system calls are renamed to lib/vhost/user/dpdk.c's functions.
 
 DPDK_LIBDIR := $(shell pkg-config --variable=libdir libdpdk)
 DPDK_OTHERS := $(filter-out -lrte_vhost -lrte_eal,$(filter -lrte_%,$(shell pkg-config --libs libdpdk)))
@@ -12,7 +12,7 @@ $(LIBRARY): $(DPDK_COPIES)
 
 # $(call require_call,PATTERN): a DPDK that works in another way must fail here, and not at run time.
 require_call = nm --undefined-only $< 2>/dev/null | grep -Eq ' ($(1))$$' || \
-	{ echo '$< does not call $(1), as lib/vhost/dpdk.c assumes' >&2; exit 1; }
+	{ echo '$< does not call $(1), as lib/vhost/user/dpdk.c assumes' >&2; exit 1; }
 
 $(OUT)/obj/librte_vhost.a: $(DPDK_LIBDIR)/librte_vhost.a mk/dpdk.mk
 	@mkdir -p $(@D)

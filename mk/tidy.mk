@@ -7,4 +7,4 @@ TIDY_TARGETS := $(addprefix tidy/,$(TIDY_FILES))
 tidy: $(TIDY_TARGETS)
 
 $(TIDY_TARGETS): tidy/%:
-	@clang-tidy --quiet $* -- $(SOURCE_FLAGS) -Ilib -Itest/unit -fno-caret-diagnostics
+	@clang-tidy --quiet $* -- $(SOURCE_FLAGS) -Itest/unit -fno-caret-diagnostics

@@ -48,23 +48,23 @@ struct mailbox {
 };
 
 /*
- * A strand runs its messages one at a time, in order, on a worker thread, without the control
- * lock. They may block for as long as they like: workers are added as needed, so one strand never
- * holds up another. A zeroed strand is ready for use.
+ * A workqueue runs its messages one at a time, in order, on a worker thread, without the control
+ * lock. They may block for as long as they like: workers are added as needed, so one workqueue never
+ * holds up another. A zeroed workqueue is ready for use.
  */
-struct strand {
+struct workqueue {
 	struct mailbox mailbox;
 	_Atomic unsigned pending;
 	struct message ready;
 };
 
 /* From any thread. Never blocks. */
-void strand_post(struct strand *strand, struct message *message, void (*run)(struct message *));
+void workqueue_post(struct workqueue *workqueue, struct message *message, void (*run)(struct message *));
 
-/* An idle strand that nobody will post to again may be freed. */
-static inline bool strand_is_idle(struct strand *strand)
+/* An idle workqueue that nobody will post to again may be freed. */
+static inline bool workqueue_is_idle(struct workqueue *workqueue)
 {
-	return atomic_load(&strand->pending) == 0;
+	return atomic_load(&workqueue->pending) == 0;
 }
 
 /* ---- Reactors ---- */

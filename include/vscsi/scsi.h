@@ -99,7 +99,7 @@ struct scsi_claim {
 	struct scsi_range range; /* the blocks that it may be touching */
 	uint8_t fate;		 /* SCSI_COMPLETED, or the outcome that an abort asks for */
 	bool delays_lock;
-	bool on_strand;
+	bool on_workqueue;
 	bool cancelled; /* by scsi_cancel() */
 	bool parked;
 	uint8_t wait; /* what for, if it is parked */

@@ -1,5 +1,6 @@
 /* A request's way to the driver and back. */
 #include "core.h"
+#include "vscsi/bdev/split.h"
 
 /* ---- Completion ---- */
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "driver.h"
-#include "vscsi/stacked.h"
 
 /* The first member of a driver's own device, which comes from xalloc(). */
 struct filter {

@@ -16,7 +16,7 @@
 
 #define ALLOCATING_OPS (BDEV_WRITING_OPS & ~BIT(BDEV_UNMAP))
 
-static struct strand reviewer;
+static struct workqueue reviewer;
 
 static uint64_t count_writes(struct bdev *bdev)
 {
@@ -96,7 +96,7 @@ static void keep_watch(struct bdev_chan *chan)
 		return;
 	timer_start(&chan->full.timer, reactor_now_ns() + RETRY_NS);
 	if (!atomic_exchange(&fullness->review_posted, true))
-		strand_post(&reviewer, &fullness->review, review);
+		workqueue_post(&reviewer, &fullness->review, review);
 }
 
 static void note_refusal(struct bdev_chan *chan)

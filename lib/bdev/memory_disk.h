@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver.h"
+#include "vscsi/bdev/memory.h"
 
 /* Fills in a disk that has no storage of its own to take its shape or identity from. */
 static inline int memory_disk_describe(struct bdev *bdev, const struct bdev_driver *driver,

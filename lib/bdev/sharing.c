@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "marks.h"
+#include "vscsi/bdev/split.h"
 
 #define MARK_VERSION "1."
 #define TO_THE_END   UINT64_MAX

@@ -46,5 +46,5 @@ struct reactor {
 struct reactor *reactor_at(unsigned index);
 void *reactor_loop(void *reactor);
 
-/* Makes sure that a worker thread is waiting for strands. */
+/* Makes sure that a worker thread is waiting for workqueues. */
 int workers_start(struct error *error);

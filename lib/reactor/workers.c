@@ -1,4 +1,4 @@
-/* The threads that run strands. One always waits, so a reactor never has to start one. */
+/* The threads that run workqueues. One always waits, so a reactor never has to start one. */
 #include <semaphore.h>
 #include <string.h>
 #include <time.h>
@@ -8,35 +8,35 @@
 #define RETIRE_AFTER_S 2
 #define STACK_BYTES    (8 * MiB) /* loading Ceph takes more than 512 KiB of it */
 
-static struct mailbox ready; /* of strands that have work and no worker */
+static struct mailbox ready; /* of workqueues that have work and no worker */
 static sem_t ready_count;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* among workers only */
 static struct message *taken;				 /* from `ready`, oldest first */
 static unsigned waiting;
 
-void strand_post(struct strand *strand, struct message *message, void (*run)(struct message *))
+void workqueue_post(struct workqueue *workqueue, struct message *message, void (*run)(struct message *))
 {
-	/* Counted first: once the message is in, it may run and its strand be freed. */
-	bool was_idle = atomic_fetch_add(&strand->pending, 1) == 0;
+	/* Counted first: once the message is in, it may run and its workqueue be freed. */
+	bool was_idle = atomic_fetch_add(&workqueue->pending, 1) == 0;
 
 	message->run = run;
-	mailbox_put(&strand->mailbox, message);
+	mailbox_put(&workqueue->mailbox, message);
 	if (was_idle) {
-		mailbox_put(&ready, &strand->ready);
+		mailbox_put(&ready, &workqueue->ready);
 		sem_post(&ready_count);
 	}
 }
 
-static void run_until_idle(struct strand *strand)
+static void run_until_idle(struct workqueue *workqueue)
 {
 	unsigned ran;
 
 	do {
-		ran = mailbox_run_all(&strand->mailbox);
+		ran = mailbox_run_all(&workqueue->mailbox);
 		if (!ran)
 			sched_yield(); /* a sender is between counting and putting */
-	} while (atomic_fetch_sub(&strand->pending, ran) != ran);
+	} while (atomic_fetch_sub(&workqueue->pending, ran) != ran);
 }
 
 static void *work(void *unused);
@@ -57,7 +57,7 @@ static int spawn(void)
 	return rc;
 }
 
-static struct strand *take_ready(void)
+static struct workqueue *take_ready(void)
 {
 	struct message *first;
 
@@ -68,7 +68,7 @@ static struct strand *take_ready(void)
 		log_warning("cannot start another worker thread, so slow calls may wait for each "
 			    "other");
 	pthread_mutex_unlock(&lock);
-	return container_of(first, struct strand, ready);
+	return container_of(first, struct workqueue, ready);
 }
 
 static bool retire_if_spare(void)

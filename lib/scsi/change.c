@@ -153,7 +153,7 @@ static void raise_attentions(struct scsi_lu *lu, const struct draft *draft)
 static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
 {
 	const struct scsi_change *change = draft->change;
-	struct scsi_selection which = { .spare_strand = true };
+	struct scsi_selection which = { .spare_workqueue = true };
 	struct scsi_nexus *nexus;
 
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
@@ -206,7 +206,7 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 	scsi_lu_set_state(lu, change->state);
 	if (verdict == GOOD && change->notices.abort_unregistered) {
 		abort_preempted(lu, &draft);
-		scsi_await_aborted(lu, &(struct scsi_selection){ .spare_strand = true });
+		scsi_await_aborted(lu, &(struct scsi_selection){ .spare_workqueue = true });
 	}
 	return verdict;
 }
@@ -256,5 +256,5 @@ void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi
 		.job = job,
 		.next = next,
 	};
-	scsi_job_on_strand(job, make_change, change_made);
+	scsi_job_on_workqueue(job, make_change, change_made);
 }

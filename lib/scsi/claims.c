@@ -73,7 +73,7 @@ static void search_list(struct search *search, struct scsi_claims *list)
 	for (struct scsi_claim *claim = TAILQ_FIRST(list), *next; claim; claim = next) {
 		next = TAILQ_NEXT(claim, link);
 		if ((!which->by_tag || claim->task->tag == which->tag) &&
-		    !(which->spare_strand && claim->on_strand))
+		    !(which->spare_workqueue && claim->on_workqueue))
 			search->visit(search, claim);
 	}
 }

@@ -155,31 +155,31 @@ void scsi_job_finish_write(struct scsi_job *job)
 		scsi_job_finish(job);
 }
 
-/* ---- The strand ---- */
+/* ---- The workqueue ---- */
 
-static void back_from_strand(struct message *message)
+static void back_from_workqueue(struct message *message)
 {
 	struct scsi_job *job = container_of(message, struct scsi_job, message);
 
-	job->task->claim.on_strand = false;
+	job->task->claim.on_workqueue = false;
 	job->next(job);
 }
 
-static void run_on_strand(struct message *message)
+static void run_on_workqueue(struct message *message)
 {
 	struct scsi_job *job = container_of(message, struct scsi_job, message);
 
 	/* The command's claim keeps its nexus and unit alive. */
 	control_lock();
-	job->on_strand(job);
+	job->on_workqueue(job);
 	control_unlock();
-	reactor_post(job->reactor, message, back_from_strand);
+	reactor_post(job->reactor, message, back_from_workqueue);
 }
 
-void scsi_job_on_strand(struct scsi_job *job, scsi_step *work, scsi_step *next)
+void scsi_job_on_workqueue(struct scsi_job *job, scsi_step *work, scsi_step *next)
 {
-	job->on_strand = work;
+	job->on_workqueue = work;
 	job->next = next;
-	job->task->claim.on_strand = true;
-	strand_post(&job->task->path->nexus->lu->strand, &job->message, run_on_strand);
+	job->task->claim.on_workqueue = true;
+	workqueue_post(&job->task->path->nexus->lu->workqueue, &job->message, run_on_workqueue);
 }

@@ -26,7 +26,7 @@ struct scsi_job {
 
 	/* private */
 	scsi_step *next;
-	scsi_step *on_strand;
+	scsi_step *on_workqueue;
 	unsigned reactor;
 	bool holds_lock;
 	struct timer timer;
@@ -69,8 +69,8 @@ void scsi_job_flush(struct scsi_job *job, struct scsi_path *path, scsi_step *nex
 /* Finishes a job that has written, flushing first if the guest has the cache off. */
 void scsi_job_finish_write(struct scsi_job *job);
 
-/* Runs `work` on the unit's strand, under the control lock, and then `next` here. */
-void scsi_job_on_strand(struct scsi_job *job, scsi_step *work, scsi_step *next);
+/* Runs `work` on the unit's workqueue, under the control lock, and then `next` here. */
+void scsi_job_on_workqueue(struct scsi_job *job, scsi_step *work, scsi_step *next);
 
 /* range_lock.c. Runs `next` once nothing else touches `rest`, nor will until the job finishes. */
 void scsi_job_lock(struct scsi_job *job, scsi_step *next);

@@ -83,7 +83,7 @@ static void gather_counters(struct scsi_job *job)
 
 static void ask_for_counters(struct scsi_job *job)
 {
-	scsi_job_on_strand(job, gather_counters, reply_counters);
+	scsi_job_on_workqueue(job, gather_counters, reply_counters);
 }
 
 bool scsi_log_sense(struct scsi_task *task)

@@ -89,7 +89,7 @@ void scsi_lu_keep_retrying(struct scsi_lu *lu)
 
 /* ---- Presence ---- */
 
-/* On the strand, so that a VM can stop while the state folder hangs. */
+/* On the workqueue, so that a VM can stop while the state folder hangs. */
 static void depart(struct message *message)
 {
 	struct scsi_lu *lu = container_of(message, struct scsi_lu, departure);
@@ -115,7 +115,7 @@ void scsi_lu_count_running(struct scsi_lu *lu, int step)
 	if (lu->running_count || lu->departing)
 		return;
 	lu->departing = true;
-	strand_post(&lu->strand, &lu->departure, depart);
+	workqueue_post(&lu->workqueue, &lu->departure, depart);
 }
 
 void scsi_set_running(struct scsi_nexus *nexus, bool running)
@@ -270,7 +270,7 @@ void scsi_lu_put(struct scsi_lu *lu)
 		return;
 	lu->usable = false;
 	/* The last command may have ended just ahead of the messages that it caused. */
-	control_wait_until(strand_is_idle(&lu->strand) && scsi_lock_is_idle(lu));
+	control_wait_until(workqueue_is_idle(&lu->workqueue) && scsi_lock_is_idle(lu));
 	if (lu->retrier)
 		routine_stop(lu->retrier);
 	scsi_storage_leave(lu);

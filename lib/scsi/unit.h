@@ -107,7 +107,7 @@ struct scsi_lu {
 	bool present; /* to the daemons that share the state folder */
 
 	/* Any thread. */
-	struct strand strand;
+	struct workqueue workqueue;
 	_Atomic uint64_t read_errors, write_errors;
 
 	struct scsi_lock lock;
@@ -302,7 +302,7 @@ struct scsi_selection {
 	uint64_t nexus_id; /* 0 for all */
 	bool by_tag;
 	uint64_t tag;
-	bool spare_strand; /* for a caller on the strand, whom those behind it wait for */
+	bool spare_workqueue; /* for a caller on the workqueue, whom those behind it wait for */
 };
 
 /* Control. Parked commands end now, and the others as soon as the device lets go of them. */

@@ -9,12 +9,12 @@
 
 #include "config/config.h"
 #include "cpus.h"
-#include "devices.h"
+#include "config/devices.h"
 #include "options.h"
 #include "paths.h"
 #include "service_status.h"
-#include "vscsi/stacked.h"
 #include "vscsi/vhost.h"
+#include "vscsi/bdev/fault.h"
 
 extern const char method_declarations[]; /* see mk/rpc.mk */
 

@@ -5,7 +5,7 @@
 #include <systemd/sd-daemon.h>
 
 #include "config/config.h"
-#include "controller_state.h"
+#include "config/controller_state.h"
 
 #define PERIOD_MS  500
 #define MOST_NAMED 3

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "support/unit.h"
-#include "vhost/vq.h"
+#include "vhost/ring/vq.h"
 
 #define RING_SIZE    16
 #define REGION_BYTES 1024

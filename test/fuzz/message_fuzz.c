@@ -8,7 +8,8 @@
 #include <unistd.h>
 
 #include "support/unit.h"
-#include "vhost/ctrlr.h"
+#include "vhost/user/ctrlr.h"
+#include "vscsi/bdev/memory.h"
 
 #define MEMORY_BYTES (16 * KiB)
 #define FUZZED_QUEUE 2

@@ -2,7 +2,8 @@
 #include <linux/virtio_blk.h>
 
 #include "support/unit.h"
-#include "vhost/ctrlr.h"
+#include "vhost/user/ctrlr.h"
+#include "vscsi/bdev/memory.h"
 
 #define BLOCKS 256
 

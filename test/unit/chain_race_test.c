@@ -7,7 +7,7 @@
 
 #include "support/trap.h"
 #include "support/unit.h"
-#include "vhost/vq.h"
+#include "vhost/ring/vq.h"
 
 #define GUEST_BYTES (2 * PAGE_BYTES) /* the table's page, and one for buffers */
 #define CHAIN	    3

@@ -6,8 +6,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "bdev/file.h"
+#include "bdev/file/file.h"
 #include "support/unit.h"
+#include "vscsi/bdev/file.h"
 
 #define BLOCK 4096
 #define BATCH 16

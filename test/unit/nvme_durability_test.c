@@ -2,7 +2,10 @@
 #include <string.h>
 
 #include "support/nvme_rig.h"
-#include "vscsi/stacked.h"
+#include "vscsi/bdev/fault.h"
+#include "vscsi/bdev/split.h"
+#include "vscsi/bdev/raid.h"
+#include "vscsi/bdev/nvme.h"
 
 #define BLOCKS 512 /* of each test write: several strips */
 #define BYTES  (BLOCKS * 512)

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "support/nvme_rig.h"
+#include "vscsi/bdev/nvme.h"
 
 #define REQUESTS	 12
 #define SHORT_TIMEOUT_NS (200 * NS_PER_MS)

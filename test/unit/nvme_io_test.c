@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "support/nvme_rig.h"
+#include "vscsi/bdev/split.h"
 
 #define DEPTH	     32
 #define LANE_BLOCKS  256 /* the part of the disk, and of memory, that one request may use */

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "support/nvme_rig.h"
+#include "vscsi/bdev/nvme.h"
 
 #define STORAGE	     "037f1327-a01d-5edf-b86e-1f1d60a679aa" /* of the first model's namespace 1 */
 #define EARLIER_BOOT "0c9e1f6a-3b52-4d78-8a10-5e7f2c4d6b93"

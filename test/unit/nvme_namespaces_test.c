@@ -3,6 +3,7 @@
 
 #include "support/iommu_model.h"
 #include "support/nvme_rig.h"
+#include "vscsi/bdev/nvme.h"
 
 static bool has_uuid(const char *name, const char *expected)
 {

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "support/nvme_rig.h"
+#include "vscsi/bdev/nvme.h"
 
 #define DRIVE(vendor, device)                                                                      \
 	RIG_DISK, .vendor_id = (vendor), .device_id = (device), .optional_commands = true
@@ -51,7 +52,7 @@ static void broken_commands_are_never_sent(void)
 
 struct slow_drive {
 	struct nvme_model *model;
-	struct strand strand;
+	struct workqueue workqueue;
 	struct message message;
 };
 
@@ -88,10 +89,10 @@ static void some_drives_are_left_alone_after_a_disable(void)
 	rig_start(&(struct model_config){ RIG_DISK });
 	for (unsigned i = 0; i < ARRAY_SIZE(drives); i++) {
 		drives[i].model = nvme_model_create(&configs[i]);
-		strand_post(&drives[i].strand, &drives[i].message, use_slow_drive);
+		workqueue_post(&drives[i].workqueue, &drives[i].message, use_slow_drive);
 	}
 	for (unsigned i = 0; i < ARRAY_SIZE(drives); i++) {
-		rig_wait_until(strand_is_idle(&drives[i].strand));
+		rig_wait_until(workqueue_is_idle(&drives[i].workqueue));
 		CU_ASSERT_EQUAL(drives[i].model->counts.violations, 0);
 		nvme_model_free(drives[i].model);
 	}

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "support/unit.h"
-#include "vhost/vq.h"
+#include "vhost/ring/vq.h"
 
 #define SIZE	     16
 #define REGION_BYTES (256 * KiB)

@@ -3,6 +3,7 @@
 
 #include "support/initiator.h"
 #include "support/unit.h"
+#include "vscsi/bdev/memory.h"
 
 #define ZEROES_16	"00000000000000000000000000000000"
 #define TEST_UNIT_READY "00 00 00 00 00 00"

@@ -6,7 +6,8 @@
 #include <unistd.h>
 
 #include "support/unit.h"
-#include "vhost/ctrlr.h"
+#include "vhost/user/ctrlr.h"
+#include "vscsi/bdev/memory.h"
 
 #define MEMORY_BYTES (16 * KiB)
 
@@ -48,13 +49,13 @@ static void a_listener_that_fails_to_open_reports_no_connection(void)
 {
 	static const struct listener_ops ops = { .connected = count, .closed = count };
 	char *path = xasprintf("%s/vm", folder), byte;
-	struct strand strand = { 0 };
+	struct workqueue workqueue = { 0 };
 	struct error error;
 
 	CU_ASSERT_PTR_NULL(listener_open(path, &(struct socket_access){ 0600, OWN_GROUP }, &ops,
-					 NULL, &strand, &error));
+					 NULL, &workqueue, &error));
 	CU_ASSERT_PTR_NOT_NULL(strstr(error.text, "not permitted"));
-	CU_ASSERT_FATAL(strand_is_idle(&strand) && connections == 0);
+	CU_ASSERT_FATAL(workqueue_is_idle(&workqueue) && connections == 0);
 	CU_ASSERT(read(caller, &byte, 1) <= 0);
 	close(caller);
 	free(path);

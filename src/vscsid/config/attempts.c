@@ -18,7 +18,7 @@
 #define PATIENCE_AT_STOP_NS NS_PER_S
 
 struct worker {
-	struct strand strand;
+	struct workqueue workqueue;
 	struct message message;
 	bool busy;
 	SLIST_ENTRY(worker) link;
@@ -224,7 +224,7 @@ static void add_workers(unsigned count)
 		}
 		worker->busy = true;
 		busy_workers++;
-		strand_post(&worker->strand, &worker->message, work);
+		workqueue_post(&worker->workqueue, &worker->message, work);
 	}
 }
 
@@ -261,7 +261,7 @@ static void supervise_soon(void)
 		add_workers(1);
 	if (!supervisor.busy) {
 		supervisor.busy = true;
-		strand_post(&supervisor.strand, &supervisor.message, supervise);
+		workqueue_post(&supervisor.workqueue, &supervisor.message, supervise);
 	}
 }
 

@@ -14,7 +14,7 @@ static int claim = -1;
 
 /* Under the control lock. */
 static bool keeping, posted;
-static struct strand strand;
+static struct workqueue workqueue;
 static struct message reminder;
 
 /* Taken before the control lock, so that an older state never replaces a newer. */
@@ -118,7 +118,7 @@ void config_keep_soon(void)
 {
 	if (keeping && !posted) {
 		posted = true;
-		strand_post(&strand, &reminder, keep_until_saved);
+		workqueue_post(&workqueue, &reminder, keep_until_saved);
 	}
 }
 
@@ -146,6 +146,6 @@ void config_keep_stop(void)
 		log_error("the configuration is not saved: %s", error.text);
 	control_lock();
 	keeping = false;
-	control_wait_until(strand_is_idle(&strand));
+	control_wait_until(workqueue_is_idle(&workqueue));
 	control_unlock();
 }

@@ -2,7 +2,7 @@
 #include "devices.h"
 #include "plan.h"
 #include "private.h"
-#include "spdk.h"
+#include "spdk/defaults.h"
 
 #define MAX_REPLAY_WAITING 1024
 

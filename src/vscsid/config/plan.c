@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "config.h"
-#include "spdk.h"
+#include "spdk/defaults.h"
 
 #define MAX_FILE_BYTES (64 * MiB)
 

@@ -6,7 +6,7 @@
 #include "devices.h"
 #include "plan.h"
 #include "private.h"
-#include "spdk.h"
+#include "spdk/defaults.h"
 
 #define MAX_STACK_DEPTH 64
 

@@ -1,4 +1,5 @@
 #include "initiator.h"
+#include "vscsi/bdev/memory.h"
 
 #include <ftw.h>
 #include <semaphore.h>

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "iommu_model.h"
+#include "vscsi/bdev/nvme.h"
 
 struct rig rig;
 

@@ -4,6 +4,7 @@
 #include "nvme_model.h"
 #include "unit.h"
 #include "vscsi/bdev.h"
+#include "vscsi/bdev/nvme.h"
 
 #define RIG_MEMORY_BYTES (8 * MiB)
 #define RIG_SEGMENTS	 512

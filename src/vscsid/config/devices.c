@@ -1,0 +1,218 @@
+#include "devices.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "rpc/full_timeout.h"
+#include "rpc/qos.h"
+#include "rpc/stats.h"
+
+static SLIST_HEAD(, device_kind) kinds;
+
+void device_kind_register(struct device_kind *kind)
+{
+	SLIST_INSERT_HEAD(&kinds, kind, link);
+}
+
+static const struct device_kind *kind_of(const struct bdev *bdev)
+{
+	static const struct device_kind plain;
+	const struct device_kind *kind;
+
+	SLIST_FOREACH(kind, &kinds, link) {
+		if (!strcmp(kind->driver, bdev_driver_name(bdev)))
+			return kind;
+	}
+	return &plain;
+}
+
+struct device_record *device_record(struct bdev *bdev)
+{
+	if (!bdev->tag)
+		bdev->tag = xalloc(sizeof(struct device_record));
+	return bdev->tag;
+}
+
+void device_set_params(struct bdev *bdev, json_object *params)
+{
+	struct device_record *record = device_record(bdev);
+
+	json_object_put(record->params);
+	record->params = json_object_get(params);
+}
+
+void device_forget(struct bdev *bdev)
+{
+	struct device_record *record = bdev->tag;
+
+	if (!record)
+		return;
+	qos_leave_group(bdev);
+	json_object_put(record->params);
+	json_object_put(record->histogram_params);
+	free(record);
+	bdev->tag = NULL;
+}
+
+bool devices_stop(void)
+{
+	bool safe = bdev_delete_all();
+	const struct device_kind *kind;
+
+	SLIST_FOREACH(kind, &kinds, link) {
+		if (kind->stop)
+			safe &= kind->stop();
+	}
+	return safe;
+}
+
+void device_pin_identity(struct bdev *bdev, struct rpc_call *call)
+{
+	if (rpc_declared_param(call->method, "name"))
+		rpc_add_string(call->params, "name", bdev->name);
+	if (rpc_declared_param(call->method, "uuid"))
+		rpc_add_uuid(call->params, "uuid", bdev->uuid);
+}
+
+int device_created(struct bdev *bdev, struct rpc_call *call)
+{
+	if (!bdev)
+		return bdev_find(rpc_string(call->params, "name") ?: "", NULL) ? -EEXIST : -EINVAL;
+	device_pin_identity(bdev, call);
+	call->result = json_object_new_string(bdev->name);
+	return 0;
+}
+
+void name_series_skip_taken(struct name_series *series)
+{
+	char name[NAME_BYTES];
+
+	for (;; series->number++) {
+		snprintf(name, sizeof(name), "%s%u", series->stem, series->number);
+		if (!disk_name_is_taken(name))
+			return;
+	}
+}
+
+void device_choose_name(struct rpc_call *call, struct name_series *series)
+{
+	name_series_skip_taken(series);
+	if (!rpc_member(call->params, "name"))
+		rpc_add_format(call->params, "name", "%s%u", series->stem, series->number);
+}
+
+/* Its letters and digits, in lower case. Anything beyond ASCII is left out. */
+static void skeleton_of(const char *name, char skeleton[NAME_BYTES])
+{
+	for (size_t left = NAME_BYTES - 1; *name && left; name++, left--) {
+		/* An accent may follow its letter, as a combining mark. */
+		bool accented = (uint8_t)name[1] == 0xcc;
+
+		if (isalnum((unsigned char)*name) && !accented)
+			*skeleton++ = (char)tolower((unsigned char)*name);
+	}
+	*skeleton = '\0';
+}
+
+/* Names are compared byte by byte, so two that look the same may differ. */
+static void suggest_look_alike(const char *name, struct error *error)
+{
+	char wanted[NAME_BYTES], candidate[NAME_BYTES];
+
+	skeleton_of(name, wanted);
+	for (struct bdev *bdev = NULL; *wanted && (bdev = bdev_next(bdev));) {
+		skeleton_of(bdev->name, candidate);
+		if (!strcmp(wanted, candidate) && strcmp(name, bdev->name) != 0) {
+			error_set(error,
+				  "There is no block device named '%.127s'. '%s' differs only in "
+				  "case, spaces, signs or accents: copy that name.",
+				  name, bdev->name);
+			return;
+		}
+	}
+}
+
+static bool check_driver(struct rpc_call *call, const char *name, const char *actual,
+			 const char *wanted)
+{
+	if (!wanted || !strcmp(actual, wanted))
+		return true;
+	error_set(&call->error,
+		  "%s is for %s devices, and the driver of '%s' is %s. Use a bdev_%s_* method.",
+		  call->method, wanted, name, actual, actual);
+	return false;
+}
+
+struct bdev *device_find(const char *name, struct error *error)
+{
+	struct bdev *bdev = bdev_find(name, error);
+	const struct declared_disk *waiting = bdev ? NULL : disk_find_waiting(name);
+
+	if (waiting)
+		error_set(error, "'%s' is %s. %s", waiting->name, disk_waiting_state(waiting),
+			  disk_waiting_reason(waiting).text);
+	else if (!bdev)
+		suggest_look_alike(name, error);
+	return bdev;
+}
+
+struct bdev *device_named(struct rpc_call *call, const char *key, const char *driver)
+{
+	struct bdev *bdev = device_find(rpc_string(call->params, key), &call->error);
+
+	return bdev && check_driver(call, bdev->name, bdev_driver_name(bdev), driver) ? bdev : NULL;
+}
+
+int device_delete(struct rpc_call *call, const char *driver)
+{
+	struct declared_disk *waiting = disk_find_waiting(rpc_string(call->params, "name"));
+	struct bdev *bdev = waiting ? NULL : device_named(call, "name", driver);
+
+	if (waiting ? !check_driver(call, waiting->name, waiting->maker->kind->driver, driver)
+		    : !bdev)
+		return -ENODEV;
+	entry_remove(waiting ? waiting->maker : disk_maker(bdev->name));
+	if (bdev && !bdev_delete(bdev))
+		return fail(&call->error, EIO,
+			    "'%s' is deleted, but its last flush failed, so recent writes may be "
+			    "lost. Check the storage under it.",
+			    rpc_string(call->params, "name"));
+	return 0;
+}
+
+void device_describe(struct bdev *bdev, json_object *specific)
+{
+	const struct device_kind *kind = kind_of(bdev);
+
+	if (kind->describe)
+		kind->describe(bdev, device_record(bdev)->params, specific);
+}
+
+bool devices_are_ready_for(const char *method, json_object *params)
+{
+	json_object *names = rpc_named_devices(method, params);
+	bool found = true;
+
+	RPC_FOREACH(name, names) {
+		found = found && bdev_find(json_object_get_string(name), NULL);
+	}
+	json_object_put(names);
+	return found;
+}
+
+void device_refresh_params(struct bdev *bdev, json_object *params)
+{
+	const struct device_kind *kind = kind_of(bdev);
+
+	if (kind->refresh)
+		kind->refresh(bdev, params);
+}
+
+void device_save_settings(struct bdev *bdev, json_object *calls)
+{
+	qos_save(bdev, calls);
+	full_timeout_save(bdev, calls);
+	stats_save(bdev, calls);
+}
