@@ -49,8 +49,8 @@ struct mailbox {
 
 /*
  * A workqueue runs its messages one at a time, in order, on a worker thread, without the control
- * lock. They may block for as long as they like: workers are added as needed, so one workqueue never
- * holds up another. A zeroed workqueue is ready for use.
+ * lock. They may block for as long as they like: workers are added as needed, so one workqueue
+ * never holds up another. A zeroed workqueue is ready for use.
  */
 struct workqueue {
 	struct mailbox mailbox;
@@ -59,7 +59,8 @@ struct workqueue {
 };
 
 /* From any thread. Never blocks. */
-void workqueue_post(struct workqueue *workqueue, struct message *message, void (*run)(struct message *));
+void workqueue_post(struct workqueue *workqueue, struct message *message,
+		    void (*run)(struct message *));
 
 /* An idle workqueue that nobody will post to again may be freed. */
 static inline bool workqueue_is_idle(struct workqueue *workqueue)

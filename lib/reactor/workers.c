@@ -15,7 +15,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* among workers only *
 static struct message *taken;				 /* from `ready`, oldest first */
 static unsigned waiting;
 
-void workqueue_post(struct workqueue *workqueue, struct message *message, void (*run)(struct message *))
+void workqueue_post(struct workqueue *workqueue, struct message *message,
+		    void (*run)(struct message *))
 {
 	/* Counted first: once the message is in, it may run and its workqueue be freed. */
 	bool was_idle = atomic_fetch_add(&workqueue->pending, 1) == 0;

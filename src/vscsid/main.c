@@ -8,13 +8,13 @@
 #include <unistd.h>
 
 #include "config/config.h"
-#include "cpus.h"
 #include "config/devices.h"
+#include "cpus.h"
 #include "options.h"
 #include "paths.h"
 #include "service_status.h"
-#include "vscsi/vhost.h"
 #include "vscsi/bdev/fault.h"
+#include "vscsi/vhost.h"
 
 extern const char method_declarations[]; /* see mk/rpc.mk */
 

@@ -7,10 +7,10 @@
 #include <string.h>
 
 #include "cpus.h"
-#include "spdk/flags.h"
 #include "pci_filter.h"
 #include "socket_access.h"
 #include "spdk/defaults.h"
+#include "spdk/flags.h"
 
 #define SHORT_OPTIONS "A:B:c:f:hL:m:r:s:S:uv" SPDK_SHORT_OPTIONS
 #define EXIT_USAGE    2

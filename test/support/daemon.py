@@ -118,6 +118,7 @@ class Daemon:
             **os.environ,
             **dict.fromkeys(["HOME", "TMPDIR", "XDG_RUNTIME_DIR"], str(self.dir)),
             "STATE_DIRECTORY": str(self.state_dir),
+            "TSAN_OPTIONS": f"suppressions={ROOT}/test/support/tsan.supp",
             **(env or {}),
         }
         self.process = None

@@ -3,9 +3,9 @@
 
 #include "support/nvme_rig.h"
 #include "vscsi/bdev/fault.h"
-#include "vscsi/bdev/split.h"
-#include "vscsi/bdev/raid.h"
 #include "vscsi/bdev/nvme.h"
+#include "vscsi/bdev/raid.h"
+#include "vscsi/bdev/split.h"
 
 #define BLOCKS 512 /* of each test write: several strips */
 #define BYTES  (BLOCKS * 512)

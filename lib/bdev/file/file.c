@@ -3,9 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "file.h"
 #include "bdev/loss.h"
 #include "bdev/marks.h"
+#include "file.h"
 
 static void free_disk(struct file_disk *disk)
 {

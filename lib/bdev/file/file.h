@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 
 #include "bdev/driver.h"
-#include "vscsi/resident_map.h"
 #include "vscsi/bdev/file.h"
+#include "vscsi/resident_map.h"
 
 #define FILE_HELPERS	16   /* blocking calls that one disk may have under way */
 #define FILE_RING_SLOTS 1024 /* transfers that one reactor may have in the kernel */

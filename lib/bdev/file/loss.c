@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "file.h"
 #include "bdev/loss.h"
+#include "file.h"
 
 /* Control. They are never freed. */
 struct syncfs_result {

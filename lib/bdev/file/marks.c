@@ -10,8 +10,8 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "file.h"
 #include "bdev/marks.h"
+#include "file.h"
 
 /* Each kind has a region, each group a slot in it, and each user a byte of that. */
 #define REGION_BYTES (INT64_C(1) << 60)

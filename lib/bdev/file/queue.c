@@ -204,8 +204,8 @@ static enum poll_result hand_over_batches(struct poller *poller)
 			continue;
 		STAILQ_INIT(&queue->batches[op]);
 		workqueue_post(&disk->submitters[queue->ring->reactor % FILE_HELPERS][op],
-			    &first->message,
-			    disk->access == FILE_IN_MEMORY ? make_copies : start_transfers);
+			       &first->message,
+			       disk->access == FILE_IN_MEMORY ? make_copies : start_transfers);
 	}
 	return POLL_DONE;
 }

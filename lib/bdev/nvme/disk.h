@@ -2,8 +2,8 @@
 #pragma once
 
 #include "vscsi/bdev.h"
-#include "vscsi/nvme.h"
 #include "vscsi/bdev/nvme.h"
+#include "vscsi/nvme.h"
 
 /* Waits. The device is `ns->user` until it is deleted. */
 int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,

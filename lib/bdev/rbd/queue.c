@@ -1,7 +1,7 @@
 /*
  * An rbd disk on one reactor. librbd's calls allocate, take locks and wait on throttles, so the
- * reactor makes none: it hands each pass's requests to the disk's workqueue in one message. They come
- * back by message too, which costs a system call only if the reactor has gone to sleep.
+ * reactor makes none: it hands each pass's requests to the disk's workqueue in one message. They
+ * come back by message too, which costs a system call only if the reactor has gone to sleep.
  */
 #include <inttypes.h>
 #include <stdio.h>

@@ -109,8 +109,8 @@ static void destroy(struct bdev *bdev)
 	if (disk->watched)
 		libceph.rbd_update_unwatch(disk->image, disk->watch);
 	control_lock();
-	control_wait_until(workqueue_is_idle(&disk->submitter) && workqueue_is_idle(&disk->follower) &&
-			   disk->resizes == 0);
+	control_wait_until(workqueue_is_idle(&disk->submitter) &&
+			   workqueue_is_idle(&disk->follower) && disk->resizes == 0);
 	control_unlock();
 	if (disk->cluster)
 		close_image(disk);

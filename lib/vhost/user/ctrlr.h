@@ -42,7 +42,8 @@ struct vhost_ctrlr {
 	unsigned sessions_so_far;
 	TAILQ_ENTRY(vhost_ctrlr) link;
 
-	/* Only work on this workqueue changes the session, so waiting there needs no second look. */
+	/* Only work on this workqueue changes the session, so waiting there needs no second look.
+	 */
 	struct workqueue workqueue;
 	struct session *session;
 	struct message upkeep;

@@ -254,8 +254,8 @@ static int grant_access(const char *path, const struct socket_access *access)
 }
 
 struct listener *listener_open(const char *path, const struct socket_access *access,
-			       const struct listener_ops *ops, void *owner, struct workqueue *workqueue,
-			       struct error *error)
+			       const struct listener_ops *ops, void *owner,
+			       struct workqueue *workqueue, struct error *error)
 {
 	struct listener *listener;
 	bool listening;
@@ -271,9 +271,11 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 	if (claim < 0)
 		return NULL;
 	listener = xalloc(sizeof(*listener));
-	*listener = (struct listener){
-		.path = xstrdup(path), .claim = claim, .ops = ops, .owner = owner, .workqueue = workqueue
-	};
+	*listener = (struct listener){ .path = xstrdup(path),
+				       .claim = claim,
+				       .ops = ops,
+				       .owner = owner,
+				       .workqueue = workqueue };
 	/* The lock keeps an early caller out until it is known that the listener stays. */
 	pthread_mutex_lock(&lock);
 	listening = dpdk_open_socket(path) && !grant_access(path, access);

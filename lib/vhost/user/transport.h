@@ -18,8 +18,8 @@ int transport_init(unsigned heap_mib, struct error *error);
 
 /* Control. */
 struct listener *listener_open(const char *path, const struct socket_access *access,
-			       const struct listener_ops *ops, void *owner, struct workqueue *workqueue,
-			       struct error *error);
+			       const struct listener_ops *ops, void *owner,
+			       struct workqueue *workqueue, struct error *error);
 
 /* Control. Hangs up on everyone, and takes nobody new. */
 void listener_stop(struct listener *listener);

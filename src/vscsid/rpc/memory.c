@@ -1,8 +1,8 @@
 /* RAM and null disks. */
 
+#include "vscsi/bdev/memory.h"
 #include "config/config.h"
 #include "config/devices.h"
-#include "vscsi/bdev/memory.h"
 
 static struct name_series default_names = { "Malloc", 0 };
 

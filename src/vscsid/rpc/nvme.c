@@ -3,8 +3,8 @@
 
 #include "config/devices.h"
 #include "pci_filter.h"
-#include "vscsi/nvme.h"
 #include "vscsi/bdev/nvme.h"
+#include "vscsi/nvme.h"
 
 #define ATTACH		    "bdev_nvme_attach_controller"
 #define ZERO_CELSIUS_KELVIN 273

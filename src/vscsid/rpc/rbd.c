@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpus.h"
 #include "config/devices.h"
+#include "cpus.h"
 #include "paths.h"
 #include "vscsi/bdev/rbd.h"
 

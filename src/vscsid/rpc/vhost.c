@@ -1,8 +1,8 @@
 /* Making and changing vhost-user controllers. */
 #include <stdlib.h>
 
-#include "cpus.h"
 #include "config/devices.h"
+#include "cpus.h"
 #include "spdk/defaults.h"
 #include "vscsi/vhost.h"
 
