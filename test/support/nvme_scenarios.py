@@ -346,15 +346,14 @@ def removal_from_the_bus_and_return():
         (device / "remove").write_text("1")
         wait_until(lambda: "member3: detached" in daemon.log(), "the drive's release")
         assert re.search("error: member3: .*removed from the bus", daemon.log())
-        logged = daemon.log()
-        expect("no PCI device", refusal(attach, daemon, "member3"))
-        assert daemon.log() == logged
+        wait_until(lambda: "no PCI device" in daemon.log(), "an attempt to attach it again")
 
         Path("/sys/bus/pci/rescan").write_text("1")
         wait_until(lambda: (device / "d3cold_allowed").read_text() == "0\n", "udev to bind it")
         assert (device / "driver").resolve().name == "vfio-pci"
-        [disk] = attach(daemon, "member3")
-        with connect(daemon, disk, queues=2) as vm:
+        wait_until(lambda: daemon.log().count("attached the drive") == 2, "the drive's return")
+        wait_until(lambda: bdev(daemon, "member3n1")["state"] == "online", "its disk")
+        with connect(daemon, "member3n1", queues=2) as vm:
             assert verified_round(vm, 0) == []
 
 
