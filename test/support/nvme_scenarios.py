@@ -263,10 +263,11 @@ def lose_under_load(name, take_away, once_noticed=lambda: None):
                 assert verified_round(other, number) == []
                 if verified_round(vm, number):
                     break
-            wait_until(lambda: len(daemon.rpc("bdev_nvme_get_controllers")) == 1, "the detach")
+            wait_until(
+                lambda: vm.submit_read(0, 1).wait().response == Response.BAD_TARGET, "the unplug"
+            )
             once_noticed()
             wait_until(lambda: f"{name}: detached" in daemon.log(), "the drive's release")
-            assert vm.submit_read(0, 1).wait().response == Response.BAD_TARGET
             assert verified_round(other, 0) == []
         return daemon.log()
 
