@@ -12,6 +12,7 @@ struct drive {
 	char *name, *address;
 	bool listed;	/* not while it is being attached or detached */
 	unsigned users; /* that wait, or are about to run; detaching waits for them */
+	bool changing;	/* one thread adds or deletes its disks, and may wait halfway */
 	bool has_news;
 	struct message news;
 	/* Not the controller's own thread: deleting a device waits for I/O, which may need a reset.
@@ -36,6 +37,12 @@ static struct nvme_namespace *next_of(struct drive *drive, struct nvme_namespace
 }
 
 /* ---- Disks ---- */
+
+static void begin_change(struct drive *drive)
+{
+	control_wait_until(!drive->changing);
+	drive->changing = true;
+}
 
 static struct nvme_namespace *find_unwanted(struct drive *drive, bool all)
 {
@@ -147,6 +154,7 @@ static void follow(struct message *news)
 	bool leaves;
 
 	control_lock();
+	begin_change(drive);
 	drive->has_news = false;
 	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
 		if (ns->user)
@@ -160,6 +168,7 @@ static void follow(struct message *news)
 			log_warning("%s: a namespace is not served as it is. %s", drive->name,
 				    error.text);
 	}
+	drive->changing = false;
 	drive->users--;
 	/* With more news queued behind this, closing would wait for it for ever. */
 	if (drive->listed && leaves && !drive->has_news) {
@@ -314,7 +323,9 @@ struct bdev_nvme_drive *bdev_nvme_find(const char *name, struct error *error)
 void bdev_nvme_rescan(struct bdev_nvme_drive *drive)
 {
 	drive_of(drive)->users++;
+	begin_change(drive_of(drive));
 	add_and_grow_disks(drive_of(drive), &(struct error){ 0 });
+	drive_of(drive)->changing = false;
 	drive_of(drive)->users--;
 }
 
