@@ -24,7 +24,7 @@ install: $(PROGRAMS)
 	install -D -t '$(INTO)/share/vscsid' $(TOOLS)
 	install -m 644 -t '$(INTO)/share/vscsid' scripts/version.h
 	install -D -m 644 -t '$(INTO)/share/vscsid/vscsi' scripts/vscsi/*.py
-	install -D -m 644 -t '$(INTO)/share/vscsid/methods' scripts/methods/*.json
+	install -D -m 644 -t '$(INTO)/share/vscsid/methods' src/vscsid/rpc/*.json
 	sed -i '1s|^#!.*python3$$|#!$(PYTHON)|' '$(INTO)'/share/vscsid/*.py
 	umask 022 && $(PYTHON) -m compileall -q -s '$(DESTDIR)' -p / '$(INTO)/share/vscsid/vscsi'
 	for tool in $(notdir $(TOOLS)); do \

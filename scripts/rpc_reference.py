@@ -8,7 +8,7 @@ from pathlib import Path
 from vscsi import syntax
 from vscsi.client import Json
 
-MARKER = "<!-- `make rpc-reference` writes the rest from scripts/methods/. -->\n"
+MARKER = "<!-- `make rpc-reference` writes the rest from src/vscsid/rpc/*.json. -->\n"
 
 
 def table(params: list[Json]) -> Iterator[str]:

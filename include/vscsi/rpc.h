@@ -50,6 +50,10 @@ void rpc_register(const struct rpc_handler *handlers, size_t count);
 		rpc_register(handlers, ARRAY_SIZE(handlers));                                      \
 	}
 
+/* Before rpc_declare(). Adds a type of parameter that is checked as `like` is. The texts must last.
+ */
+void rpc_define_type(const char *name, const char *like, const char *in_words);
+
 /* Takes declaration files, end to end. Fails unless they and the handlers pair up. */
 int rpc_declare(const char *text, struct error *error);
 
@@ -66,9 +70,6 @@ int rpc_run(struct rpc_call *call);
 
 /* The error code for a call that ends as if its handler had returned `rc`. */
 int rpc_fail(struct rpc_call *call, int rc);
-
-/* A list of the values of the parameters that name block devices. The caller puts it. */
-json_object *rpc_named_devices(const char *method, json_object *params);
 
 /* ---- Values ---- */
 

@@ -25,10 +25,10 @@ static void declare_group(json_object *group)
 			rpc_add_number(method, "error_code", rpc_number(group, "error_code"));
 		rpc_add(declarations, rpc_string(method, "name"), json_object_get(method));
 	}
-	RPC_FOREACH(name, rpc_member(group, "tuning")) {
+	RPC_FOREACH(name, rpc_member(group, "ignored")) {
 		json_object *method = rpc_add_object(declarations, json_object_get_string(name));
 
-		rpc_add_bool(method, "tuning", true);
+		rpc_add_bool(method, "ignored", true);
 		rpc_add_bool(method, "query", true);
 	}
 }
@@ -44,7 +44,7 @@ static int pair_with_handlers(struct error *error)
 		json_object_set_userdata(declaration, (void *)registered[i], NULL);
 	}
 	json_object_object_foreach(declarations, method, declaration) {
-		if (!json_object_get_userdata(declaration) && !rpc_bool(declaration, "tuning"))
+		if (!json_object_get_userdata(declaration) && !rpc_bool(declaration, "ignored"))
 			return fail(error, EINVAL, "The method %s has no handler.", method);
 	}
 	return 0;
@@ -88,24 +88,6 @@ json_object *rpc_declared_param(const char *method, const char *name)
 	return NULL;
 }
 
-json_object *rpc_named_devices(const char *method, json_object *params)
-{
-	json_object *names = json_object_new_array();
-
-	json_object_object_foreach(params, key, value) {
-		const char *type = rpc_string(rpc_declared_param(method, key), "type") ?: "";
-
-		if (!strcmp(type, "device"))
-			rpc_add(names, NULL, json_object_get(value));
-		if (strcmp(type, "devices") != 0)
-			continue;
-		RPC_FOREACH(name, value) {
-			rpc_add(names, NULL, json_object_get(name));
-		}
-	}
-	return names;
-}
-
 int rpc_check(struct rpc_call *call)
 {
 	json_object *declaration = rpc_declaration(call->method);
@@ -117,7 +99,7 @@ int rpc_check(struct rpc_call *call)
 			call->method);
 		return RPC_NO_SUCH_METHOD;
 	}
-	if (rpc_bool(declaration, "tuning"))
+	if (rpc_bool(declaration, "ignored"))
 		return 0;
 	if (rpc_check_params(declaration, call) == 0)
 		return 0;
@@ -131,7 +113,7 @@ int rpc_run(struct rpc_call *call)
 	const struct rpc_handler *handler;
 	int rc = rpc_check(call);
 
-	if (rc || rpc_bool(declaration, "tuning"))
+	if (rc || rpc_bool(declaration, "ignored"))
 		return rc;
 	handler = json_object_get_userdata(declaration);
 	call->method = handler->method; /* which outlasts the request */

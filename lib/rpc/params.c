@@ -2,25 +2,25 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "private.h"
 
 #define MAX_EXACT_DOUBLE 0x1p53
+#define MAX_TYPES	 16
 #define SHOWN_BYTES	 60
 
-static const struct type {
+static struct type {
 	const char *name;
 	const char *in_words;
 	json_type json;
 	int64_t min, max;
-} types[] = {
+} types[MAX_TYPES] = {
 	{ "boolean", "true or false", json_type_boolean, 0, 0 },
 	{ "string", "a string", json_type_string, 0, 0 },
-	{ "device", "the name of a block device", json_type_string, 0, 0 },
 	{ "uuid", "a UUID such as 6350dc8a-1945-49c4-b7c7-6e0525929e43", json_type_string, 0, 0 },
 	{ "strings", "a list of strings", json_type_array, 0, 0 },
-	{ "devices", "a list of names of block devices", json_type_array, 0, 0 },
 	{ "counts", "a list of whole numbers above 0", json_type_array, 0, 0 },
 	{ "object", "an object", json_type_object, 0, 0 },
 	{ "uint8", "a whole number", json_type_int, 0, UINT8_MAX },
@@ -33,10 +33,22 @@ static const struct type {
 
 static const struct type *find_type(const char *name)
 {
-	for (size_t i = 0; name && i < ARRAY_SIZE(types); i++)
+	for (size_t i = 0; name && i < MAX_TYPES && types[i].name; i++)
 		if (!strcmp(types[i].name, name))
 			return &types[i];
 	return NULL;
+}
+
+void rpc_define_type(const char *name, const char *like, const char *in_words)
+{
+	struct type *added = types;
+
+	while (added->name)
+		if (++added == types + MAX_TYPES)
+			abort();
+	*added = *find_type(like);
+	added->name = name;
+	added->in_words = in_words;
 }
 
 static bool is_count(json_object *value)

@@ -56,7 +56,7 @@ class Shell:
     def __init__(self, groups: list[Json], client: Client) -> None:
         self.declarations = {one["name"]: one for group in groups for one in group["methods"]}
         self.commands: dict[str, Command] = {}
-        self.tuning = {name for group in groups for name in group.get("tuning", [])}
+        self.tuning = {name for group in groups for name in group.get("ignored", [])}
         self.client = client
         self.batch: list[tuple[str, Json]] | None = None
 

@@ -13,7 +13,7 @@
 #include "options.h"
 #include "paths.h"
 #include "service_status.h"
-#include "vscsi/bdev/fault.h"
+#include "spdk/replay.h"
 #include "vscsi/vhost.h"
 
 extern const char method_declarations[]; /* see mk/rpc.mk */
@@ -91,7 +91,7 @@ static int serve(struct error *error)
 	if (!rc)
 		rc = config_keep_start(error);
 	if (!rc)
-		rc = rpc_serve(config_run_call, config_keep, error);
+		rc = rpc_serve(spdk_run_call, config_keep, error);
 	if (!rc) {
 		log_notice(VERSION_TEXT " is ready: cores %s, RPC socket %s",
 			   cpus_format(&options.cpus).text, rpc_socket);
@@ -99,7 +99,8 @@ static int serve(struct error *error)
 		sigwait(&stop_signals, &received);
 		log_notice("stopping on SIG%s", sigabbrev_np(received));
 		control_lock();
-		bdev_error_clear_all(); /* a running call may be waiting for what they hold */
+		devices_begin_stop(); /* a running call may be waiting for requests that one holds
+				       */
 		control_unlock();
 		rpc_stop();
 		service_status_stop();
@@ -129,7 +130,7 @@ static int run_with_devices(struct error *error)
 	rc = serve(error);
 
 	control_lock();
-	bdev_error_clear_all(); /* no call can do it now, and held requests would never drain */
+	devices_begin_stop(); /* again, as a last call may have made one hold more */
 	vhost_shutdown();
 	if (!devices_stop() && !rc)
 		rc = fail(error, EIO, "A device failed to flush, so recent writes may be lost.");
@@ -204,6 +205,7 @@ int main(int argc, char **argv)
 	int rc;
 
 	options_parse(argc, argv, &options);
+	devices_define_types();
 	rc = rpc_declare(method_declarations, &error);
 	if (!rc && options.config_to_check)
 		rc = config_check_file(options.config_to_check, &error);

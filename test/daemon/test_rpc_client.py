@@ -9,7 +9,7 @@ import sys
 import pytest
 from support.daemon import ROOT, RPC_PY
 
-GROUPS = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("scripts/methods/*.json")}
+GROUPS = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("src/vscsid/rpc/*.json")}
 METHODS = {method["name"]: method for group in GROUPS.values() for method in group["methods"]}
 
 
@@ -66,7 +66,7 @@ def test_the_examples_of_saving_and_loading(daemon):
 
 def test_the_daemon_has_the_declared_methods(daemon):
     declared = {name for name, method in METHODS.items() if not method.get("client")}
-    declared |= set(GROUPS["config"]["tuning"])
+    declared |= set(GROUPS["config"]["ignored"])
     assert set(daemon.rpc("rpc_get_methods", current=False, include_aliases=False)) == declared
 
 

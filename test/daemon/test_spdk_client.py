@@ -13,7 +13,7 @@ import spdk.cli
 from support.daemon import ROOT
 from support.spdk_client import OUR_RPC, PLAIN, SCRIPTS, SPDK_RPC, drive, steps
 
-GROUPS = [json.loads(path.read_text()) for path in ROOT.glob("scripts/methods/*.json")]
+GROUPS = [json.loads(path.read_text()) for path in ROOT.glob("src/vscsid/rpc/*.json")]
 OURS = {method["name"] for group in GROUPS for method in group["methods"]}
 
 # Our client refuses these by name. They are for NVMe over Fabrics.
@@ -46,7 +46,7 @@ def test_the_scripts_use_every_shared_command(shared):
 
 
 def test_our_client_says_which_of_spdks_commands_are_not_here(spdks):
-    lacking = set(spdks).difference(OURS, *(group.get("tuning", []) for group in GROUPS))
+    lacking = set(spdks).difference(OURS, *(group.get("ignored", []) for group in GROUPS))
     assert "bdev_lvol_create_lvstore" in lacking
     answers = subprocess.check_output([*OUR_RPC, "--server"], input="\n".join(lacking), text=True)
     assert set(re.findall(r"vscsid does not have SPDK's (\w+)", answers)) == lacking

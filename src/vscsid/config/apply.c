@@ -1,6 +1,7 @@
 /* An operator's call: it runs, and if it succeeds the entries follow. */
 #include <stdlib.h>
 
+#include "devices.h"
 #include "plan.h"
 #include "private.h"
 
@@ -244,7 +245,7 @@ int config_apply(struct rpc_call *call, json_object *records)
 	rc = rpc_check(call) ?: config_prepare(kind, call);
 	if (rc)
 		return rc;
-	names = rpc_named_devices(call->method, call->params);
+	names = devices_named_in(call->method, call->params);
 	rc = check_not_loading(call, names);
 	if (!rc)
 		rc = kind ? declare(kind, call, records) ?: open_socket(call)

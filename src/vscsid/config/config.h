@@ -21,9 +21,6 @@ static inline bool config_is_source_of(const struct rpc_call *call)
 /* As rpc_run(), and then the configuration follows. `records` is from a file, or NULL. */
 int config_apply(struct rpc_call *call, json_object *records);
 
-/* As config_apply(), for a client that may be replaying what SPDK saved. */
-int config_run_call(struct rpc_call *call);
-
 /* All or nothing. Appends to `passed_over` the name of each method that only tunes SPDK. */
 int config_load(const char *text, size_t bytes, json_object *passed_over, struct error *error);
 

@@ -5,27 +5,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "rpc/full_timeout.h"
-#include "rpc/qos.h"
-#include "rpc/stats.h"
+#include "private.h"
 
-static SLIST_HEAD(, device_kind) kinds;
+static SLIST_HEAD(, device_setting) settings;
 
-void device_kind_register(struct device_kind *kind)
+void device_setting_register(struct device_setting *setting)
 {
-	SLIST_INSERT_HEAD(&kinds, kind, link);
+	SLIST_INSERT_HEAD(&settings, setting, link);
 }
 
-static const struct device_kind *kind_of(const struct bdev *bdev)
+static const struct entry_kind *kind_of(const struct bdev *bdev)
 {
-	static const struct device_kind plain;
-	const struct device_kind *kind;
+	const struct entry_kind *kind;
 
-	SLIST_FOREACH(kind, &kinds, link) {
-		if (!strcmp(kind->driver, bdev_driver_name(bdev)))
-			return kind;
-	}
-	return &plain;
+	for (size_t i = 0; (kind = entry_kind_at(i)); i++)
+		if (kind->driver && !strcmp(kind->driver, bdev_driver_name(bdev)))
+			break;
+	return kind;
 }
 
 struct device_record *device_record(struct bdev *bdev)
@@ -45,26 +41,35 @@ void device_set_params(struct bdev *bdev, json_object *params)
 
 void device_forget(struct bdev *bdev)
 {
-	struct device_record *record = bdev->tag;
+	struct device_record *record = device_record(bdev);
+	const struct device_setting *setting;
 
-	if (!record)
-		return;
-	qos_leave_group(bdev);
+	SLIST_FOREACH(setting, &settings, link)
+		if (setting->forget)
+			setting->forget(bdev);
 	json_object_put(record->params);
 	json_object_put(record->histogram_params);
 	free(record);
 	bdev->tag = NULL;
 }
 
+void devices_begin_stop(void)
+{
+	const struct entry_kind *kind;
+
+	for (size_t i = 0; (kind = entry_kind_at(i)); i++)
+		if (kind->begin_stop)
+			kind->begin_stop();
+}
+
 bool devices_stop(void)
 {
 	bool safe = bdev_delete_all();
-	const struct device_kind *kind;
+	const struct entry_kind *kind;
 
-	SLIST_FOREACH(kind, &kinds, link) {
+	for (size_t i = 0; (kind = entry_kind_at(i)); i++)
 		if (kind->stop)
 			safe &= kind->stop();
-	}
 	return safe;
 }
 
@@ -184,15 +189,39 @@ int device_delete(struct rpc_call *call, const char *driver)
 
 void device_describe(struct bdev *bdev, json_object *specific)
 {
-	const struct device_kind *kind = kind_of(bdev);
+	const struct entry_kind *kind = kind_of(bdev);
 
 	if (kind->describe)
 		kind->describe(bdev, device_record(bdev)->params, specific);
 }
 
+void devices_define_types(void)
+{
+	rpc_define_type("device", "string", "the name of a block device");
+	rpc_define_type("devices", "strings", "a list of names of block devices");
+}
+
+json_object *devices_named_in(const char *method, json_object *params)
+{
+	json_object *names = json_object_new_array();
+
+	json_object_object_foreach(params, key, value) {
+		const char *type = rpc_string(rpc_declared_param(method, key), "type") ?: "";
+
+		if (!strcmp(type, "device"))
+			rpc_add(names, NULL, json_object_get(value));
+		if (strcmp(type, "devices") != 0)
+			continue;
+		RPC_FOREACH(name, value) {
+			rpc_add(names, NULL, json_object_get(name));
+		}
+	}
+	return names;
+}
+
 bool devices_are_ready_for(const char *method, json_object *params)
 {
-	json_object *names = rpc_named_devices(method, params);
+	json_object *names = devices_named_in(method, params);
 	bool found = true;
 
 	RPC_FOREACH(name, names) {
@@ -204,7 +233,7 @@ bool devices_are_ready_for(const char *method, json_object *params)
 
 void device_refresh_params(struct bdev *bdev, json_object *params)
 {
-	const struct device_kind *kind = kind_of(bdev);
+	const struct entry_kind *kind = kind_of(bdev);
 
 	if (kind->refresh)
 		kind->refresh(bdev, params);
@@ -212,7 +241,8 @@ void device_refresh_params(struct bdev *bdev, json_object *params)
 
 void device_save_settings(struct bdev *bdev, json_object *calls)
 {
-	qos_save(bdev, calls);
-	full_timeout_save(bdev, calls);
-	stats_save(bdev, calls);
+	const struct device_setting *setting;
+
+	SLIST_FOREACH(setting, &settings, link)
+		setting->save(bdev, calls);
 }

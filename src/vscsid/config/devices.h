@@ -3,29 +3,21 @@
 
 #include "entries.h"
 
-/* What a driver's RPC group adds to listing, saving and stopping. Each hook is Control. */
-struct device_kind {
-	const char *driver; /* as bdev_driver_name() has it */
-
-	/* Adds to a device's "driver_specific". `params` are those of its entry, or NULL. */
-	void (*describe)(struct bdev *bdev, json_object *params, json_object *specific);
-
-	/* Brings its entry's parameters up to date with the device. */
-	void (*refresh)(struct bdev *bdev, json_object *params);
-
-	/* At exit, when no device is left; may wait. False if data may have been lost. */
-	bool (*stop)(void);
-
-	SLIST_ENTRY(device_kind) link;
+/* Something that can be set on a device, and is kept with the configuration. Each hook is Control.
+ */
+struct device_setting {
+	void (*save)(struct bdev *bdev, json_object *calls); /* appends those that set it again */
+	void (*forget)(struct bdev *bdev); /* optional: as the device is deleted */
+	SLIST_ENTRY(device_setting) link;
 };
 
-void device_kind_register(struct device_kind *kind);
+void device_setting_register(struct device_setting *setting);
 
-/* At file scope. Needed only for a kind that has hooks; each is optional. */
-#define DEVICE_KIND_REGISTER(kind)                                                                 \
-	__attribute__((constructor)) static void register_##kind(void)                             \
+/* At file scope. */
+#define DEVICE_SETTING_REGISTER(setting)                                                           \
+	__attribute__((constructor)) static void register_##setting(void)                          \
 	{                                                                                          \
-		device_kind_register(&(kind));                                                     \
+		device_setting_register(&(setting));                                               \
 	}
 
 /* Puts the device's "name" and "uuid" in the call, if its method has those, so that they last. */
@@ -68,9 +60,16 @@ struct device_record *device_record(struct bdev *bdev);
 void device_set_params(struct bdev *bdev, json_object *params);
 void device_forget(struct bdev *bdev); /* as it is deleted */
 
+void devices_begin_stop(void);
 bool devices_stop(void); /* waits; false if data may have been lost */
 
 void device_describe(struct bdev *bdev, json_object *specific);
+
+/* Before rpc_declare(). Defines the types "device" and "devices". */
+void devices_define_types(void);
+
+/* A list of the values of a call's parameters of those types. The caller puts it. */
+json_object *devices_named_in(const char *method, json_object *params);
 
 /* Whether every block device that a call's parameters name is there. */
 bool devices_are_ready_for(const char *method, json_object *params);

@@ -3,6 +3,7 @@
 #include <search.h>
 #include <stdlib.h>
 
+#include "devices.h"
 #include "private.h"
 
 static void *by_name;
@@ -137,7 +138,7 @@ static int check_users(const struct declared_disk *disk, const struct entry_kind
 int disks_check_claims(const struct entry_kind *kind, json_object *params,
 		       const struct config_entry *self, struct error *error)
 {
-	json_object *names = rpc_named_devices(kind->method, params);
+	json_object *names = devices_named_in(kind->method, params);
 	char *key = entry_key(kind, params);
 	struct declared_disk *disk = kind->role == ENTRY_DEVICES ? disk_lookup(key) : NULL;
 	int rc = 0;

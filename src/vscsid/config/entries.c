@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "devices.h"
 #include "private.h"
 
 #define MAX_KINDS 64
@@ -33,6 +34,11 @@ const struct entry_kind *entry_kind_of(const char *method)
 		if (!strcmp(kinds[i]->method, method))
 			return kinds[i];
 	return NULL;
+}
+
+const struct entry_kind *entry_kind_at(size_t index)
+{
+	return index < kind_count ? kinds[index] : NULL;
 }
 
 /* A number that is left out is 0. */
@@ -178,7 +184,7 @@ static void take_call(struct config_entry *entry, const struct entry_kind *kind,
 	entry->kind = kind;
 	entry->key = entry_key(kind, params);
 	entry->params = copy_declared_params(kind->method, params);
-	connect_to_others(entry, rpc_named_devices(kind->method, params));
+	connect_to_others(entry, devices_named_in(kind->method, params));
 	if (kind->role == ENTRY_DEVICES && !entry_numbers_its_disks(kind))
 		disk_declare(entry->key, entry);
 }

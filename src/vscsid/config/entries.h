@@ -52,6 +52,12 @@ struct entry_kind {
 
 	/* Optional, for an entry whose disks come and go while it runs. Offers them again. */
 	void (*rescan)(json_object *params); /* waits */
+
+	/* The rest are optional, and for devices. `params` are those of the entry that made it. */
+	void (*describe)(struct bdev *bdev, json_object *params, json_object *driver_specific);
+	void (*refresh)(struct bdev *bdev, json_object *params); /* brings them up to date */
+	void (*begin_stop)(void); /* at exit, while calls and VMs still run */
+	bool (*stop)(void); /* waits; once no device is left. False if data may have been lost */
 };
 
 /* `kinds` must last. */

@@ -1,21 +1,10 @@
-/* load_config: check all of it, make its calls, and only then open its sockets and keep it. */
+#include "load.h"
+
 #include "devices.h"
 #include "plan.h"
 #include "private.h"
 #include "spdk/defaults.h"
-
-#define MAX_REPLAY_WAITING 1024
-
-/* Each list holds calls: {"method", "params"}. */
-struct load {
-	json_object *notes;
-	json_object *waiting;	 /* they name a device that is not there yet */
-	json_object *afterwards; /* NULL in a replay, as is the next */
-	json_object *undo;	 /* oldest first */
-	struct error *error;
-};
-
-/* ---- Running ---- */
+#include "spdk/saved.h"
 
 static int run_step(struct load *load, json_object *step, json_object *afterwards)
 {
@@ -43,7 +32,7 @@ static int run_or_postpone(struct load *load, json_object *step)
 }
 
 /* One round for each layer of devices that is listed above its base. */
-static int retry_waiting(struct load *load)
+int load_retry_waiting(struct load *load)
 {
 	size_t before;
 	int rc = 0;
@@ -58,8 +47,7 @@ static int retry_waiting(struct load *load)
 	return rc;
 }
 
-/* The first that still waits fails, and says which device is missing. */
-static int stop_waiting(struct load *load)
+int load_stop_waiting(struct load *load)
 {
 	int rc = 0;
 
@@ -67,7 +55,7 @@ static int stop_waiting(struct load *load)
 		rc = rc ?: run_step(load, step, load->afterwards);
 	}
 	if (rc && spdk_defaults_apply(load->notes))
-		error_set(load->error, "%s " CONFIG_FOUND_BY_SPDK, load->error->text);
+		error_set(load->error, "%s " SPDK_FINDS_BY_ITSELF, load->error->text);
 	return rc;
 }
 
@@ -76,9 +64,9 @@ static int run_all(struct load *load, json_object *steps)
 	int rc = 0;
 
 	RPC_FOREACH(step, steps) {
-		rc = rc ?: step ? run_or_postpone(load, step) : retry_waiting(load);
+		rc = rc ?: step ? run_or_postpone(load, step) : load_retry_waiting(load);
 	}
-	rc = rc ?: stop_waiting(load);
+	rc = rc ?: load_stop_waiting(load);
 	RPC_FOREACH(step, load->afterwards) {
 		rc = rc ?: run_step(load, step, NULL);
 	}
@@ -147,68 +135,5 @@ int config_load(const char *text, size_t bytes, json_object *passed_over, struct
 	if (!rc)
 		config_plan_report(&plan, passed_over);
 	config_plan_free(&plan);
-	return rc;
-}
-
-/* ---- Replays: SPDK's client loads a file by making its calls in turn, on one connection ---- */
-
-static void report_abandoned(json_object *waiting, void *unused)
-{
-	RPC_FOREACH(step, waiting) {
-		log_error("a client's %s was put off until its base appeared, and is dropped, as "
-			  "none did",
-			  rpc_string(step, "method"));
-	}
-}
-
-static void note_tuning(struct rpc_call *call)
-{
-	if (!rpc_bool(call->notes, "tuned"))
-		log_notice("passed over %s, and this client's further calls that only tune SPDK",
-			   call->method);
-	rpc_add_bool(call->notes, "tuned", true);
-	if (!strcmp(call->method, SPDK_FIRST_DEVICE_CALL) && !rpc_member(call->notes, "waiting")) {
-		spdk_use_defaults(call->notes, true);
-		json_object_set_userdata(rpc_add_array(call->notes, "waiting"), NULL,
-					 report_abandoned);
-	}
-}
-
-static bool comes_before_its_base(struct rpc_call *call)
-{
-	return !strncmp(call->method, "bdev_", strlen("bdev_")) && rpc_check(call) == 0 &&
-	       rpc_string(rpc_declaration(call->method), "undo") &&
-	       !devices_are_ready_for(call->method, call->params);
-}
-
-static void postpone(struct load *load, struct rpc_call *call)
-{
-	json_object *step = rpc_add_object(load->waiting, NULL);
-
-	rpc_add_string(step, "place", "an earlier call");
-	rpc_add_string(step, "method", call->method);
-	rpc_add_copies(rpc_add_object(step, "params"), call->params);
-	call->result = json_object_new_array(); /* of the devices that it has made */
-}
-
-int config_run_call(struct rpc_call *call)
-{
-	struct load load = { .notes = call->notes, .error = &call->error };
-	int rc;
-
-	if (rpc_bool(rpc_declaration(call->method), "tuning"))
-		note_tuning(call);
-	load.waiting = rpc_member(call->notes, "waiting");
-	if (!load.waiting)
-		return config_apply(call, NULL);
-	if (rpc_length(load.waiting) < MAX_REPLAY_WAITING && comes_before_its_base(call)) {
-		postpone(&load, call);
-		return 0;
-	}
-	rc = config_apply(call, NULL) ?: retry_waiting(&load);
-	if (!strcmp(call->method, SPDK_LAST_DEVICE_CALL)) {
-		rc = rc ?: stop_waiting(&load);
-		json_object_object_del(call->notes, "waiting");
-	}
 	return rc;
 }

@@ -1,12 +1,11 @@
 #include "plan.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "config.h"
-#include "spdk/defaults.h"
+#include "spdk/saved.h"
 
 #define MAX_FILE_BYTES (64 * MiB)
 
@@ -25,15 +24,6 @@ struct rpc_call config_step_call(json_object *step, json_object *notes)
 
 /* ---- Entries ---- */
 
-static bool only_tunes_spdk(const char *method)
-{
-	json_object *declaration = rpc_declaration(method);
-
-	/* The pattern is for the modules that a later SPDK adds. */
-	return declaration ? rpc_bool(declaration, "tuning")
-			   : fnmatch("*_set_options", method, 0) == 0;
-}
-
 static int plan_entry(struct config_plan *plan, json_object *entry, const char *place,
 		      struct error *error)
 {
@@ -48,7 +38,7 @@ static int plan_entry(struct config_plan *plan, json_object *entry, const char *
 			return fail(error, EINVAL, "%s (%s): It has \"%s\" but no \"params\".",
 				    place, call.method, key);
 	}
-	if (only_tunes_spdk(call.method)) {
+	if (spdk_is_tuning_call(call.method)) {
 		rpc_add_bool(plan->passed_over, call.method, true);
 		return 0;
 	}

@@ -27,8 +27,3 @@ struct rpc_call config_step_call(json_object *step, json_object *notes);
 
 /* Puts the step's place and method before `cause`, and returns -EINVAL. */
 int config_step_fail(json_object *step, const char *cause, struct error *error);
-
-/* Ends the message about a device that is missing from a configuration of SPDK's. */
-#define CONFIG_FOUND_BY_SPDK                                                                       \
-	"SPDK finds logical volumes, GPT partitions and arrays with a superblock by itself, and "  \
-	"vscsid cannot serve those. Copy the data to a file or drive first."

@@ -11,6 +11,7 @@
 /* ---- entries.c: the table ---- */
 
 const struct entry_kind *entry_kind_of(const char *method); /* NULL if it declares nothing */
+const struct entry_kind *entry_kind_at(size_t index);	    /* NULL after the last */
 char *entry_key(const struct entry_kind *kind, json_object *params);
 struct config_entry *entry_lookup(enum entry_role role,
 				  const char *key); /* even if it is ENTRY_NEW */

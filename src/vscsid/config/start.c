@@ -7,6 +7,7 @@
 #include "plan.h"
 #include "private.h"
 #include "spdk/defaults.h"
+#include "spdk/saved.h"
 
 #define MAX_STACK_DEPTH 64
 
@@ -186,7 +187,7 @@ static bool is_uuid(const char *name)
 static int report_unknown(json_object *step, const char *name, const struct start *start)
 {
 	error_set(start->error, "No entry makes a block device named '%.127s'. %s", name,
-		  start->plan->saved_by_spdk ? CONFIG_FOUND_BY_SPDK : "Add one, or mend the name.");
+		  start->plan->saved_by_spdk ? SPDK_FINDS_BY_ITSELF : "Add one, or mend the name.");
 	return config_step_fail(step, start->error->text, start->error);
 }
 
@@ -248,7 +249,7 @@ static int check_entries(const struct start *start)
 static int finish_other(json_object *step, const struct start *start)
 {
 	struct rpc_call call = config_step_call(step, start->notes);
-	json_object *names = rpc_named_devices(call.method, call.params);
+	json_object *names = devices_named_in(call.method, call.params);
 	bool has_its_devices = devices_are_ready_for(call.method, call.params);
 	int rc = 0;
 

@@ -67,13 +67,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 	add_latencies(bdev, delay);
 }
 
-static struct device_kind delay_kind = {
-	.driver = "delay",
-	.describe = describe,
-	.refresh = add_latencies,
-};
-DEVICE_KIND_REGISTER(delay_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_delay_create",
@@ -81,6 +74,8 @@ static const struct entry_kind kinds[] = {
 		.key = "{name}",
 		.driver = "delay",
 		.product = "delay",
+		.describe = describe,
+		.refresh = add_latencies,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

@@ -98,9 +98,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 		       rpc_string(params, "base_name"));
 }
 
-static struct device_kind error_kind = { .driver = "error", .describe = describe };
-DEVICE_KIND_REGISTER(error_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_error_create",
@@ -108,6 +105,8 @@ static const struct entry_kind kinds[] = {
 		.key = "EE_{base_name}",
 		.driver = "error",
 		.product = "Error Injection Disk",
+		.describe = describe,
+		.begin_stop = bdev_error_clear_all,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

@@ -84,12 +84,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 	rpc_add_bool(file, "shared", rpc_bool(params, "shared"));
 }
 
-static struct device_kind aio_kind = { .driver = "aio", .describe = describe };
-DEVICE_KIND_REGISTER(aio_kind)
-
-static struct device_kind uring_kind = { .driver = "uring", .describe = describe };
-DEVICE_KIND_REGISTER(uring_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_aio_create",
@@ -99,6 +93,7 @@ static const struct entry_kind kinds[] = {
 		.product = "AIO disk",
 		.opens_storage = true,
 		.prepare = prepare,
+		.describe = describe,
 	},
 	{
 		.method = "bdev_uring_create",
@@ -108,6 +103,7 @@ static const struct entry_kind kinds[] = {
 		.product = "URING bdev",
 		.opens_storage = true,
 		.prepare = prepare,
+		.describe = describe,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

@@ -1,4 +1,5 @@
-#include "full_timeout.h"
+/* How long writes wait when storage is full. */
+#include "config/devices.h"
 
 static void add_call(struct bdev *bdev, json_object *calls)
 {
@@ -9,7 +10,7 @@ static void add_call(struct bdev *bdev, json_object *calls)
 		rpc_add(params, "timeout_sec", json_object_new_int(bdev_own_full_timeout(bdev)));
 }
 
-void full_timeout_save(struct bdev *bdev, json_object *calls)
+static void save(struct bdev *bdev, json_object *calls)
 {
 	if (bdev_own_full_timeout(bdev) != BDEV_FULL_INHERIT)
 		add_call(bdev, calls);
@@ -28,6 +29,9 @@ static int set_full_timeout(struct rpc_call *call)
 					    : BDEV_FULL_INHERIT);
 	return 0;
 }
+
+static struct device_setting setting = { .save = save };
+DEVICE_SETTING_REGISTER(setting)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_set_full_timeout", set_full_timeout },

@@ -197,13 +197,16 @@ static int enable_histogram(struct rpc_call *call)
 	return 0;
 }
 
-void stats_save(struct bdev *bdev, json_object *calls)
+static void save(struct bdev *bdev, json_object *calls)
 {
 	json_object *params = device_record(bdev)->histogram_params;
 
 	if (params)
 		rpc_add_copies(rpc_add_call(calls, "bdev_enable_histogram"), params);
 }
+
+static struct device_setting setting = { .save = save };
+DEVICE_SETTING_REGISTER(setting)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_enable_histogram", enable_histogram },

@@ -78,9 +78,6 @@ static void refresh_size(struct bdev *bdev, json_object *params)
 	rpc_add_number(params, "num_blocks", bdev->nblocks);
 }
 
-static struct device_kind null_kind = { .driver = "null", .refresh = refresh_size };
-DEVICE_KIND_REGISTER(null_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_malloc_create",
@@ -96,6 +93,7 @@ static const struct entry_kind kinds[] = {
 		.key = "{name}",
 		.driver = "null",
 		.product = "Null disk",
+		.refresh = refresh_size,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

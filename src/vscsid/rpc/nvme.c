@@ -3,6 +3,7 @@
 
 #include "config/devices.h"
 #include "pci_filter.h"
+#include "spdk/defaults.h"
 #include "vscsi/bdev/nvme.h"
 #include "vscsi/nvme.h"
 
@@ -151,7 +152,7 @@ static void add_options(json_object *params)
 
 static int set_options(struct rpc_call *call)
 {
-	const char *action = rpc_string(call->params, "action_on_timeout") ?: "";
+	const char *action = spdk_timeout_action(call->params);
 	json_object *params = call->params;
 
 	if (call->undo)
@@ -164,9 +165,6 @@ static int set_options(struct rpc_call *call)
 			timeout_ns(params, "timeout_admin_us", NVME_DEFAULT_ADMIN_TIMEOUT_NS);
 	if (rpc_member(params, "bdev_retry_count"))
 		nvme_policy.retries = rpc_number(params, "bdev_retry_count");
-	/* Every configuration that SPDK saves says "none" and 0, though its user chose neither. */
-	if (!strcmp(action, "none") && rpc_number(params, "timeout_us") == 0)
-		action = "reset";
 	for (unsigned i = 0; i < ARRAY_SIZE(action_names); i++)
 		if (!strcmp(action, action_names[i]))
 			nvme_policy.on_timeout = i;
@@ -344,13 +342,6 @@ static int get_health(struct rpc_call *call)
 	return 0;
 }
 
-static struct device_kind nvme_kind = {
-	.driver = "nvme",
-	.describe = describe,
-	.stop = bdev_nvme_detach_all,
-};
-DEVICE_KIND_REGISTER(nvme_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_nvme_set_options",
@@ -367,6 +358,8 @@ static const struct entry_kind kinds[] = {
 		.opens_storage = true,
 		.prepare = prepare_attach,
 		.rescan = rescan,
+		.describe = describe,
+		.stop = bdev_nvme_detach_all,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

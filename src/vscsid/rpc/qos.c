@@ -60,7 +60,7 @@ static void move_to_group(struct bdev *bdev, struct qos_group *group)
 	}
 }
 
-void qos_leave_group(struct bdev *bdev)
+static void leave_group(struct bdev *bdev)
 {
 	move_to_group(bdev, NULL);
 }
@@ -95,7 +95,7 @@ static json_object *save_budget(struct bdev *bdev, const struct bdev_budget *bud
 	return params;
 }
 
-void qos_save(struct bdev *bdev, json_object *calls)
+static void save(struct bdev *bdev, json_object *calls)
 {
 	const struct qos_group *group = device_record(bdev)->qos_group;
 	const struct bdev_budget *own = bdev_own_budget(bdev);
@@ -170,6 +170,9 @@ static int set_qos_limit(struct rpc_call *call)
 		save_group_rates(group, budget);
 	return 0;
 }
+
+static struct device_setting setting = { .save = save, .forget = leave_group };
+DEVICE_SETTING_REGISTER(setting)
 
 static const struct rpc_handler handlers[] = {
 	{ "bdev_set_qos_limit", set_qos_limit },

@@ -39,28 +39,12 @@ static enum bdev_raid_labels read_labels(json_object *params)
 	return strcmp(labels, "none") ? BDEV_RAID_LABELS_AUTO : BDEV_RAID_LABELS_NONE;
 }
 
-/*
- * SPDK's arrays have data where a label would go, and that may look blank. Every configuration
- * that vscsid saves names `labels`, so one that does not may well be SPDK's.
- */
-static void default_labels(struct rpc_call *call)
-{
-	bool like_spdk = call->afterwards || spdk_defaults_apply(call->notes);
-
-	const char *labels = like_spdk ? "none" : "auto";
-
-	if (!rpc_member(call->params, "labels"))
-		rpc_add_string(call->params, "labels",
-			       rpc_bool(call->params, "superblock") ? "create" : labels);
-	json_object_object_del(call->params, "superblock");
-}
-
 static int prepare(struct rpc_call *call)
 {
 	json_object *sizes = rpc_member(call->params, "base_bdev_blocks");
 	enum bdev_raid_level level;
 
-	default_labels(call);
+	spdk_default_raid_labels(call);
 	if (sizes && rpc_length(sizes) != rpc_length(rpc_member(call->params, "base_bdevs")))
 		return fail(&call->error, EINVAL,
 			    "base_bdev_blocks must have one number for each of base_bdevs.");
@@ -216,9 +200,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 	add_details(bdev, params, rpc_add_object(specific, "raid"));
 }
 
-static struct device_kind raid_kind = { .driver = "raid", .describe = describe };
-DEVICE_KIND_REGISTER(raid_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_raid_create",
@@ -227,6 +208,7 @@ static const struct entry_kind kinds[] = {
 		.driver = "raid",
 		.product = "Raid Volume",
 		.prepare = prepare,
+		.describe = describe,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

@@ -311,9 +311,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 		json_object_object_del(entry, shown_elsewhere[i]);
 }
 
-static struct device_kind rbd_kind = { .driver = "rbd", .describe = describe };
-DEVICE_KIND_REGISTER(rbd_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_rbd_register_cluster",
@@ -332,6 +329,7 @@ static const struct entry_kind kinds[] = {
 		.opens_storage = true,
 		.prepare = prepare_disk,
 		.hide_secrets = hide_key,
+		.describe = describe,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

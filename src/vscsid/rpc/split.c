@@ -32,15 +32,13 @@ static int split_create(struct rpc_call *call)
 	struct bdev *base = device_named(call, "base_bdev", NULL);
 	uint64_t bytes_each = rpc_number(call->params, "split_size_mb") * MiB;
 	uint64_t blocks_each = rpc_number(call->params, "split_size_blocks");
-	uint32_t count = rpc_number(call->params, "split_count");
+	uint32_t count;
 	int rc;
 
 	if (!base)
 		return -ENODEV;
 	blocks_each = blocks_each ?: bytes_each / base->block_size;
-	/* SPDK makes as many as fit, and saves the count that it was asked for. */
-	if (spdk_defaults_apply(call->notes) && blocks_each && blocks_each <= base->nblocks)
-		count = MIN(count, base->nblocks / blocks_each);
+	count = spdk_split_count(call, blocks_each ? base->nblocks / blocks_each : 0);
 	rpc_add_number(call->params, "split_count", count);
 	rc = bdev_split_create(base, count, blocks_each, &call->error);
 	if (rc)
@@ -79,9 +77,6 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 	rpc_add_number(split, "offset_blocks", offset_blocks);
 }
 
-static struct device_kind split_kind = { .driver = "split", .describe = describe };
-DEVICE_KIND_REGISTER(split_kind)
-
 static const struct entry_kind kinds[] = {
 	{
 		.method = "bdev_split_create",
@@ -90,6 +85,7 @@ static const struct entry_kind kinds[] = {
 		.driver = "split",
 		.product = "Split Disk",
 		.prepare = prepare,
+		.describe = describe,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)

@@ -1,4 +1,4 @@
-/* Statistics, as listings and saved configurations show them. All Control. */
+/* Statistics, as listings show them. All Control. */
 #pragma once
 
 #include "config/devices.h"
@@ -9,8 +9,6 @@ void stats_describe_latency(const struct latency *latency, bool histogram, json_
 /* Sets `key` to the used part of the device's histogram of one op, if it keeps one and used it. */
 void stats_describe_histogram(struct bdev *bdev, int reactor, enum bdev_op op, json_object *to,
 			      const char *key);
-
-void stats_save(struct bdev *bdev, json_object *calls);
 
 /* SPDK's threads count from 1, and each reactor shows as one. */
 static inline unsigned stats_thread_id(unsigned reactor)

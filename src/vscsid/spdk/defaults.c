@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <linux/virtio_blk.h>
+#include <string.h>
 
 #define NOTE "spdk_defaults"
 
@@ -48,4 +49,35 @@ void spdk_default_blk_serial(struct rpc_call *call, const char *device)
 	if (spdk_defaults_apply(call->notes) && !rpc_member(call->params, "serial"))
 		rpc_add_format(call->params, "serial", "%-*.*s", VIRTIO_BLK_ID_BYTES,
 			       VIRTIO_BLK_ID_BYTES, device);
+}
+
+/*
+ * SPDK's arrays have data where a label would go, and that may look blank. Every configuration
+ * that vscsid saves names `labels`, so one that does not may well be SPDK's.
+ */
+void spdk_default_raid_labels(struct rpc_call *call)
+{
+	bool like_spdk = call->afterwards || spdk_defaults_apply(call->notes);
+	const char *labels = like_spdk ? "none" : "auto";
+
+	if (!rpc_member(call->params, "labels"))
+		rpc_add_string(call->params, "labels",
+			       rpc_bool(call->params, "superblock") ? "create" : labels);
+	json_object_object_del(call->params, "superblock");
+}
+
+/* SPDK makes as many as fit, and saves the count that it was asked for. */
+uint32_t spdk_split_count(const struct rpc_call *call, uint64_t most)
+{
+	uint32_t asked = rpc_number(call->params, "split_count");
+
+	return spdk_defaults_apply(call->notes) && most ? MIN(asked, most) : asked;
+}
+
+/* Every configuration that SPDK saves says "none" and 0, though its user chose neither. */
+const char *spdk_timeout_action(json_object *params)
+{
+	const char *action = rpc_string(params, "action_on_timeout") ?: "";
+
+	return !strcmp(action, "none") && rpc_number(params, "timeout_us") == 0 ? "reset" : action;
 }

@@ -3,10 +3,6 @@
 
 #include "vscsi/rpc.h"
 
-/* Every configuration that SPDK saves has this call before its devices, and that one after. */
-#define SPDK_FIRST_DEVICE_CALL "bdev_set_options"
-#define SPDK_LAST_DEVICE_CALL  "bdev_wait_for_examine"
-
 /* For the calls that have these notes, or with NULL for all whose notes do not say. */
 void spdk_use_defaults(json_object *notes, bool use);
 bool spdk_defaults_apply(json_object *notes);
@@ -14,3 +10,12 @@ bool spdk_defaults_apply(json_object *notes);
 /* Where SPDK's defaults apply, these add to the parameters what it would have told the guest. */
 void spdk_default_lun_identity(struct rpc_call *call, const char *device);
 void spdk_default_blk_serial(struct rpc_call *call, const char *device);
+
+/* Adds "labels" to a bdev_raid_create that lacks it, and takes SPDK's "superblock" out. */
+void spdk_default_raid_labels(struct rpc_call *call);
+
+/* How many parts a bdev_split_create makes, if `most` would fit. */
+uint32_t spdk_split_count(const struct rpc_call *call, uint64_t most);
+
+/* What a bdev_nvme_set_options asks for on a time-out; empty if it does not say. */
+const char *spdk_timeout_action(json_object *params);

@@ -1,0 +1,16 @@
+/* What is particular to the configurations that SPDK saves. */
+#pragma once
+
+#include "vscsi/rpc.h"
+
+/* Every configuration that SPDK saves has this call before its devices, and that one after. */
+#define SPDK_FIRST_DEVICE_CALL "bdev_set_options"
+#define SPDK_LAST_DEVICE_CALL  "bdev_wait_for_examine"
+
+/* Ends the message about a device that is missing from a configuration of SPDK's. */
+#define SPDK_FINDS_BY_ITSELF                                                                       \
+	"SPDK finds logical volumes, GPT partitions and arrays with a superblock by itself, and "  \
+	"vscsid cannot serve those. Copy the data to a file or drive first."
+
+/* Whether the method only tunes SPDK, so that vscsid passes over it. */
+bool spdk_is_tuning_call(const char *method);
