@@ -13,7 +13,7 @@ struct dma_range {
 
 /* Takes addresses, and pins nothing yet. dma_unmap() undoes it. These all block. */
 struct dma_mapping;
-int dma_reserve(const struct dma_range *range, struct dma_mapping **mapping, uint64_t *iova,
+int dma_reserve(const struct dma_range *range, struct dma_mapping **reserved, uint64_t *iova,
 		struct error *error);
 int dma_pin_step(struct dma_mapping *mapping, size_t step, struct error *error);
 void dma_unpin_step(struct dma_mapping *mapping, size_t step);

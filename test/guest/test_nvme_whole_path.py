@@ -1,6 +1,7 @@
 """A guest's file system, through vhost-user-scsi and the NVMe driver, to an emulated drive.
 
-The guest has a balloon, and discards memory while fio verifies.
+The guest has a balloon, and discards memory while fio verifies. Another disk of the same daemon
+is missing all the while.
 """
 
 import tempfile

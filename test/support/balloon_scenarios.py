@@ -9,14 +9,16 @@ from support.balloon import HUGEPAGE, STEP, ballooned_vm, reuse_discarded_pages
 from support.calls import iostat
 from support.daemon import wait_until
 from support.frontend_memory import MIB, PAGE
+from support.kept import KEEP, troubles, wait_for_troubles
 from support.nvme_bed import inner_guest
 from support.nvme_scenarios import attach, new_daemon, running, shared
 from support.qemu import HUGEPAGES
-from support.qemu_load import VerifyingLoad
+from support.qemu_load import VerifyingLoad, sparse_file
 
 INNER_MIB = 256
 BALLOON_MIB = 32
 PATIENCE_S = 600
+MISSING = {"other": "waiting", "other-vm": "waiting"}
 
 
 def pinned_bytes(daemon):
@@ -68,9 +70,18 @@ def use_and_free_memory(guest):
     guest.check(f"dd if=/dev/zero of=/dev/null bs={BALLOON_MIB}M count=1")
 
 
+def restart_with_a_disk_missing(daemon):
+    path = sparse_file("/dev/shm/other", 1)
+    daemon.controller("other-vm", daemon.rpc("bdev_aio_create", name="other", filename=path))
+    daemon.stop()
+    Path(path).unlink()
+    daemon.start()
+    wait_for_troubles(daemon, **MISSING)
+
+
 def whole_path(discard, reporting):
     """The saved guest has the namespace's image mounted."""
-    daemon = new_daemon(reactors=1)
+    daemon = new_daemon(*KEEP, reactors=1)
     guest = inner_guest("/tmp", daemon.socket("vm"), reporting)
 
     def count(name):
@@ -88,6 +99,7 @@ def whole_path(discard, reporting):
     with running(daemon), contextlib.closing(guest):
         attach(daemon, "plain")
         daemon.controller("vm", "plainn3")
+        restart_with_a_disk_missing(daemon)
         guest.restore(shared() / "inner-guest")
         if reporting:  # now, as a busy guest's clock takes minutes over those seconds
             before = pinned_bytes(daemon)
@@ -105,6 +117,7 @@ def whole_path(discard, reporting):
         wait_until(reads_in_place, "zero copy", PATIENCE_S)
         guest.check("echo from-the-inner-guest >/mnt/note; umount /mnt")
         guest.assert_no_io_errors()
+        assert troubles(daemon) == MISSING
         print(count("bytes_bounced"), "bytes were bounced")
 
 
