@@ -102,9 +102,8 @@ def whole_path(discard, reporting):
         restart_with_a_disk_missing(daemon)
         guest.restore(shared() / "inner-guest")
         if reporting:  # now, as a busy guest's clock takes minutes over those seconds
-            before = pinned_bytes(daemon)
             discard(guest)
-            wait_until(lambda: pinned_bytes(daemon) < before, "a report", PATIENCE_S)
+            wait_until(lambda: pinned_bytes(daemon) < INNER_MIB * MIB, "a report", PATIENCE_S)
         load = VerifyingLoad(guest, "/mnt/a", mib=1)
         wait_until(lambda: count("bytes_written") > MIB / 4, "fio to start", PATIENCE_S)
         assert reporting or count("bytes_bounced") == 0
