@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "bdev/driver.h"
+#include "vscsi/bdev/blocking.h"
 #include "vscsi/bdev/file.h"
 #include "vscsi/resident_map.h"
 
@@ -210,13 +211,15 @@ struct file_ring {
 
 /* A READ or WRITE as the kernel takes it. It lives in the request's scratch space. */
 struct file_request {
-	struct message message;
+	struct blocking_call call;
 	struct file_queue *queue;
 	struct file_ring *ring;
 	int fd;
 	int rw_flags;
-	uint64_t offset;
-	uint64_t sync_mark;
+	union {
+		uint64_t offset;
+		uint64_t sync_mark; /* of a FLUSH */
+	};
 	STAILQ_ENTRY(file_request) link; /* in a submitter's batch */
 	int refusal;
 	bool missed_map;

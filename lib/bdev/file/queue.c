@@ -37,9 +37,9 @@ struct file_queue {
 	SLIST_ENTRY(file_queue) link;
 };
 
-static struct file_request *request_of(struct message *message)
+static struct file_request *request_of(struct blocking_call *call)
 {
-	return container_of(message, struct file_request, message);
+	return container_of(call, struct file_request, call);
 }
 
 static bool is_transfer(const struct bdev_io *io)
@@ -104,9 +104,9 @@ static struct workqueue *least_busy_helper(struct file_disk *disk)
 	return best;
 }
 
-static void return_from_helper(struct message *message)
+static void return_from_helper(struct blocking_call *call)
 {
-	struct file_request *request = request_of(message);
+	struct file_request *request = request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
 	request->queue->on_helpers -= is_transfer(io);
@@ -115,64 +115,67 @@ static void return_from_helper(struct message *message)
 	complete(request, io->status);
 }
 
-static void execute_on_helper(struct message *message)
+static void execute_on_helper(struct blocking_call *call)
 {
-	struct file_request *request = request_of(message);
+	struct file_request *request = request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 	struct file_disk *disk = request->queue->disk;
 
 	io->status =
 		io->op == BDEV_FLUSH ? file_sync(disk, request->sync_mark) : file_execute(disk, io);
-	reactor_post(request->ring->reactor, message, return_from_helper);
 }
 
 static enum bdev_result give_to_helper(struct file_request *request)
 {
+	static const struct blocking_ops ops = { .work = execute_on_helper,
+						 .done = return_from_helper };
 	struct bdev_io *io = bdev_io_of_scratch(request);
 	struct file_disk *disk = request->queue->disk;
 
 	if (io->op == BDEV_FLUSH) {
 		request->sync_mark = file_sync_mark(disk);
-		workqueue_post(&disk->flusher, &request->message, execute_on_helper);
+		blocking_call_start(&request->call, &disk->flusher, &ops);
 		return BDEV_QUEUED;
 	}
 	request->queue->on_helpers += is_transfer(io);
 	if (clears(io))
 		disk->clearing++;
-	workqueue_post(least_busy_helper(disk), &request->message, execute_on_helper);
+	blocking_call_start(&request->call, least_busy_helper(disk), &ops);
 	return BDEV_QUEUED;
 }
 
-static void fail_on_helper(struct message *message)
+static void fail_on_helper(struct blocking_call *call)
 {
-	struct file_request *request = request_of(message);
+	struct file_request *request = request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
 	io->status = file_transfer_failure(request->queue->disk, io, request->refusal);
-	reactor_post(request->ring->reactor, message, return_from_helper);
 }
 
 /* On the flusher, so that no later flush overtakes the mark of lost writes. */
 static void fail_after_marking(struct file_request *request, int errnum)
 {
+	static const struct blocking_ops ops = { .work = fail_on_helper,
+						 .done = return_from_helper };
+
 	request->refusal = errnum;
 	request->queue->on_helpers++;
-	workqueue_post(&request->queue->disk->flusher, &request->message, fail_on_helper);
+	blocking_call_start(&request->call, &request->queue->disk->flusher, &ops);
 }
 
 /* ---- Submitters, which take a pass's transfers for one wake-up ---- */
 
-static void return_copies(struct message *message)
+static void return_copies(struct blocking_call *call)
 {
-	for (struct file_request *request = request_of(message), *next; request; request = next) {
+	for (struct file_request *request = request_of(call), *next; request; request = next) {
 		next = STAILQ_NEXT(request, link);
 		complete(request, bdev_io_of_scratch(request)->status);
 	}
 }
 
-static void make_copies(struct message *message)
+static void make_copies(struct blocking_call *call)
 {
-	struct file_request *first = request_of(message);
+	struct file_request *first = request_of(call);
 	struct file_disk *disk = first->queue->disk;
 
 	for (struct file_request *request = first; request; request = STAILQ_NEXT(request, link)) {
@@ -182,15 +185,22 @@ static void make_copies(struct message *message)
 		if (request->missed_map)
 			resident_map_fill(disk->map, request->offset, io->data.bytes);
 	}
-	reactor_post(first->ring->reactor, message, return_copies);
 }
 
-static void start_transfers(struct message *message)
+static void start_transfers(struct blocking_call *call)
 {
-	struct file_request *first = request_of(message);
+	struct file_request *first = request_of(call);
 
 	first->ring->engine->start(first);
 }
+
+static void end_refused(struct blocking_call *call);
+
+static const struct blocking_ops copy_ops = { .work = make_copies, .done = return_copies };
+/* Only a transfer that the kernel refuses comes back this way. The reactor reaps the others. */
+static const struct blocking_ops start_ops = { .work = start_transfers,
+					       .done = end_refused,
+					       .asynchronous = true };
 
 static enum poll_result hand_over_batches(struct poller *poller)
 {
@@ -203,9 +213,9 @@ static enum poll_result hand_over_batches(struct poller *poller)
 		if (!first)
 			continue;
 		STAILQ_INIT(&queue->batches[op]);
-		workqueue_post(&disk->submitters[queue->ring->reactor % FILE_HELPERS][op],
-			       &first->message,
-			       disk->access == FILE_IN_MEMORY ? make_copies : start_transfers);
+		blocking_call_start(&first->call,
+				    &disk->submitters[queue->ring->reactor % FILE_HELPERS][op],
+				    disk->access == FILE_IN_MEMORY ? &copy_ops : &start_ops);
 	}
 	return POLL_DONE;
 }
@@ -300,15 +310,17 @@ void file_request_ended(struct file_request *request, int64_t result)
 	complete(request, BDEV_OK);
 }
 
-static void end_refused(struct message *message)
+static void end_refused(struct blocking_call *call)
 {
-	handle_setback(request_of(message), -request_of(message)->refusal);
+	handle_setback(request_of(call), -request_of(call)->refusal);
 }
 
 void file_request_refused(struct file_request *request, int errnum)
 {
 	request->refusal = errnum;
-	reactor_post(request->ring->reactor, &request->message, end_refused);
+	request->call =
+		(struct blocking_call){ .ops = &start_ops, .reactor = request->ring->reactor };
+	blocking_call_return(&request->call);
 }
 
 static void submit_staged(struct file_ring *ring)

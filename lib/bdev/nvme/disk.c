@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "bdev/loss.h"
+#include "vscsi/bdev/blocking.h"
 
 #define MAX_COMMAND_BLOCKS 65536
 
@@ -61,14 +62,13 @@ static FLAT void finish(struct nvme_request *request, uint16_t status)
 
 /* In the scratch space of a flush that has ended. */
 struct failed_flush {
-	struct message message;
+	struct blocking_call call;
 	struct disk *disk;
-	unsigned reactor;
 };
 
-static void end_failed_flush(struct message *message)
+static void end_failed_flush(struct blocking_call *call)
 {
-	bdev_complete(bdev_io_of_scratch(message), BDEV_IO_ERROR);
+	bdev_complete(bdev_io_of_scratch(call), BDEV_IO_ERROR);
 }
 
 static enum bdev_loss_cause evidence_of_loss(const struct disk *disk)
@@ -87,15 +87,17 @@ static void mark_any_loss(struct disk *disk)
 		bdev_mark_loss(&disk->bdev, cause);
 }
 
-static void mark_and_return(struct message *message)
+static void mark_for_flush(struct blocking_call *call)
 {
-	struct failed_flush *flush = container_of(message, struct failed_flush, message);
+	struct failed_flush *flush = container_of(call, struct failed_flush, call);
 
 	control_lock();
 	mark_any_loss(flush->disk);
 	control_unlock();
-	reactor_post(flush->reactor, message, end_failed_flush);
 }
+
+static const struct blocking_ops failed_flush_ops = { .work = mark_for_flush,
+						      .done = end_failed_flush };
 
 static void finish_flush(struct nvme_request *request, uint16_t status)
 {
@@ -112,8 +114,8 @@ static void finish_flush(struct nvme_request *request, uint16_t status)
 		finish(request, status);
 		return;
 	}
-	*flush = (struct failed_flush){ .disk = disk, .reactor = reactor_self() };
-	workqueue_post(&disk->marker, &flush->message, mark_and_return);
+	flush->disk = disk;
+	blocking_call_start(&flush->call, &disk->marker, &failed_flush_ops);
 }
 
 /* Whoever receives the data checks it: the drive for a write, and the core for a read. */

@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "bdev/memory_disk.h"
+#include "vscsi/bdev/blocking.h"
 
 #define SMALL_BYTES	  (64 * KiB)  /* up to this, a copy is made in one go */
 #define SLICE_BYTES	  (128 * KiB) /* of larger copies, each pass makes this much */
@@ -77,7 +78,7 @@ static void stream_lines(uint8_t *disk, const uint8_t *from, size_t bytes)
 }
 
 /* Runs ahead of the copies, and asks for the memory that reads will need. */
-struct scout {
+struct prefetcher {
 	const struct ram_queue *queue;
 	const struct bdev_io *next; /* in a list of reads */
 	const uint8_t *at, *end;
@@ -85,39 +86,39 @@ struct scout {
 };
 
 /* False if it stays where it is. */
-static inline bool scout_step(struct scout *scout)
+static inline bool prefetcher_step(struct prefetcher *prefetcher)
 {
-	if (scout->lead_bytes >= MOST_LEAD_BYTES)
+	if (prefetcher->lead_bytes >= MOST_LEAD_BYTES)
 		return false;
-	if (scout->at == scout->end) {
-		if (!scout->next)
+	if (prefetcher->at == prefetcher->end) {
+		if (!prefetcher->next)
 			return false;
-		scout->at = address_of(scout->queue, scout->next);
-		scout->end = scout->at + scout->next->data.bytes;
-		scout->next = STAILQ_NEXT(scout->next, link);
+		prefetcher->at = address_of(prefetcher->queue, prefetcher->next);
+		prefetcher->end = prefetcher->at + prefetcher->next->data.bytes;
+		prefetcher->next = STAILQ_NEXT(prefetcher->next, link);
 	}
 	for (size_t i = 0; i < STEP_BYTES; i += CACHE_LINE)
-		prefetch_to_read(scout->at + i);
-	scout->at += STEP_BYTES;
-	scout->lead_bytes += STEP_BYTES;
+		prefetch_to_read(prefetcher->at + i);
+	prefetcher->at += STEP_BYTES;
+	prefetcher->lead_bytes += STEP_BYTES;
 	return true;
 }
 
-/* In small steps while the scout moves: a burst of prefetches would stall the core. */
+/* In small steps while the prefetcher moves: a burst of prefetches would stall the core. */
 static inline void copy(const struct bdev_io *io, struct io_cursor *cursor, uint8_t *disk,
-			size_t bytes, struct scout *scout)
+			size_t bytes, struct prefetcher *prefetcher)
 {
 	if (unlikely(clears(io))) {
 		mem_bulk_zero(disk, bytes);
 		return;
 	}
 	while (bytes) {
-		struct iovec piece =
-			io_cursor_next(cursor, scout_step(scout) ? MIN(bytes, STEP_BYTES) : bytes);
+		struct iovec piece = io_cursor_next(
+			cursor, prefetcher_step(prefetcher) ? MIN(bytes, STEP_BYTES) : bytes);
 
 		if (io->op == BDEV_READ) {
 			memcpy(piece.iov_base, disk, piece.iov_len);
-			scout->lead_bytes -= MIN(scout->lead_bytes, piece.iov_len);
+			prefetcher->lead_bytes -= MIN(prefetcher->lead_bytes, piece.iov_len);
 		} else if (likely(((uintptr_t)disk | piece.iov_len) % CACHE_LINE == 0)) {
 			stream_lines(disk, piece.iov_base, piece.iov_len);
 		} else {
@@ -152,7 +153,8 @@ static inline void finish_copy(const struct ram_queue *queue, struct bdev_io *io
 static void copy_small(struct ram_queue *queue)
 {
 	struct bdev_io_queue batch = STAILQ_HEAD_INITIALIZER(batch);
-	struct scout scout = { .queue = queue, .next = STAILQ_FIRST(&queue->small_reads) };
+	struct prefetcher prefetcher = { .queue = queue,
+					 .next = STAILQ_FIRST(&queue->small_reads) };
 	struct bdev_io *io, *next;
 
 	/* Writes first: they need no waiting, and the reads' memory is on its way meanwhile. */
@@ -164,11 +166,11 @@ static void copy_small(struct ram_queue *queue)
 		if (queue->disk->tuples)
 			prefetch_to_read(queue->disk->tuples + io->device_lba);
 	}
-	while (scout.lead_bytes < LEAST_LEAD_BYTES && scout_step(&scout))
+	while (prefetcher.lead_bytes < LEAST_LEAD_BYTES && prefetcher_step(&prefetcher))
 		;
 	STAILQ_FOREACH(io, &batch, link)
 		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
-		     length_of(queue, io), &scout);
+		     length_of(queue, io), &prefetcher);
 	_mm_sfence();
 	for (io = STAILQ_FIRST(&batch); io; io = next) {
 		next = STAILQ_NEXT(io, link);
@@ -184,7 +186,7 @@ static void copy_large_slice(struct ram_queue *queue)
 
 	if (queue->large_done_bytes == 0)
 		queue->large_cursor = (struct io_cursor){ io->data.iov, 0 };
-	copy(io, &queue->large_cursor, disk, bytes, &(struct scout){ 0 });
+	copy(io, &queue->large_cursor, disk, bytes, &(struct prefetcher){ 0 });
 	_mm_sfence();
 	queue->large_done_bytes += bytes;
 	if (queue->large_done_bytes == length_of(queue, io)) {
@@ -257,9 +259,8 @@ static void commit(const struct ram_queue *queue, const struct bdev_io *io)
 /* ---- What takes too long for a reactor ---- */
 
 struct slow_request {
-	struct message message;
+	struct blocking_call call;
 	struct ram_queue *queue;
-	unsigned reactor;
 };
 
 static void discard(const struct ram_queue *queue, const struct bdev_io *io)
@@ -300,10 +301,10 @@ static inline bool is_copy(const struct ram_queue *queue, const struct bdev_io *
 	       (clears(io) && length_of(queue, io) < MEM_HUGEPAGE_BYTES);
 }
 
-static void return_from_worker(struct message *message)
+static void return_from_worker(struct blocking_call *call)
 {
-	struct ram_queue *queue = container_of(message, struct slow_request, message)->queue;
-	struct bdev_io *io = bdev_io_of_scratch(message);
+	struct ram_queue *queue = container_of(call, struct slow_request, call)->queue;
+	struct bdev_io *io = bdev_io_of_scratch(call);
 
 	if (is_copy(queue, io))
 		queue_copy(queue, io);
@@ -311,9 +312,9 @@ static void return_from_worker(struct message *message)
 		bdev_complete(io, BDEV_OK);
 }
 
-static void run_on_worker(struct message *message)
+static void run_on_worker(struct blocking_call *call)
 {
-	struct slow_request *request = container_of(message, struct slow_request, message);
+	struct slow_request *request = container_of(call, struct slow_request, call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
 	if (is_copy(request->queue, io))
@@ -322,18 +323,18 @@ static void run_on_worker(struct message *message)
 		find_extent(request->queue->disk, io);
 	else
 		discard(request->queue, io);
-	reactor_post(request->reactor, message, return_from_worker);
 }
 
 static COLD enum bdev_result submit_other(struct ram_queue *queue, struct bdev_io *io)
 {
+	static const struct blocking_ops ops = { .work = run_on_worker,
+						 .done = return_from_worker };
 	struct slow_request *request = bdev_io_scratch(io, struct slow_request);
 
 	if (io->op == BDEV_FLUSH || io->op == BDEV_COPY)
 		return bdev_done(io, io->op == BDEV_FLUSH ? BDEV_OK : BDEV_UNSUPPORTED);
 	request->queue = queue;
-	request->reactor = reactor_self();
-	workqueue_post(&queue->disk->slow_work, &request->message, run_on_worker);
+	blocking_call_start(&request->call, &queue->disk->slow_work, &ops);
 	return BDEV_QUEUED;
 }
 

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "rbd.h"
+#include "vscsi/bdev/blocking.h"
 
 struct ceph_queue {
 	struct ceph_disk *disk;
@@ -19,17 +20,16 @@ struct ceph_queue {
 
 /* In the request's scratch space. */
 struct request {
-	struct message message;
+	struct blocking_call call;
 	struct ceph_disk *disk;
 	struct ceph_queue *queue; /* only for its reactor */
-	unsigned reactor;
 	ssize_t result;
 	uint64_t mismatch_offset;
 };
 
-static struct request *request_of(struct message *message)
+static struct request *request_of(struct blocking_call *call)
 {
-	return container_of(message, struct request, message);
+	return container_of(call, struct request, call);
 }
 
 /* ---- Back on the reactor ---- */
@@ -55,9 +55,9 @@ static COLD enum bdev_status report_failure(const struct request *request, struc
 	return BDEV_IO_ERROR;
 }
 
-static void finish(struct message *message)
+static void finish(struct blocking_call *call)
 {
-	struct request *request = request_of(message);
+	struct request *request = request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 	/* A read is cut short at the end of an image that has shrunk. */
 	bool whole = io->op == BDEV_READ ? request->result == io->data.bytes : request->result >= 0;
@@ -71,7 +71,7 @@ static void finish(struct message *message)
 static void send_back(struct request *request, ssize_t result)
 {
 	request->result = result;
-	reactor_post(request->reactor, &request->message, finish);
+	blocking_call_return(&request->call);
 }
 
 static void confirmed(rados_completion_t completion, void *arg)
@@ -88,7 +88,7 @@ static void confirmed(rados_completion_t completion, void *arg)
 /* A removed object reads as zeroes. But a removal first takes the image out of the directory. */
 static void confirm_image_exists(struct message *message)
 {
-	struct request *request = request_of(message);
+	struct request *request = container_of(message, struct request, call.message);
 	struct ceph_disk *disk = request->disk;
 	rados_read_op_t lookup = libceph.rados_create_read_op();
 	char key[sizeof("id_") + sizeof(disk->image_id)];
@@ -114,7 +114,8 @@ static void completed(rbd_completion_t completion, void *arg)
 	libceph.rbd_aio_release(completion);
 	/* Not from here: it may wait on a throttle that only this thread can open. */
 	if (request->disk->unheld && request->result >= 0)
-		workqueue_post(&request->disk->submitter, &request->message, confirm_image_exists);
+		workqueue_post(&request->disk->submitter, &request->call.message,
+			       confirm_image_exists);
 	else
 		send_back(request, request->result);
 }
@@ -171,13 +172,17 @@ static void start_request(struct request *request)
 	}
 }
 
-static void start_batch(struct message *first)
+static void start_batch(struct blocking_call *first)
 {
 	for (struct bdev_io *io = bdev_io_of_scratch(request_of(first)), *next; io; io = next) {
 		next = STAILQ_NEXT(io, link);
 		start_request(bdev_io_scratch(io, struct request));
 	}
 }
+
+static const struct blocking_ops request_ops = { .work = start_batch,
+						 .done = finish,
+						 .asynchronous = true };
 
 /* ---- The driver's calls ---- */
 
@@ -187,7 +192,7 @@ static enum poll_result hand_over(struct poller *poller)
 	struct request *first = bdev_io_scratch(STAILQ_FIRST(&queue->staged), struct request);
 
 	STAILQ_INIT(&queue->staged);
-	workqueue_post(&queue->disk->submitter, &first->message, start_batch);
+	blocking_call_start(&first->call, &queue->disk->submitter, &request_ops);
 	return POLL_DONE;
 }
 
@@ -202,7 +207,7 @@ enum bdev_result ceph_submit(void *opaque, struct bdev_io *io)
 		return BDEV_DONE;
 	request->disk = queue->disk;
 	request->queue = queue;
-	request->reactor = reactor_self();
+	blocking_call_init(&request->call, &request_ops);
 	counter_add(&queue->progress.started, 1);
 	STAILQ_INSERT_TAIL(&queue->staged, io, link);
 	poller_wake(&queue->poller);
