@@ -10,7 +10,7 @@ FLAVOUR ?= $(DEFAULT_FLAVOUR)
 OUT := build$(if $(filter-out $(DEFAULT_FLAVOUR),$(FLAVOUR)),/$(FLAVOUR))
 
 # Vectorised field copies load across separate recent stores, which stalls the core.
-FLAGS_release := -O2 -fno-tree-slp-vectorize -flto=auto -D_FORTIFY_SOURCE=2
+FLAGS_release := -O2 -fno-tree-slp-vectorize -flto=auto -D_FORTIFY_SOURCE=2 -DNDEBUG
 FLAGS_debug := -O0
 FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan

@@ -1,39 +1,13 @@
 /*
- * The threads.
- *
- * Reactors are pinned, do all I/O, and never wait for anything.
- *
- * Every other thread does control work in plain blocking style under one lock, the control lock,
- * which guards every registry and object lifetime. A function marked "Control" needs the lock
- * held. One marked "Control, waits" gives it up for a while, so whatever the caller has not
- * unpublished or otherwise made its own may have changed or gone when it returns.
+ * The threads and the messages between them. Reactors are pinned, do all I/O, and never wait for
+ * anything. All other threads may block: see control.h.
  */
 #pragma once
 
 #include <sched.h>
 #include <semaphore.h>
 
-#include "vscsi/util.h"
-
-/* ---- Control ---- */
-
-void control_lock(void);
-void control_unlock(void);
-
-/* Control, waits: a little at first, and longer with each `*round`. */
-void control_pause(unsigned *round);
-
-/* Control, waits. There is no time-out: nothing is freed while a device may still use it. */
-#define control_wait_until(condition)                                                              \
-	for (unsigned round_ = 0; !(condition);)                                                   \
-	control_pause(&round_)
-
-/*
- * Control. Runs `run` every `period_ms` under the control lock, on a thread of its own. Returns
- * NULL if that cannot be started.
- */
-struct routine *routine_start(const char *name, unsigned period_ms, void (*run)(void *), void *arg);
-void routine_stop(struct routine *routine); /* Control, waits. Not from `run` itself. */
+#include "vscsi/control.h"
 
 /* ---- Messages ---- */
 
@@ -62,11 +36,13 @@ struct workqueue {
 void workqueue_post(struct workqueue *workqueue, struct message *message,
 		    void (*run)(struct message *));
 
-/* An idle workqueue that nobody will post to again may be freed. */
 static inline bool workqueue_is_idle(struct workqueue *workqueue)
 {
 	return atomic_load(&workqueue->pending) == 0;
 }
+
+/* Control, waits until it is idle. It may then be freed, if nobody will post to it again. */
+void workqueue_drain(struct workqueue *workqueue);
 
 /* ---- Reactors ---- */
 
@@ -118,9 +94,16 @@ void reactors_call(void (*run)(void *), void *arg); /* on each in turn; `run` ma
 
 struct reactor_local {
 	unsigned index;
+	bool is_reactor;
 	uint64_t now_ns;
 };
 extern _Thread_local struct reactor_local reactor_local;
+
+/* From any thread. */
+static inline bool on_reactor(void)
+{
+	return reactor_local.is_reactor;
+}
 
 static inline unsigned reactor_self(void)
 {
@@ -172,15 +155,15 @@ struct source {
 	const struct source_ops *ops;
 	int eventfd; /* never read; -1 if there is none, and the source must be polled for ever */
 	/* private */
-	bool hot;
+	bool active;
 	uint64_t last_work_ns;
 	TAILQ_ENTRY(source) link;
 };
 
 void source_add(struct source *source);
-void source_remove(struct source *source); /* not from a source's own callbacks */
-void source_serve(struct source *source);  /* one turn, out of turn; from a message */
-void source_heat(struct source *source);   /* counts as work; not from a source's own callbacks */
+void source_remove(struct source *source);   /* not from a source's own callbacks */
+void source_serve(struct source *source);    /* one turn, out of turn; from a message */
+void source_activate(struct source *source); /* counts as work; not from a source's own callbacks */
 
 /*
  * A poller finishes work that was staged: it rings a doorbell, reaps completions, or publishes
@@ -201,12 +184,12 @@ struct poller {
 	TAILQ_ENTRY(poller) link;
 };
 
-void poller_enlist(struct poller *poller);
+void poller_schedule(struct poller *poller);
 
 static inline void poller_wake(struct poller *poller)
 {
 	if (!poller->awake)
-		poller_enlist(poller);
+		poller_schedule(poller);
 }
 
 void poller_cancel(struct poller *poller); /* before it is freed; not from its own poll */

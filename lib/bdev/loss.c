@@ -17,7 +17,7 @@ struct bdev_loss {
 	struct loss_record record;
 	struct loss_file file; /* has no path if there is no state folder */
 	bool unsaved;	       /* the file lacks the mark */
-	struct routine *retry;
+	struct periodic *retry;
 };
 
 static const char *state_dir;
@@ -85,7 +85,7 @@ static void save_mark(struct bdev_loss *loss)
 	log_error("%s: a restart would forget that writes were lost, until this is mended. %s",
 		  loss->bdev->name, error.text);
 	if (!loss->retry)
-		loss->retry = routine_start("loss_retry", RETRY_MS, retry_saving, loss);
+		loss->retry = periodic_start("loss_retry", RETRY_MS, retry_saving, loss);
 }
 
 static void save_use(struct bdev_loss *loss)
@@ -281,7 +281,7 @@ void bdev_loss_close(struct bdev *bdev)
 	control_wait_until(loss->users == 0);
 	bdev->loss = NULL;
 	if (loss->retry)
-		routine_stop(loss->retry);
+		periodic_stop(loss->retry);
 	retry_saving(loss);
 
 	/* A device that was registered has had its last flush, which worked or left a mark. */

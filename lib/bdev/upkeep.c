@@ -4,7 +4,7 @@
 #define TICK_MS	    1000
 #define STALL_TICKS 5
 
-static struct routine *routine;
+static struct periodic *routine;
 
 static void check_progress(struct bdev *bdev)
 {
@@ -46,15 +46,15 @@ int bdev_upkeep_start(const struct bdev *bdev, struct error *error)
 {
 	if (routine || !(bdev->driver->progress || bdev->driver->tick))
 		return 0;
-	routine = routine_start("bdev-upkeep", TICK_MS, tick, NULL);
+	routine = periodic_start("bdev-upkeep", TICK_MS, tick, NULL);
 	return routine ? 0 : fail(error, EAGAIN, "Cannot start a thread to watch the storage.");
 }
 
 void bdev_upkeep_stop(void)
 {
-	struct routine *running = routine;
+	struct periodic *running = routine;
 
 	routine = NULL;
 	if (running)
-		routine_stop(running);
+		periodic_stop(running);
 }

@@ -258,7 +258,7 @@ static int start(struct nvme_controller *controller, struct error *error)
 	rc = nvme_bring_up(controller, error);
 	if (rc)
 		return rc;
-	controller->watch = routine_start("nvme_watch", WATCH_PERIOD_MS, nvme_watch, controller);
+	controller->watch = periodic_start("nvme_watch", WATCH_PERIOD_MS, nvme_watch, controller);
 	if (!controller->watch)
 		return fail(error, EAGAIN, "Cannot start a thread to watch the drive.");
 	for (unsigned i = 0; i < controller->info.queue_count; i++)
@@ -288,7 +288,7 @@ struct nvme_controller *nvme_open(struct nvme_function *function,
 
 void nvme_close(struct nvme_controller *controller)
 {
-	routine_stop(controller->watch);
+	periodic_stop(controller->watch);
 	if (controller->info.state == NVME_RUNNING) {
 		for (unsigned i = 0; i < controller->info.queue_count; i++) {
 			nvme_queue_pause(controller->queues[i]);

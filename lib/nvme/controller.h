@@ -41,7 +41,7 @@ struct nvme_controller {
 	struct nvme_admin admin;
 	struct nvme_queue **queues;
 	TAILQ_HEAD(, nvme_namespace) namespaces;
-	struct routine *watch;
+	struct periodic *watch;
 	bool claimed;		   /* by the one thread that may use registers and admin queue */
 	unsigned fruitless_resets; /* in a row, with no completion in between */
 };

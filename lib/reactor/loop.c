@@ -6,8 +6,8 @@
 
 #include "loop.h"
 
-#define COLD_LOOKS_PER_PASS 4
-#define WAKE_EVENTS	    32
+#define IDLE_CHECKS_PER_PASS 4
+#define WAKE_EVENTS	     32
 
 _Thread_local struct reactor_local reactor_local;
 static _Thread_local struct reactor *self;
@@ -26,18 +26,18 @@ bool reactor_signal(int eventfd)
 
 /* ---- Sources ---- */
 
-static void leave_cold_list(struct source *source)
+static void leave_idle_list(struct source *source)
 {
-	if (self->next_cold == source)
-		self->next_cold = TAILQ_NEXT(source, link);
-	TAILQ_REMOVE(&self->cold_sources, source, link);
+	if (self->next_idle == source)
+		self->next_idle = TAILQ_NEXT(source, link);
+	TAILQ_REMOVE(&self->idle_sources, source, link);
 }
 
-static void join_hot_list(struct source *source)
+static void join_active_list(struct source *source)
 {
-	source->hot = true;
+	source->active = true;
 	source->ops->set_armed(source, false);
-	TAILQ_INSERT_TAIL(&self->hot_sources, source, link);
+	TAILQ_INSERT_TAIL(&self->active_sources, source, link);
 }
 
 void source_add(struct source *source)
@@ -53,45 +53,45 @@ void source_add(struct source *source)
 		source->eventfd = -1;
 	}
 	source->last_work_ns = reactor_now_ns();
-	join_hot_list(source);
+	join_active_list(source);
 }
 
 void source_remove(struct source *source)
 {
 	if (source->eventfd >= 0)
 		epoll_ctl(self->epoll_fd, EPOLL_CTL_DEL, source->eventfd, NULL);
-	if (source->hot)
-		TAILQ_REMOVE(&self->hot_sources, source, link);
+	if (source->active)
+		TAILQ_REMOVE(&self->active_sources, source, link);
 	else
-		leave_cold_list(source);
+		leave_idle_list(source);
 }
 
-void source_heat(struct source *source)
+void source_activate(struct source *source)
 {
 	source->last_work_ns = reactor_now_ns();
-	if (!source->hot) {
-		leave_cold_list(source);
-		join_hot_list(source);
+	if (!source->active) {
+		leave_idle_list(source);
+		join_active_list(source);
 	}
 }
 
 static inline bool has_idled(const struct source *source)
 {
-	return reactor_now_ns() - source->last_work_ns > self->cool_after_ns &&
+	return reactor_now_ns() - source->last_work_ns > self->idle_after_ns &&
 	       source->eventfd >= 0;
 }
 
-static void cool(struct source *source)
+static void deactivate(struct source *source)
 {
-	TAILQ_REMOVE(&self->hot_sources, source, link);
-	TAILQ_INSERT_TAIL(&self->cold_sources, source, link);
-	source->hot = false;
+	TAILQ_REMOVE(&self->active_sources, source, link);
+	TAILQ_INSERT_TAIL(&self->idle_sources, source, link);
+	source->active = false;
 	if (self->always_poll)
 		return;
 	source->ops->set_armed(source, true);
 	/* Work that came just before the arming was not announced. */
 	if (source->ops->has_work(source))
-		source_heat(source);
+		source_activate(source);
 }
 
 static inline void run_stages(struct source *const *sources, unsigned count)
@@ -107,9 +107,9 @@ void source_serve(struct source *source)
 		run_stages(&source, 1);
 }
 
-static bool poll_hot_sources(void)
+static bool poll_active_sources(void)
 {
-	struct source *source = TAILQ_FIRST(&self->hot_sources), *batch[SOURCE_BATCH];
+	struct source *source = TAILQ_FIRST(&self->active_sources), *batch[SOURCE_BATCH];
 	bool worked = false;
 
 	while (source) {
@@ -124,7 +124,7 @@ static bool poll_hot_sources(void)
 				batch[count++] = source;
 				pieces += found;
 			} else if (unlikely(has_idled(source))) {
-				cool(source);
+				deactivate(source);
 			}
 			source = next;
 		}
@@ -136,17 +136,17 @@ static bool poll_hot_sources(void)
 	return worked;
 }
 
-/* A busy reactor makes no syscall to learn of kicks: looking at a few rings costs less. */
-static void look_at_cold_sources(void)
+/* A busy reactor makes no system call to learn of kicks: checking a few rings costs less. */
+static void check_idle_sources(void)
 {
-	if (!self->next_cold)
-		self->next_cold = TAILQ_FIRST(&self->cold_sources);
-	for (unsigned i = 0; i < COLD_LOOKS_PER_PASS && self->next_cold; i++) {
-		struct source *source = self->next_cold;
+	if (!self->next_idle)
+		self->next_idle = TAILQ_FIRST(&self->idle_sources);
+	for (unsigned i = 0; i < IDLE_CHECKS_PER_PASS && self->next_idle; i++) {
+		struct source *source = self->next_idle;
 
-		self->next_cold = TAILQ_NEXT(source, link);
+		self->next_idle = TAILQ_NEXT(source, link);
 		if (source->ops->has_work(source))
-			source_heat(source);
+			source_activate(source);
 	}
 }
 
@@ -157,9 +157,9 @@ static struct poller_list *list_of(const struct poller *poller)
 	return &self->pollers[(self->pass + (poller->last_pass == self->pass)) % 2];
 }
 
-void poller_enlist(struct poller *poller)
+void poller_schedule(struct poller *poller)
 {
-	/* Passes count up in step on no two reactors, and a poller may have moved here. */
+	/* Each reactor counts its own passes, and the poller may have come from another. */
 	if (poller->last_pass > self->pass)
 		poller->last_pass = 0;
 	poller->awake = true;
@@ -204,7 +204,7 @@ void timer_start(struct timer *timer, uint64_t due_ns)
 	timer->running = true;
 	/* Never due in this pass, so a timer that restarts itself cannot hold the reactor. */
 	timer->due_ns = MAX(due_ns, reactor_now_ns() + 1);
-	/* From the back, as a new timer is mostly the latest. */
+	/* Search from the back, as a new timer is usually the last to expire. */
 	TAILQ_FOREACH_REVERSE(earlier, &self->timers, timer_list, link) {
 		if (earlier->due_ns <= timer->due_ns) {
 			TAILQ_INSERT_AFTER(&self->timers, earlier, timer, link);
@@ -243,14 +243,15 @@ static int allowed_sleep_ms(void)
 	struct timer *timer = TAILQ_FIRST(&self->timers);
 	uint64_t wait_ns;
 
-	if (self->always_poll || !TAILQ_EMPTY(&self->hot_sources) ||
+	if (self->always_poll || !TAILQ_EMPTY(&self->active_sources) ||
 	    !TAILQ_EMPTY(&self->pollers[self->pass % 2]))
 		return 0;
 	if (!timer)
 		return -1;
 	wait_ns = MAX(timer->due_ns, reactor_now_ns()) - reactor_now_ns();
-	/* A timer may be late, rather than be polled for longer than a queue would be. */
-	return MAX(MIN(wait_ns / NS_PER_MS, INT32_MAX), wait_ns > self->cool_after_ns);
+	/* epoll counts in ms. Rather than spin longer than for an idle source, let a timer be late.
+	 */
+	return MAX(MIN(wait_ns / NS_PER_MS, INT32_MAX), wait_ns > self->idle_after_ns);
 }
 
 static void sleep_until_woken(int timeout_ms)
@@ -269,7 +270,7 @@ static void sleep_until_woken(int timeout_ms)
 		struct source *source = events[i].data.ptr;
 
 		if (source && source->ops->has_work(source))
-			source_heat(source);
+			source_activate(source);
 	}
 }
 
@@ -278,8 +279,8 @@ static bool run_pass(void)
 	bool worked = !mailbox_is_empty(&self->mailbox) && mailbox_run_all(&self->mailbox);
 
 	worked |= run_timers();
-	look_at_cold_sources();
-	worked |= poll_hot_sources();
+	check_idle_sources();
+	worked |= poll_active_sources();
 	worked |= run_pollers();
 	return worked;
 }
@@ -289,6 +290,7 @@ void *reactor_loop(void *reactor)
 	self = reactor;
 	self->tid = gettid();
 	reactor_local.index = self->index;
+	reactor_local.is_reactor = true;
 	reactor_refresh_clock();
 
 	while (!self->stopping) {

@@ -19,7 +19,7 @@ struct reactor {
 	int epoll_fd;
 	int wake_fd;
 	bool always_poll;
-	uint64_t cool_after_ns;
+	uint64_t idle_after_ns;
 	pthread_t thread;
 	uint64_t started_ns;
 
@@ -28,9 +28,9 @@ struct reactor {
 	_Atomic bool asleep;
 
 	/* Its own. */
-	alignas(CACHE_LINE) struct source_list hot_sources;
-	struct source_list cold_sources;
-	struct source *next_cold;      /* where the slow look at cold sources goes on */
+	alignas(CACHE_LINE) struct source_list active_sources;
+	struct source_list idle_sources;
+	struct source *next_idle;      /* the next idle source to check */
 	struct poller_list pollers[2]; /* due in even and in odd passes */
 	struct timer_list timers;      /* soonest first */
 	uint64_t pass;

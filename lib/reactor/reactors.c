@@ -42,6 +42,7 @@ void reactor_post(unsigned reactor, struct message *message, void (*run)(struct 
 
 void reactor_post_and_wait(unsigned reactor, struct waiter *waiter, void (*run)(struct message *))
 {
+	assert(!on_reactor());
 	sem_init(&waiter->woken, 0, 0);
 	reactor_post(reactor, &waiter->message, run);
 	while (sem_wait(&waiter->woken))
@@ -103,7 +104,10 @@ static void do_nothing(int signal)
 {
 }
 
-/* Not a routine: whoever has the control lock may be waiting for the very reactor that is stuck. */
+/*
+ * Interrupts a reactor that is stuck in reactor_signal(). This cannot be a periodic task, because
+ * the thread that holds the control lock may be waiting for that reactor.
+ */
 static void *watch(void *unused)
 {
 	pthread_setname_np(pthread_self(), "watchdog");
@@ -121,7 +125,7 @@ static void *watch(void *unused)
 	return NULL;
 }
 
-static void settle_in(void *reactor)
+static void init_thread(void *reactor)
 {
 	sigset_t interruption;
 	unsigned node;
@@ -157,8 +161,8 @@ static int start(struct reactor *reactor, struct error *error)
 	struct epoll_event wake = { .events = EPOLLIN | EPOLLET };
 	int rc;
 
-	TAILQ_INIT(&reactor->hot_sources);
-	TAILQ_INIT(&reactor->cold_sources);
+	TAILQ_INIT(&reactor->active_sources);
+	TAILQ_INIT(&reactor->idle_sources);
 	TAILQ_INIT(&reactor->pollers[0]);
 	TAILQ_INIT(&reactor->pollers[1]);
 	TAILQ_INIT(&reactor->timers);
@@ -177,7 +181,7 @@ static int start(struct reactor *reactor, struct error *error)
 		return fail(error, rc, "Cannot start a reactor on core %u: %s.", reactor->cpu,
 			    strerror(rc));
 	}
-	reactor_call(reactor->index, settle_in, reactor);
+	reactor_call(reactor->index, init_thread, reactor);
 	return 0;
 }
 
@@ -197,7 +201,7 @@ int reactors_start(const struct reactor_options *options, struct error *error)
 		reactors[count].index = count;
 		reactors[count].cpu = options->cpus[count];
 		reactors[count].always_poll = options->always_poll;
-		reactors[count].cool_after_ns = (options->poll_us ?: DEFAULT_POLL_US) * NS_PER_US;
+		reactors[count].idle_after_ns = (options->poll_us ?: DEFAULT_POLL_US) * NS_PER_US;
 		rc = start(&reactors[count], error);
 		if (rc) {
 			reactors_stop();

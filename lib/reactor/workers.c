@@ -38,6 +38,12 @@ static void run_until_idle(struct workqueue *workqueue)
 		if (!ran)
 			sched_yield(); /* a sender is between counting and putting */
 	} while (atomic_fetch_sub(&workqueue->pending, ran) != ran);
+	control_wake(workqueue);
+}
+
+void workqueue_drain(struct workqueue *workqueue)
+{
+	control_wait(workqueue, workqueue_is_idle(workqueue));
 }
 
 static void *work(void *unused);
@@ -91,6 +97,7 @@ static void *work(void *unused)
 
 		if (sem_timedwait(&ready_count, &deadline) == 0) {
 			run_until_idle(take_ready());
+			assert(!control_is_held());
 			pthread_mutex_lock(&lock);
 			waiting++;
 			pthread_mutex_unlock(&lock);

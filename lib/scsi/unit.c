@@ -84,7 +84,7 @@ static void retry(void *arg)
 void scsi_lu_keep_retrying(struct scsi_lu *lu)
 {
 	if (!lu->retrier)
-		lu->retrier = routine_start("scsi-retry", RETRY_MS, retry, lu);
+		lu->retrier = periodic_start("scsi-retry", RETRY_MS, retry, lu);
 }
 
 /* ---- Presence ---- */
@@ -272,7 +272,7 @@ void scsi_lu_put(struct scsi_lu *lu)
 	/* The last command may have ended just ahead of the messages that it caused. */
 	control_wait_until(workqueue_is_idle(&lu->workqueue) && scsi_lock_is_idle(lu));
 	if (lu->retrier)
-		routine_stop(lu->retrier);
+		periodic_stop(lu->retrier);
 	scsi_storage_leave(lu);
 	scsi_journal_close(lu);
 	destroy(lu);

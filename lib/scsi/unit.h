@@ -97,9 +97,9 @@ struct scsi_lu {
 	bool busy;		/* see scsi_lu_begin_blocking() */
 	bool departing;		/* `departure` is on its way */
 	struct message departure;
-	unsigned storage_gate;	 /* the GATE_ bits that other users of the storage close to all */
-	bool stale;		 /* the state file could not be read when a VM arrived */
-	struct routine *retrier; /* of both; see scsi_lu_keep_retrying() */
+	unsigned storage_gate;	  /* the GATE_ bits that other users of the storage close to all */
+	bool stale;		  /* the state file could not be read when a VM arrived */
+	struct periodic *retrier; /* of both; see scsi_lu_keep_retrying() */
 
 	/* Whoever has made it busy. */
 	struct bdev_user *user;

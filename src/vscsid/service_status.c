@@ -15,7 +15,7 @@ struct summary {
 	struct printbuf *named;
 };
 
-static struct routine *routine;
+static struct periodic *periodic;
 static char *last_sent;
 
 /* Returns whether it is online. Only the first trouble has room for its reason. */
@@ -98,16 +98,16 @@ void service_status_start(void)
 		return;
 	control_lock();
 	report(NULL);
-	routine = routine_start("status", PERIOD_MS, report, NULL);
+	periodic = periodic_start("status", PERIOD_MS, report, NULL);
 	control_unlock();
-	if (!routine)
+	if (!periodic)
 		sd_notify(false, "READY=1");
 }
 
 void service_status_stop(void)
 {
 	control_lock();
-	if (routine)
-		routine_stop(routine);
+	if (periodic)
+		periodic_stop(periodic);
 	control_unlock();
 }

@@ -127,7 +127,7 @@ void ceph_lease_init(struct ceph_disk *disk)
 
 int ceph_lease_start(struct ceph_disk *disk, struct error *error)
 {
-	disk->lease.renewer = routine_start(
+	disk->lease.renewer = periodic_start(
 		"ceph-lease", lease_ns(disk) / NS_PER_MS / RENEWALS_PER_LEASE, renew, disk);
 	if (!disk->lease.renewer)
 		return fail(error, EAGAIN,
@@ -139,7 +139,7 @@ void ceph_lease_stop(struct ceph_disk *disk)
 {
 	disk->lease.ending = true;
 	if (disk->lease.renewer)
-		routine_stop(disk->lease.renewer);
+		periodic_stop(disk->lease.renewer);
 }
 
 int ceph_lease_await(struct ceph_disk *disk)

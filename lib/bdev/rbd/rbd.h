@@ -16,7 +16,7 @@ struct ceph_lease {
 	atomic_bool ending;
 	int64_t searched_epoch; /* no OSD map up to this one has blocklisted the disk */
 	struct message loss_message;
-	struct routine *renewer;
+	struct periodic *renewer;
 };
 
 /*

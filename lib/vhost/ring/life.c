@@ -196,7 +196,7 @@ static void take_again(void *arg)
 
 	vq->draining = false;
 	if (is_polled(vq))
-		source_heat(&vq->source);
+		source_activate(&vq->source);
 }
 
 void vq_cancel_drain(struct vq *vq)
@@ -269,7 +269,7 @@ static void catch_up(void *arg)
 
 	change->posted = counter_read(started) + (vq->replay_count - vq->replay_next) + posted;
 	if (is_polled(vq) && vq_source_ops.has_work(&vq->source)) {
-		source_heat(&vq->source);
+		source_activate(&vq->source);
 		do
 			source_serve(&vq->source);
 		while (vq->batch.count && counter_read(started) < change->posted);

@@ -178,7 +178,7 @@ static enum poll_result publish_batch(struct poller *poller)
 
 	/* A guest that gets answers will soon ask again, however long the disk took. */
 	if (vq->config.handler->start)
-		source_heat(&vq->source);
+		source_activate(&vq->source);
 	vq_publish(vq);
 	return POLL_DONE;
 }

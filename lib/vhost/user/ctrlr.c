@@ -10,7 +10,7 @@ static TAILQ_HEAD(, vhost_ctrlr) ctrlrs = TAILQ_HEAD_INITIALIZER(ctrlrs);
 static unsigned deletions_under_way;
 static char *socket_dir;
 static struct socket_access socket_access;
-static struct routine *ticker;
+static struct periodic *ticker;
 
 struct vhost_ctrlr *vhost_next(struct vhost_ctrlr *previous)
 {
@@ -198,7 +198,7 @@ int vhost_init(const struct vhost_options *options, struct error *error)
 
 	if (rc)
 		return rc;
-	ticker = routine_start("vhost-upkeep", TICK_MS, tick, NULL);
+	ticker = periodic_start("vhost-upkeep", TICK_MS, tick, NULL);
 	if (!ticker)
 		return fail(error, EAGAIN,
 			    "Cannot start a thread. Raise this user's process limit.");
@@ -228,7 +228,7 @@ void vhost_shutdown(void)
 
 	if (!ticker)
 		return;
-	routine_stop(ticker);
+	periodic_stop(ticker);
 	ticker = NULL;
 	/* Before hanging up: from then on QEMU reads no dirty log, and may reuse the buffers. */
 	control_wait_until(stop_all_queues());
