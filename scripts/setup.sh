@@ -255,7 +255,7 @@ status | bind | unbind) shift || true ;;
 -h | --help) usage && exit 0 ;;
 --version)
 	header=$(dirname "$(realpath "$0")")/version.h
-	echo "vscsi-setup $(awk '/^#define/ { print $3 }' "$header" | paste -sd .)" && exit 0
+	echo "vscsi-setup $(awk '/^#define VSCSI_VERSION_/ { print $3 }' "$header" | paste -sd .)" && exit 0
 	;;
 *) usage >&2 && exit 2 ;;
 esac

@@ -204,7 +204,7 @@ struct bdev_watcher {
 	void (*deleted)(struct bdev *bdev); /* as it is unpublished */
 };
 
-void bdev_watch(const struct bdev_watcher *watcher);
+void bdev_watch(const struct bdev_watcher *chosen);
 
 /* Control. By name or UUID; `error` may be NULL. */
 struct bdev *bdev_find(const char *name, struct error *error);

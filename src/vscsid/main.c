@@ -9,9 +9,9 @@
 
 #include "config/config.h"
 #include "config/devices.h"
-#include "cpus.h"
+#include "host/cpus.h"
+#include "host/paths.h"
 #include "options.h"
-#include "paths.h"
 #include "service_status.h"
 #include "spdk/replay.h"
 #include "vscsi/vhost.h"

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpus.h"
-#include "pci_filter.h"
-#include "socket_access.h"
+#include "host/cpus.h"
+#include "host/pci_filter.h"
+#include "host/socket_access.h"
 #include "spdk/defaults.h"
 #include "spdk/flags.h"
 

@@ -6,10 +6,6 @@
 #include "vscsi/version.h"
 #include "vscsi/vhost.h"
 
-#define STRINGIFY(x)	    #x
-#define VERSION_OF(a, b, c) "vscsid v" STRINGIFY(a) "." STRINGIFY(b) "." STRINGIFY(c)
-#define VERSION_TEXT	    VERSION_OF(VSCSI_VERSION_MAJOR, VSCSI_VERSION_MINOR, VSCSI_VERSION_PATCH)
-
 /* What was not given is empty, NULL or zero. */
 struct options {
 	cpu_set_t cpus;

@@ -4,7 +4,7 @@
  */
 #include <stdlib.h>
 
-#include "bdev/memory_disk.h"
+#include "bdev/ram/memory_disk.h"
 
 static enum bdev_result null_submit(void *queue, struct bdev_io *io)
 {

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/memory_disk.h"
+#include "memory_disk.h"
 #include "vscsi/bdev/blocking.h"
 
 #define SMALL_BYTES	  (64 * KiB)  /* up to this, a copy is made in one go */

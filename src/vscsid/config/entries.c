@@ -276,8 +276,11 @@ void entry_remove(struct config_entry *entry)
 	if (!entry || (current_attempt && !current_attempt->entry))
 		return;
 	entry_cancel_attempts(entry);
-	while (!TAILQ_EMPTY(&entry->children))
-		entry_remove(TAILQ_LAST(&entry->children, entry_list));
+	for (struct config_entry *child = TAILQ_FIRST(&entry->children), *next; child;
+	     child = next) {
+		next = TAILQ_NEXT(child, sibling_link);
+		entry_remove(child);
+	}
 	while ((disk = TAILQ_FIRST(&entry->disks)))
 		disk_remove(disk);
 	entry_set_state(entry, ENTRY_NEW);
@@ -302,7 +305,7 @@ struct blocker entry_blocker(const struct config_entry *entry)
 	for (unsigned i = 0; i < entry->use_count; i++)
 		if (!entry->uses[i].disk->ready)
 			return (struct blocker){ .disk = entry->uses[i].disk };
-	if (entry->kind->role == ENTRY_SOCKET && parent->waiting_luns) {
+	if (parent && entry->kind->role == ENTRY_SOCKET && parent->waiting_luns) {
 		TAILQ_FOREACH(sibling, &parent->children, sibling_link)
 			if (sibling->kind->role == ENTRY_LUN && sibling->state == ENTRY_WAITING)
 				return (struct blocker){ .entry = sibling };

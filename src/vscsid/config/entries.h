@@ -60,8 +60,8 @@ struct entry_kind {
 	bool (*stop)(void); /* waits; once no device is left. False if data may have been lost */
 };
 
-/* `kinds` must last. */
-void entry_kinds_register(const struct entry_kind *kinds, size_t count);
+/* They must last. */
+void entry_kinds_register(const struct entry_kind *added, size_t count);
 
 /* At file scope. */
 #define ENTRY_KINDS_REGISTER(kinds)                                                                \

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "paths.h"
+#include "host/paths.h"
 #include "plan.h"
 #include "private.h"
 

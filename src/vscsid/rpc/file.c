@@ -3,7 +3,7 @@
 
 #include "config/config.h"
 #include "config/devices.h"
-#include "paths.h"
+#include "host/paths.h"
 #include "vscsi/bdev/file.h"
 
 static int prepare(struct rpc_call *call)

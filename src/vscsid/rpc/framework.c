@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "options.h"
 #include "vscsi/rpc.h"
+#include "vscsi/version.h"
 
 static const char *const level_names[] = {
 	[LOG_LEVEL_ERROR] = "ERROR", [LOG_LEVEL_WARNING] = "WARNING", [LOG_LEVEL_NOTICE] = "NOTICE",

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "config/devices.h"
-#include "pci_filter.h"
+#include "host/pci_filter.h"
 #include "spdk/defaults.h"
 #include "vscsi/bdev/nvme.h"
 #include "vscsi/nvme.h"

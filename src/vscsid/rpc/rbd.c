@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "config/devices.h"
-#include "cpus.h"
-#include "paths.h"
+#include "host/cpus.h"
+#include "host/paths.h"
 #include "vscsi/bdev/rbd.h"
 
 #define DEFAULT_TIMEOUT_S 15

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "config/devices.h"
-#include "cpus.h"
+#include "host/cpus.h"
 #include "spdk/defaults.h"
 #include "vscsi/vhost.h"
 

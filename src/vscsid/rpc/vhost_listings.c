@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "config/controller_state.h"
-#include "cpus.h"
+#include "host/cpus.h"
 #include "stats.h"
 #include "vscsi/vhost.h"
 

@@ -1,7 +1,7 @@
 /* What the malloc and null drivers share. */
 #pragma once
 
-#include "driver.h"
+#include "bdev/driver.h"
 #include "vscsi/bdev/memory.h"
 
 /* Fills in a disk that has no storage of its own to take its shape or identity from. */
