@@ -23,6 +23,9 @@ struct frontend_config {
 	unsigned depth;		/* requests a queue */
 	uint32_t request_bytes; /* a multiple of `segments` sectors */
 	unsigned segments;
+	unsigned spare_buffers; /* for each request, which takes its buffers in turn */
+	/* If not 0, the size of the memory over which every part of a request lies at random. */
+	uint64_t scatter_bytes;
 	unsigned timeout_ms; /* for each answer from the back end */
 	bool polling;	     /* no interrupts are wanted */
 	bool huge_pages;
@@ -123,11 +126,14 @@ static inline bool frontend_is_write(enum frontend_op op)
 
 /* Data, and its protection tuples. */
 struct frontend_buffer {
-	uint8_t *data; /* find its sectors with frontend_sector() */
+	uint8_t **segments;
 	uint8_t *tuples;
 };
 
-/* A place in a queue, with buffers of its own. Its descriptors change only when its op does. */
+/*
+ * A place in a queue, with buffers of its own. In scattered memory its descriptors are written for
+ * each use, as Linux does, and otherwise only when its op changes.
+ */
 struct frontend_request {
 	uint8_t *header;
 	uint8_t *cdb; /* NULL for blk */
@@ -137,7 +143,9 @@ struct frontend_request {
 	uint8_t op;
 	uint8_t block_shift;
 	uint8_t protect_flag; /* for the CDB */
+	bool rewrites;
 	uint32_t segment_bytes;
+	uint32_t buffer_index;
 	struct frontend_queue *queue;
 	struct vring_desc *table; /* NULL without indirect descriptors */
 	uint8_t *parameters;

@@ -22,6 +22,30 @@ void *frontend_allocate_pages(struct frontend *frontend, size_t bytes)
 	return start;
 }
 
+void *frontend_allocate_scattered(struct frontend *frontend, size_t bytes, size_t alignment)
+{
+	size_t places = (frontend->cell_bytes - bytes) / alignment + 1;
+
+	return *frontend->next_cell++ + nrand48(frontend->random_state) % places * alignment;
+}
+
+static void shuffle_cells(struct frontend *frontend, size_t count)
+{
+	frontend->next_cell = frontend->cells = xalloc(count * sizeof(*frontend->cells));
+	for (size_t i = 0; i < count; i++) {
+		size_t other = nrand48(frontend->random_state) % (i + 1);
+
+		frontend->cells[i] = frontend->cells[other];
+		frontend->cells[other] = frontend_allocate_pages(frontend, frontend->cell_bytes);
+	}
+}
+
+static size_t choose_cell_bytes(const struct frontend_config *config, size_t count)
+{
+	return MAX(config->scatter_bytes / count / PAGE_BYTES * PAGE_BYTES,
+		   roundup(frontend_largest_piece_bytes(config), PAGE_BYTES));
+}
+
 static int choose_ring_size(struct frontend *frontend, struct error *error)
 {
 	const struct frontend_config *config = &frontend->config;
@@ -94,24 +118,32 @@ int frontend_memory_create(struct frontend *frontend, struct error *error)
 	size_t requests = (size_t)config->queues * config->depth + 1; /* one probes */
 	size_t small_bytes =
 		roundup(requests * frontend_small_bytes_per_request(config), PAGE_BYTES);
-	size_t ring_bytes;
+	size_t cell_count = requests * frontend_pieces_per_request(config);
+	size_t zero_bytes = 2 * roundup(config->request_bytes, PAGE_BYTES);
+	size_t ring_bytes, data_bytes;
 	int result = choose_ring_size(frontend, error);
 
 	if (result)
 		return result;
 	ring_bytes = roundup(vring_size(frontend->ring_size, CACHE_LINE), PAGE_BYTES);
+	frontend->cell_bytes = choose_cell_bytes(config, cell_count);
+	data_bytes = config->scatter_bytes ? cell_count * frontend->cell_bytes
+					   : requests * frontend_data_bytes_per_request(config);
 	result = map_memory(frontend,
-			    PAGE_BYTES + small_bytes + frontend->ring_count * ring_bytes +
-				    (requests + 1) * frontend_data_bytes_per_request(config),
+			    PAGE_BYTES + small_bytes + zero_bytes +
+				    frontend->ring_count * ring_bytes + data_bytes,
 			    error);
 	if (result)
 		return result;
 	/* Some back ends take address 0 for no address. */
 	frontend->next_page = frontend->memory + PAGE_BYTES;
 	frontend->next_small = frontend_allocate_pages(frontend, small_bytes);
-	frontend->zeroes =
-		frontend_allocate_pages(frontend, frontend_data_bytes_per_request(config));
+	frontend->zeroes = frontend_allocate_pages(frontend, zero_bytes);
+	frontend->next_segment = frontend->segments =
+		xalloc(requests * frontend_segments_per_request(config) * sizeof(uint8_t *));
 	result = create_rings(frontend, ring_bytes, error);
+	if (config->scatter_bytes)
+		shuffle_cells(frontend, cell_count);
 	return !result && config->dirty_log ? create_log(frontend, error) : result;
 }
 
@@ -123,6 +155,8 @@ void frontend_memory_free(struct frontend *frontend)
 		close_if_open(frontend->rings[i].error_fd);
 	}
 	free(frontend->rings);
+	free(frontend->segments);
+	free(frontend->cells);
 	if (frontend->memory)
 		munmap(frontend->memory, frontend->memory_bytes);
 	close_if_open(frontend->memory_fd);

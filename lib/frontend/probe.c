@@ -86,7 +86,7 @@ static int probe_scsi(struct frontend *frontend, struct frontend_disk *disk, str
 	if (execute(request, &cause))
 		return fail(error, EIO, "READ CAPACITY failed on target %u, LUN %u: %s",
 			    disk->target, disk->lun, cause.text);
-	data = (const void *)request->in.data;
+	data = (const void *)request->in.segments[0];
 	disk->nblocks = be64toh(data->last_lba) + 1;
 	disk->pi_type = data->protection & 1 ? (data->protection >> 1 & 7) + 1 : 0;
 	return set_block_size(disk, be32toh(data->block_size), error);
@@ -96,7 +96,7 @@ int frontend_identify(struct frontend *frontend, struct frontend_disk *disk, str
 {
 	static const uint8_t inquiry[] = { 0x12, 0x01, 0x83, 0, IDENTIFICATION_BYTES };
 	struct frontend_request *request = &frontend->probe;
-	const uint8_t *page = request->in.data, *end;
+	const uint8_t *page = request->in.segments[0], *end;
 	struct error cause;
 
 	frontend_prepare_query(request, disk, IDENTIFICATION_BYTES);

@@ -42,12 +42,14 @@ unsigned frontend_descriptors_per_request(const struct frontend_config *config)
 	return config->indirect ? 1 : config->segments + OTHER_DESCRIPTORS(config);
 }
 
+static size_t table_bytes(const struct frontend_config *config)
+{
+	return (config->segments + OTHER_DESCRIPTORS(config)) * sizeof(struct vring_desc);
+}
+
 static size_t control_bytes(const struct frontend_config *config)
 {
-	size_t table_bytes =
-		(config->segments + OTHER_DESCRIPTORS(config)) * sizeof(struct vring_desc);
-
-	return roundup(sizeof(struct control) + table_bytes, alignof(struct control));
+	return roundup(sizeof(struct control) + table_bytes(config), alignof(struct control));
 }
 
 static size_t tuple_bytes(const struct frontend_config *config)
@@ -62,9 +64,72 @@ size_t frontend_small_bytes_per_request(const struct frontend_config *config)
 	return control_bytes(config) + 2 * tuple_bytes(config);
 }
 
+/* In each direction. */
+static size_t buffer_count(const struct frontend_config *config)
+{
+	return config->spare_buffers + 1;
+}
+
 size_t frontend_data_bytes_per_request(const struct frontend_config *config)
 {
-	return 2 * roundup(config->request_bytes, PAGE_BYTES);
+	return 2 * buffer_count(config) * roundup(config->request_bytes, PAGE_BYTES);
+}
+
+size_t frontend_segments_per_request(const struct frontend_config *config)
+{
+	return 2 * buffer_count(config) * config->segments;
+}
+
+size_t frontend_pieces_per_request(const struct frontend_config *config)
+{
+	return frontend_segments_per_request(config) + 2; /* the header, and the table */
+}
+
+size_t frontend_largest_piece_bytes(const struct frontend_config *config)
+{
+	return MAX(config->request_bytes / config->segments, control_bytes(config));
+}
+
+/* Compact segments lie in reverse order, so that no back end can join them. */
+static void allocate_segments(struct frontend *frontend)
+{
+	const struct frontend_config *config = &frontend->config;
+	size_t bytes = config->request_bytes / config->segments;
+	uint8_t *compact = config->scatter_bytes
+				   ? NULL
+				   : frontend_allocate_pages(frontend, config->request_bytes);
+
+	for (unsigned left = config->segments; left--;)
+		*frontend->next_segment++ =
+			compact ? compact + left * bytes
+				: frontend_allocate_scattered(frontend, bytes, PAGE_BYTES);
+}
+
+static struct frontend_buffer allocate_buffers(struct frontend *frontend)
+{
+	struct frontend_buffer first = {
+		.segments = frontend->next_segment,
+		.tuples = frontend_allocate_small(frontend, tuple_bytes(&frontend->config)),
+	};
+
+	for (size_t i = 0; i < buffer_count(&frontend->config); i++)
+		allocate_segments(frontend);
+	return first;
+}
+
+static struct control *allocate_control(struct frontend *frontend)
+{
+	if (!frontend->config.scatter_bytes)
+		return frontend_allocate_small(frontend, control_bytes(&frontend->config));
+	return frontend_allocate_scattered(frontend, sizeof(struct control),
+					   sizeof(struct control));
+}
+
+static struct vring_desc *allocate_table(struct frontend *frontend, struct control *control)
+{
+	if (!frontend->config.scatter_bytes)
+		return control->table;
+	return frontend_allocate_scattered(frontend, table_bytes(&frontend->config), CACHE_LINE);
 }
 
 void frontend_request_init(struct frontend_request *request, struct frontend_queue *queue,
@@ -72,7 +137,7 @@ void frontend_request_init(struct frontend_request *request, struct frontend_que
 {
 	struct frontend *frontend = queue->frontend;
 	const struct frontend_config *config = &frontend->config;
-	struct control *control = frontend_allocate_small(frontend, control_bytes(config));
+	struct control *control = allocate_control(frontend);
 	size_t cdb_offset = config->protection ? offsetof(struct virtio_scsi_cmd_req_pi, cdb)
 					       : offsetof(struct virtio_scsi_cmd_req, cdb);
 
@@ -84,32 +149,36 @@ void frontend_request_init(struct frontend_request *request, struct frontend_que
 		.head = index * frontend_descriptors_per_request(config),
 		.op = NO_OP,
 		.protect_flag = config->protection ? CDB_PROTECT : 0,
+		.rewrites = config->scatter_bytes || config->spare_buffers,
 		.segment_bytes = config->request_bytes / config->segments,
 		.queue = queue,
-		.table = config->indirect ? control->table : NULL,
+		.table = config->indirect ? allocate_table(frontend, control) : NULL,
 		.parameters = control->parameters,
 	};
-	request->in.data = frontend_allocate_pages(frontend, request->bytes);
-	request->in.tuples = frontend_allocate_small(frontend, tuple_bytes(config));
-	request->out.data = frontend_allocate_pages(frontend, request->bytes);
-	request->out.tuples = frontend_allocate_small(frontend, tuple_bytes(config));
+	request->in = allocate_buffers(frontend);
+	request->out = allocate_buffers(frontend);
 	if (request->cdb)
 		((struct virtio_scsi_cmd_req *)request->header)->tag = (uintptr_t)request;
 }
 
-/* Segments lie in reverse order, so that no back end can join them. */
-static uint8_t *segment_at(const struct frontend_request *request, uint8_t *data, uint32_t offset)
+static void take_next_buffers(struct frontend_request *request)
 {
-	return data + request->bytes - request->segment_bytes - offset;
+	const struct frontend_config *config = &request->queue->frontend->config;
+	uint32_t next =
+		request->buffer_index < config->spare_buffers ? request->buffer_index + 1 : 0;
+	ptrdiff_t distance = ((ptrdiff_t)next - request->buffer_index) * config->segments;
+
+	request->buffer_index = next;
+	request->in.segments += distance;
+	request->out.segments += distance;
 }
 
 uint8_t *frontend_sector(const struct frontend_request *request,
 			 const struct frontend_buffer *buffer, uint32_t sector)
 {
 	uint32_t offset = sector * FRONTEND_SECTOR_BYTES;
-	uint32_t within = offset % request->segment_bytes;
 
-	return segment_at(request, buffer->data, offset - within) + within;
+	return buffer->segments[offset / request->segment_bytes] + offset % request->segment_bytes;
 }
 
 /* ---- Descriptor chains ---- */
@@ -142,9 +211,8 @@ static void append_buffer(struct chain *chain, const struct frontend_buffer *buf
 
 	if (request->protect_flag)
 		append(chain, buffer->tuples, protection_bytes(request), flags);
-	for (uint32_t offset = 0; offset < request->bytes; offset += request->segment_bytes)
-		append(chain, segment_at(request, buffer->data, offset), request->segment_bytes,
-		       flags);
+	for (unsigned i = 0; i < request->queue->frontend->config.segments; i++)
+		append(chain, buffer->segments[i], request->segment_bytes, flags);
 }
 
 static struct chain begin_chain(const struct frontend_request *request)
@@ -174,7 +242,7 @@ static void end_chain(struct chain *chain)
 		.len = chain->next * sizeof(struct vring_desc),
 		.flags = VRING_DESC_F_INDIRECT,
 	};
-	if (in_ring->addr != pointer.addr || in_ring->len != pointer.len)
+	if (request->rewrites || in_ring->addr != pointer.addr || in_ring->len != pointer.len)
 		*in_ring = pointer;
 }
 
@@ -196,13 +264,13 @@ static void append_parameters(struct chain *chain)
 				    : sizeof(struct virtio_blk_discard_write_zeroes),
 		       0);
 	else if (request->op == FRONTEND_WRITE_SAME)
-		append(chain, request->out.data, BIT(request->block_shift), 0);
+		append(chain, request->out.segments[0], BIT(request->block_shift), 0);
 	else if (request->op == FRONTEND_WRITE_ZEROES)
 		append(chain, zeroes, BIT(request->block_shift), 0);
 	else if (request->op == FRONTEND_COMPARE_AND_WRITE)
 		append(chain, zeroes, 2 * request->bytes, 0);
 	else if (request->op == FRONTEND_COPY)
-		append(chain, request->in.data, COPY_LIST_BYTES, 0);
+		append(chain, request->in.segments[0], COPY_LIST_BYTES, 0);
 }
 
 static void build_chain(const struct frontend_request *request)
@@ -291,7 +359,7 @@ static void write_copy(const struct frontend_request *request, const struct fron
 	static const uint8_t blank[COPY_LIST_BYTES] = {
 		[1] = 0x18, [3] = 32, [11] = 28, [16] = 0xe4, [48] = 0x02, [51] = 24,
 	};
-	uint8_t *list = memcpy(request->in.data, blank, sizeof(blank));
+	uint8_t *list = memcpy(request->in.segments[0], blank, sizeof(blank));
 
 	request->cdb[0] = EXTENDED_COPY;
 	put_be32(request->cdb + 10, COPY_LIST_BYTES);
@@ -351,8 +419,7 @@ static void write_blk_header(const struct frontend_request *request, uint64_t se
 	}
 }
 
-static __attribute__((noinline)) void change_op(struct frontend_request *request,
-						enum frontend_op op, uint8_t block_shift)
+static void describe(struct frontend_request *request, enum frontend_op op, uint8_t block_shift)
 {
 	struct virtio_scsi_cmd_req_pi *header = (void *)request->header;
 
@@ -368,8 +435,10 @@ static __attribute__((noinline)) void change_op(struct frontend_request *request
 void frontend_prepare(struct frontend_request *request, enum frontend_op op,
 		      const struct frontend_disk *disk, uint64_t lba)
 {
-	if (op != request->op || disk->block_shift != request->block_shift)
-		change_op(request, op, disk->block_shift);
+	if (request->rewrites)
+		take_next_buffers(request);
+	if (request->rewrites || op != request->op || disk->block_shift != request->block_shift)
+		describe(request, op, disk->block_shift);
 	if (request->cdb)
 		write_scsi_header(request, disk, lba);
 	else
@@ -383,7 +452,7 @@ void frontend_prepare_query(struct frontend_request *request, const struct front
 	struct chain chain = begin_chain(request);
 
 	append_scsi_response(&chain);
-	append(&chain, request->in.data, bytes, VRING_DESC_F_WRITE);
+	append(&chain, request->in.segments[0], bytes, VRING_DESC_F_WRITE);
 	end_chain(&chain);
 	begin_scsi_header(request, disk);
 	clear_status(request);
@@ -395,6 +464,13 @@ void frontend_prefetch(const struct frontend_request *request)
 {
 	prefetch_to_write(request->response);
 	prefetch_to_write(request->header);
+	if (!request->rewrites)
+		return;
+	prefetch_to_write(&request->queue->ring.desc[request->head]);
+	for (size_t offset = 0;
+	     request->table && offset < table_bytes(&request->queue->frontend->config);
+	     offset += CACHE_LINE)
+		prefetch_to_write((uint8_t *)request->table + offset);
 }
 
 bool frontend_succeeded(const struct frontend_request *request)

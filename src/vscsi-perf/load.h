@@ -46,6 +46,8 @@ struct stream {
 	struct slot **reaped;
 	struct slot **parked; /* not in flight */
 	unsigned parked_count;
+	unsigned batch, unpublished;
+	unsigned most_reaped; /* in one poll */
 	enum phase phase;
 	bool free_running; /* each completion is followed by a request at once */
 	bool has_payload;  /* data or tuples must be made for each write */
@@ -96,7 +98,7 @@ bool stream_is_finished(const struct stream *stream);
 uint64_t stream_due_ns(const struct stream *stream); /* when it next submits unprompted, if ever */
 
 /* payload.c */
-void payload_init(struct slot *slot);
+void payload_init(struct slot *slot, const struct job *job);
 void payload_prepare(struct slot *slot, bool stamped);
 /* Notes what a completed request did to its unit, or checks what it read. */
 int payload_verify(struct slot *slot, const struct job *job, struct stats *stats,

@@ -11,6 +11,9 @@
 #define EXIT_USAGE	  2
 #define MAX_QUEUES	  254
 #define MAX_SEGMENTS	  4096
+#define MAX_PAGE_SEGMENTS 126 /* the most that Linux sends */
+#define MAX_BUFFERS	  65536
+#define MAX_SCATTER_BYTES (1024 * 1024 * MiB)
 #define MAX_REQUEST_BYTES (32 * MiB)
 #define MAX_LUN		  16383
 #define MAX_REAL	  1e9
@@ -21,6 +24,8 @@ const char *const completion_names[] = { "spin", "sleep", "poll" };
 enum key {
 	KEY_SOCKET = 1, /* what getopt calls an operand */
 	KEY_AND = 256,
+	KEY_BATCH,
+	KEY_BUFFERS,
 	KEY_COMPLETION,
 	KEY_CPUS,
 	KEY_DEVICE,
@@ -38,6 +43,7 @@ enum key {
 	KEY_QUEUES,
 	KEY_RATE,
 	KEY_RECONNECT,
+	KEY_SCATTER,
 	KEY_SEED,
 	KEY_SEGMENTS,
 	KEY_SEQUENTIAL,
@@ -63,7 +69,9 @@ static const struct flag {
 	{ "depth", 'd', "N", "requests in flight on each queue; 0 only connects (32)" },
 	{ "queues", KEY_QUEUES, "N", "request queues (1)" },
 	{ "size", 's', "BYTES", "of a request; k, m, g and t are powers of 1024 (4k)" },
-	{ "segments", KEY_SEGMENTS, "N", "separate pieces of memory in a request (1)" },
+	{ "segments", KEY_SEGMENTS, "N",
+	  "separate pieces of memory in a request (1; see --scatter)" },
+	{ "buffers", KEY_BUFFERS, "N", "that each place in a queue uses in turn (1)" },
 	{ "sequential", KEY_SEQUENTIAL, NULL, "go through the disks in order, not at random" },
 	{ "span", KEY_SPAN, "BYTES", "use only so much of each disk" },
 	{ "rate", KEY_RATE, "IOPS", "send no more than this" },
@@ -90,6 +98,9 @@ static const struct flag {
 	{ "time", 't', "SECONDS", "to measure for; 0 waits for SIGINT or SIGTERM (5)" },
 	{ "warmup", KEY_WARMUP, "SECONDS", "to run for before that (0.2)" },
 	{ "completion", KEY_COMPLETION, "MODE", "spin, sleep, or poll with no interrupts (spin)" },
+	{ "batch", KEY_BATCH, "N", "publish up to so many requests at once; Linux has 1 (8)" },
+	{ "scatter", KEY_SCATTER, "BYTES",
+	  "spread the VMs' requests, page by page, over so much memory" },
 	{ "threads", KEY_THREADS, "N", "to share the queues among (one for each of --cpus)" },
 	{ "cpus", KEY_CPUS, "LIST", "cores to pin the threads to" },
 	{ "reconnect", KEY_RECONNECT, NULL, "carry on when a back end restarts" },
@@ -271,6 +282,9 @@ static bool apply_to_vm(struct frontend_config *config, int key)
 	case KEY_SEGMENTS:
 		config->segments = parse_number(key, 1, MAX_SEGMENTS);
 		break;
+	case KEY_BUFFERS:
+		config->spare_buffers = parse_number(key, 1, MAX_BUFFERS) - 1;
+		break;
 	case KEY_DEVICE:
 		config->device = parse_device();
 		break;
@@ -354,7 +368,6 @@ static void begin_job(struct options *options)
 		.config = { .queues = 1,
 			    .depth = 32,
 			    .request_bytes = 4 * KiB,
-			    .segments = 1,
 			    .indirect = true,
 			    .event_idx = true,
 			    .inflight = true },
@@ -382,6 +395,14 @@ static void apply_to_run(struct options *options, int key)
 		break;
 	case KEY_COMPLETION:
 		options->completion = parse_completion();
+		break;
+	case KEY_BATCH:
+		options->batch = parse_number(key, 1, FRONTEND_MAX_RING_SIZE);
+		break;
+	case KEY_SCATTER:
+		options->scatter_bytes = parse_bytes(key);
+		if (options->scatter_bytes > MAX_SCATTER_BYTES)
+			refuse("--scatter can be at most 1t");
 		break;
 	case KEY_THREADS:
 		options->threads = parse_number(key, 1, CPU_SETSIZE);
@@ -420,6 +441,28 @@ static void check_other_write_op(const struct job *job)
 		refuse("--write-with compare needs a disk of zeroes, so drop --prefill");
 }
 
+/* One for each page, or for each run of pages if those would be too many. */
+static unsigned scattered_segments(const struct job *job)
+{
+	unsigned pages = job->config.request_bytes / PAGE_BYTES;
+	unsigned count = MIN(pages, MAX_PAGE_SEGMENTS);
+
+	if (job->config.request_bytes % PAGE_BYTES || job->write_op != FRONTEND_WRITE)
+		return 1;
+	while (pages % count)
+		count--;
+	return count;
+}
+
+static unsigned count_loaded_vms(const struct options *options)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < options->job_count; i++)
+		count += options->jobs[i].config.depth ? options->jobs[i].socket_count : 0;
+	return count;
+}
+
 static void finish_job(struct job *job, const struct options *options)
 {
 	struct frontend_config *config = &job->config;
@@ -429,6 +472,12 @@ static void finish_job(struct job *job, const struct options *options)
 		       options->job_count > 1 ? " in each job" : "");
 	if (config->request_bytes > MAX_REQUEST_BYTES)
 		refuse("--size can be at most %lum", MAX_REQUEST_BYTES / MiB);
+	if (config->depth && options->scatter_bytes)
+		config->scatter_bytes = howmany(options->scatter_bytes, count_loaded_vms(options));
+	if (!config->segments)
+		config->segments = config->scatter_bytes ? scattered_segments(job) : 1;
+	if (config->spare_buffers && config->protection)
+		refuse("--protection needs one buffer for each request, so drop --buffers");
 	if (config->request_bytes % (config->segments * FRONTEND_SECTOR_BYTES))
 		refuse("--size must be a multiple of %d bytes for each segment",
 		       FRONTEND_SECTOR_BYTES);
@@ -440,6 +489,7 @@ static void finish_job(struct job *job, const struct options *options)
 		check_other_write_op(job);
 	if (!config->depth && (job->prefill || job->verify))
 		refuse("--prefill and --verify need a depth of at least 1");
+	job->batch = options->batch;
 	config->polling = options->completion == COMPLETION_POLL;
 	config->timeout_ms = MIN(options->timeout_s * 1000, UINT32_MAX);
 }
@@ -452,7 +502,9 @@ void options_parse(struct options *options, int argc, char **argv)
 	for (const struct flag *flag = flags; flag < flags + ARRAY_SIZE(flags); flag++)
 		if (flag->name)
 			*next++ = (struct option){ flag->name, !!flag->value, NULL, flag->key };
-	*options = (struct options){ .measure_s = 5, .warmup_s = 0.2, .timeout_s = 30, .seed = 1 };
+	*options = (struct options){
+		.measure_s = 5, .warmup_s = 0.2, .timeout_s = 30, .seed = 1, .batch = 8
+	};
 	options->jobs = xalloc(argc * sizeof(*options->jobs));
 	options->sockets = xalloc(argc * sizeof(*options->sockets));
 

@@ -21,6 +21,7 @@ struct job {
 	unsigned target_count;
 	uint8_t targets[MAX_TARGETS];
 	unsigned lun;
+	unsigned batch;	     /* the most requests that are published at once */
 	uint64_t span_bytes; /* 0: all of each disk */
 	double rate_iops;    /* 0: no cap */
 	unsigned write_percent, flush_percent, unmap_percent;
@@ -41,6 +42,8 @@ struct options {
 	cpu_set_t cpus; /* empty: threads are not pinned */
 	enum completion completion;
 	uint64_t seed;
+	unsigned batch;
+	uint64_t scatter_bytes; /* among all VMs that have a load */
 	bool reconnect;
 	bool json;
 	struct job *jobs;

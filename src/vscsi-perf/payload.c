@@ -74,10 +74,11 @@ static void fill_data(struct slot *slot)
 		tuples[block].guard = guard_of(slot, out, block);
 }
 
-void payload_init(struct slot *slot)
+void payload_init(struct slot *slot, const struct job *job)
 {
 	/* No page is first touched while the clock runs. */
-	memset(slot->request.in.data, 0, slot->request.bytes);
+	for (unsigned i = 0; i < job->config.segments; i++)
+		memset(slot->request.in.segments[i], 0, slot->request.segment_bytes);
 	fill_data(slot);
 }
 

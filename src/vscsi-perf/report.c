@@ -120,10 +120,11 @@ static void print_json(const struct run *run, const struct stats *total, struct 
 	for (const struct vm *vm = run->vms; vm < run->vms + run->options->socket_count; vm++)
 		json_object_array_add(sockets, with_stats(describe(vm), stats_of(vm, space)));
 	json_object_object_add(report, "sockets", sockets);
-	json_c_set_serialization_double_format("%.9g", JSON_C_OPTION_GLOBAL);
-	puts(json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY |
-							    JSON_C_TO_STRING_SPACED |
-							    JSON_C_TO_STRING_NOSLASHESCAPE));
+	json_c_set_serialization_double_format("%.9g", JSON_C_OPTION_THREAD);
+	fprintf(run->report, "%s\n",
+		json_object_to_json_string_ext(report, JSON_C_TO_STRING_PRETTY |
+							       JSON_C_TO_STRING_SPACED |
+							       JSON_C_TO_STRING_NOSLASHESCAPE));
 	json_object_put(report);
 }
 
@@ -131,14 +132,16 @@ static void print_json(const struct run *run, const struct stats *total, struct 
 
 static void print_sockets(const struct run *run, struct stats *space)
 {
-	printf("%12s %10s %10s %10s  %s\n", "IOPS", "MiB/s", "p50 us", "p99 us", "socket");
+	fprintf(run->report, "%12s %10s %10s %10s  %s\n", "IOPS", "MiB/s", "p50 us", "p99 us",
+		"socket");
 	for (const struct vm *vm = run->vms; vm < run->vms + run->options->socket_count; vm++) {
 		const struct stats *stats = stats_of(vm, space);
 
-		printf("%12.0f %10.1f %10.2f %10.2f  %s\n", stats->iops, stats->bytes_per_s / MiB,
-		       percentile_us(stats, 50), percentile_us(stats, 99), vm->socket_path);
+		fprintf(run->report, "%12.0f %10.1f %10.2f %10.2f  %s\n", stats->iops,
+			stats->bytes_per_s / MiB, percentile_us(stats, 50),
+			percentile_us(stats, 99), vm->socket_path);
 	}
-	putchar('\n');
+	fputc('\n', run->report);
 }
 
 static void print_text(const struct run *run, const struct stats *total, struct stats *space)
@@ -147,22 +150,24 @@ static void print_text(const struct run *run, const struct stats *total, struct 
 
 	if (run->options->socket_count > 1)
 		print_sockets(run, space);
-	printf("IOPS          %.0f\n", total->iops);
-	printf("bandwidth     %.1f MiB/s\n", total->bytes_per_s / MiB);
-	printf("latency, us   mean %.2f", per_request(total, total->total_ns) / NS_PER_US);
+	fprintf(run->report, "IOPS          %.0f\n", total->iops);
+	fprintf(run->report, "bandwidth     %.1f MiB/s\n", total->bytes_per_s / MiB);
+	fprintf(run->report, "latency, us   mean %.2f",
+		per_request(total, total->total_ns) / NS_PER_US);
 	for (unsigned i = 0; i < ARRAY_SIZE(percentiles); i++)
-		printf(", %s %.2f", percentiles[i].name,
-		       percentile_us(total, percentiles[i].percent));
-	printf(", max %.2f\n", (double)total->max_ns / NS_PER_US);
-	printf("per I/O       %.4f interrupts, %.4f kicks\n", per_request(total, total->interrupts),
-	       per_request(total, total->kicks));
-	printf("requests      %lu in %.2f s, %lu verified, %lu retried\n", stats_requests(total),
-	       run->measured_s, total->verified, total->retries);
-	printf("own load      %.0f%% on the busiest thread\n", 100 * busiest_share(run));
+		fprintf(run->report, ", %s %.2f", percentiles[i].name,
+			percentile_us(total, percentiles[i].percent));
+	fprintf(run->report, ", max %.2f\n", (double)total->max_ns / NS_PER_US);
+	fprintf(run->report, "per I/O       %.4f interrupts, %.4f kicks\n",
+		per_request(total, total->interrupts), per_request(total, total->kicks));
+	fprintf(run->report, "requests      %lu in %.2f s, %lu verified, %lu retried\n",
+		stats_requests(total), run->measured_s, total->verified, total->retries);
+	fprintf(run->report, "own load      %.0f%% on the busiest thread\n",
+		100 * busiest_share(run));
 	for (unsigned i = 0; i < run->options->socket_count; i++)
 		reconnects += run->vms[i].reconnects;
 	if (run->options->reconnect)
-		printf("reconnects    %u\n", reconnects);
+		fprintf(run->report, "reconnects    %u\n", reconnects);
 }
 
 void report_print(const struct run *run)

@@ -2,13 +2,22 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdio.h>
 
 #include "load.h"
+
+/* Other work for the first worker, which does it between its queues. */
+struct companion {
+	void (*begin)(void);
+	bool (*poll)(uint64_t now_ns); /* true if it had work */
+	void (*end)(void);
+};
 
 struct worker {
 	alignas(CACHE_LINE) struct run *run;
 	struct stream **streams;
 	unsigned stream_count;
+	const struct companion *companion;
 	int cpu; /* -1: any */
 	int epoll_fd;
 	pthread_t thread;
@@ -24,7 +33,12 @@ struct worker {
 };
 
 struct run {
+	/* The caller's. */
 	const struct options *options;
+	const struct companion *companion; /* or NULL */
+	FILE *report, *messages;
+	bool leaves_signals; /* to the program that it runs in */
+
 	struct vm *vms; /* one for each socket */
 	struct worker *workers;
 	unsigned worker_count;
@@ -36,6 +50,9 @@ struct run {
 	bool interrupted;
 	_Atomic enum phase phase;
 };
+
+/* run.c. Connects the VMs, applies the load, and prints the report or why it failed. */
+bool run_and_report(struct run *run);
 
 /* worker.c. Shares the streams out among the workers. */
 int workers_create(struct run *run, struct error *error);

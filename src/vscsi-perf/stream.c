@@ -3,9 +3,6 @@
 
 #include "load.h"
 
-/* Requests are shown in small groups, so the back end starts on some while we prepare others. */
-#define PUBLISH_GROUP 8
-
 #define OP_SHARE_BITS 24
 
 /* A capped stream that was held up makes up for no more than this. */
@@ -79,6 +76,21 @@ static void choose_place(struct stream *stream, struct slot *slot, uint64_t rand
 
 /* ---- Submitting ---- */
 
+static inline void publish(struct stream *stream)
+{
+	if (stream->unpublished)
+		frontend_publish(stream->queue);
+	stream->unpublished = 0;
+}
+
+static inline void add(struct stream *stream, struct slot *slot)
+{
+	slot->in_flight = true;
+	frontend_add(stream->queue, slot->request.head);
+	if (++stream->unpublished == stream->batch)
+		publish(stream);
+}
+
 static inline void submit(struct stream *stream, struct slot *slot, enum frontend_op op,
 			  uint64_t now_ns)
 {
@@ -87,8 +99,7 @@ static inline void submit(struct stream *stream, struct slot *slot, enum fronten
 	if (unlikely(stream->has_payload))
 		payload_prepare(slot, stream->vm->job->verify || stream->phase == PHASE_PREFILL);
 	slot->start_ns = now_ns;
-	slot->in_flight = true;
-	frontend_add(stream->queue, slot->request.head);
+	add(stream, slot);
 	counter_add(&stream->submitted, 1);
 }
 
@@ -122,7 +133,7 @@ static __attribute__((noinline)) bool submit_parked(struct stream *stream, uint6
 			submit(stream, slot, FRONTEND_WRITE, now_ns);
 		}
 	} while (stream_due_ns(stream) <= now_ns);
-	frontend_publish(stream->queue);
+	publish(stream);
 	frontend_announce(stream->queue);
 	return true;
 }
@@ -147,8 +158,7 @@ static COLD int retry_or_fail(struct stream *stream, struct slot *slot, struct e
 	if (!frontend_explain(&slot->request, &cause))
 		return blame(slot, &cause, error);
 	stream->stats->retries++;
-	slot->in_flight = true;
-	frontend_add(stream->queue, slot->request.head);
+	add(stream, slot);
 	return 0;
 }
 
@@ -210,15 +220,14 @@ __attribute__((flatten)) enum stream_result stream_poll(struct stream *stream, u
 			       ? STREAM_WORKED
 			       : STREAM_IDLE;
 	}
+	count = MIN(count, stream->most_reaped);
+	*now_ns = batch_ns = monotonic_ns();
 	if (reap(stream, count, error))
 		return STREAM_FAILED;
-	*now_ns = batch_ns = monotonic_ns();
-	for (unsigned i = 1; i <= count; i++) {
-		if (complete(stream, stream->reaped[i - 1], batch_ns, error))
+	for (unsigned i = 0; i < count; i++)
+		if (complete(stream, stream->reaped[i], batch_ns, error))
 			return STREAM_FAILED;
-		if (i % PUBLISH_GROUP == 0 || i == count)
-			frontend_publish(queue);
-	}
+	publish(stream);
 	if (unlikely(stream->parked_count))
 		submit_parked(stream, batch_ns);
 	return STREAM_WORKED;
@@ -314,6 +323,8 @@ void stream_init(struct stream *stream, struct vm *vm, unsigned index, uint64_t 
 	*stream = (struct stream){
 		.queue = queue,
 		.vm = vm,
+		.batch = job->batch,
+		.most_reaped = UINT16_MAX,
 		.slots = xalloc(depth * sizeof(struct slot)),
 		.slot_by_head = xalloc(queue->ring.num * sizeof(struct slot *)),
 		.reaped = xalloc(depth * sizeof(struct slot *)),
@@ -333,7 +344,7 @@ void stream_init(struct stream *stream, struct vm *vm, unsigned index, uint64_t 
 		slot->own = (struct walk){ .first = index * depth + i, .stride = queues * depth };
 		slot->disk = vm->disks;
 		stream->slot_by_head[slot->request.head] = slot;
-		payload_init(slot);
+		payload_init(slot, job);
 	}
 }
 

@@ -148,9 +148,9 @@ static int measure(struct run *run, struct error *error)
 
 	workers_set_phase(run, PHASE_MEASURE);
 	if (seconds)
-		fprintf(stderr, "vscsi-perf: measuring for %g s\n", seconds);
+		fprintf(run->messages, "vscsi-perf: measuring for %g s\n", seconds);
 	else
-		fprintf(stderr, "vscsi-perf: measuring until interrupted\n");
+		fprintf(run->messages, "vscsi-perf: measuring until interrupted\n");
 	result = supervise(run, seconds ? after(seconds) : UNTIL_SIGNAL, error);
 	run->measured_s = (double)(monotonic_ns() - start_ns) / NS_PER_S;
 	workers_set_phase(run, PHASE_DRAIN);
@@ -201,8 +201,10 @@ int run_execute(struct run *run, struct error *error)
 	int result;
 
 	sigemptyset(&signals);
-	sigaddset(&signals, SIGINT);
-	sigaddset(&signals, SIGTERM);
+	if (!run->leaves_signals) {
+		sigaddset(&signals, SIGINT);
+		sigaddset(&signals, SIGTERM);
+	}
 	pthread_sigmask(SIG_BLOCK, &signals, NULL);
 	run->signal_fd = signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC);
 	run->phase_fd = eventfd(0, EFD_CLOEXEC);
@@ -215,5 +217,9 @@ int run_execute(struct run *run, struct error *error)
 	result = result ?: apply_load(run, error);
 	for (unsigned i = 0; !result && i < run->options->socket_count; i++)
 		result = stop(run, &run->vms[i], error);
+	close_if_open(run->signal_fd);
+	close_if_open(run->phase_fd);
+	close_if_open(run->ended_fd);
+	close_if_open(run->epoll_fd);
 	return result;
 }

@@ -10,6 +10,9 @@
 
 #define WAKE_EVENTS 64
 
+/* So that a companion never waits long for its turn. */
+#define MOST_REAPED_BESIDE_COMPANION 16
+
 /* ---- On a worker ---- */
 
 static void end_busy_spell(struct worker *worker)
@@ -32,6 +35,23 @@ static void enter(struct worker *worker, enum phase phase)
 	worker->busy_ns = 0;
 }
 
+static void begin_busy_spell(struct worker *worker, uint64_t now_ns)
+{
+	worker->busy_since_ns = worker->busy_since_ns ?: now_ns;
+}
+
+static void poll_companion(struct worker *worker)
+{
+	uint64_t now_ns = monotonic_ns();
+
+	if (worker->companion->poll(now_ns)) {
+		begin_busy_spell(worker, now_ns);
+	} else if (worker->busy_since_ns) {
+		worker->busy_ns += now_ns - worker->busy_since_ns;
+		worker->busy_since_ns = 0;
+	}
+}
+
 static enum stream_result poll_streams(struct worker *worker)
 {
 	enum stream_result pass = STREAM_IDLE;
@@ -45,10 +65,16 @@ static enum stream_result poll_streams(struct worker *worker)
 			worker->failed_vm = worker->streams[i]->vm;
 			return result;
 		}
-		if (result == STREAM_WORKED) {
-			worker->busy_since_ns = worker->busy_since_ns ?: now_ns;
-			pass = result;
-		}
+		if (result == STREAM_IDLE)
+			continue;
+		pass = result;
+		begin_busy_spell(worker, now_ns);
+		if (worker->companion)
+			poll_companion(worker);
+	}
+	if (worker->companion && pass == STREAM_IDLE) {
+		end_busy_spell(worker);
+		poll_companion(worker);
 	}
 	return pass;
 }
@@ -110,7 +136,11 @@ static void *worker_main(void *arg)
 
 	/* By default a timer may be 50 us late, which is a whole interval at 20,000 IOPS. */
 	prctl(PR_SET_TIMERSLACK, 1);
+	if (worker->companion)
+		worker->companion->begin();
 	drive(worker);
+	if (worker->companion)
+		worker->companion->end();
 	atomic_store(&worker->ended, true);
 	eventfd_write(worker->run->ended_fd, 1);
 	return NULL;
@@ -165,11 +195,14 @@ int workers_create(struct run *run, struct error *error)
 		run->workers[i].cpu = cpu = next_cpu(&options->cpus, cpu);
 		run->workers[i].epoll_fd = -1;
 	}
+	run->workers[0].companion = run->companion;
 	for (const struct vm *vm = run->vms; vm < vms_end; vm++) {
 		for (unsigned i = 0; i < vm->stream_count; i++) {
 			struct worker *worker = &run->workers[turn++ % run->worker_count];
 
 			worker->streams[worker->stream_count++] = &vm->streams[i];
+			if (worker->companion)
+				vm->streams[i].most_reaped = MOST_REAPED_BESIDE_COMPANION;
 		}
 	}
 	for (unsigned i = 0; options->completion == COMPLETION_SLEEP && i < run->worker_count; i++)

@@ -64,6 +64,8 @@ def test_latency_and_iops_are_those_of_a_disk_of_known_speed(daemon):
     [
         "--direct --no-event-idx --no-inflight --segments 4 --completion poll",
         "--queues 3 --threads 2 --sequential --dirty-log --depth 5",
+        "--scatter 64m --batch 1 --size 16k --buffers 3 --depth 8",
+        "--scatter 1m --direct --size 8k --unmaps 10",
         "--size 128k --segments 256 --depth 8",
         "--size 512 --depth 256 --unmaps 10 --flushes 10 --completion spin",
     ],
@@ -283,6 +285,8 @@ def test_requests_that_a_disk_cannot_take_are_refused(daemon):
         ("--time nan s", "--time takes a number"),
         ("--targets 3-1 s", "--targets takes numbers below 256"),
         ("--writes 60 --unmaps 50 s", "over 100 percent"),
+        ("--scatter 2t s", "at most 1t"),
+        ("--buffers 2 --protection s", "drop --buffers"),
         ("--fua 10 s", "--fua needs --writes"),
         ("--write-with same s", "--write-with needs --writes"),
         ("-w 9 --write-with xor s", "write, same, zeroes, compare or copy"),
