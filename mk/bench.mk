@@ -27,3 +27,17 @@ $(OUT)/test/vscsid-traced: LIBS += -Wl,--wrap=memcpy,--wrap=memmove,--wrap=memse
 $(OUT)/test/vscsid-in-lockstep $(OUT)/test/vscsid-traced: $(call objects,src/vscsid/*.c src/vscsid/*/*.c) \
 		$(OUT)/obj/method_declarations.o $(TEST_LIBRARY) $(LIBRARY)
 	$(link)
+
+# The simulated drive is preloaded into a daemon, so it exports nothing but ioctl(). It is always
+# optimised as a whole, as it must outrun any daemon.
+SIMULATOR_SOURCES := $(filter-out %/main.c,$(wildcard test/bench/simulator/*.c src/vscsi-perf/*.c \
+	lib/frontend/*.c lib/util/*.c))
+$(OUT)/obj/pic/%.o $(OUT)/test/simulator.so: private BUILD_FLAGS += -fPIC -fvisibility=hidden -flto=auto
+
+$(OUT)/obj/pic/%.o: %.c build/config.mk Makefile
+	@mkdir -p $(@D)
+	@echo "  CC $<"
+	@$(CC) $(SOURCE_FLAGS) $(BUILD_FLAGS) -MMD -MP -c -o $@ $<
+
+$(OUT)/test/simulator.so: $(SIMULATOR_SOURCES:%.c=$(OUT)/obj/pic/%.o)
+	$(call link,-shared -z defs)

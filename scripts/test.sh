@@ -127,6 +127,7 @@ stage_daemon() {
 
 stage_bench() {
 	build release build/test/vscsid-in-lockstep
+	build release build/test/simulator.so
 	build tsan build/tsan/test/vscsid-traced
 	run_pytest "benchmark harness" 10 release test/bench
 }

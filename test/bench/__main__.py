@@ -19,6 +19,7 @@ from . import (
     drive,
     histograms,
     neighbours,
+    nvme_path,
     results,
     scraping,
     sharing,
@@ -35,7 +36,9 @@ FAILURES = PerfFailed, RpcError, RuntimeError, AssertionError, OSError, subproce
 def catalogue(options):
     """Each workload, with what its result says of it."""
     groups = {
-        "table": speed.WORKLOADS,
+        "table": nvme_path.TABLE,
+        "between": nvme_path.BETWEEN,
+        "disks": speed.WORKLOADS,
         "protection": speed.PROTECTION,
         "density": density.WORKLOADS + scraping.WORKLOADS,
         "cost": cost.WORKLOADS,

@@ -14,7 +14,7 @@ from support.perf import Perf, run_perf
 from .targets import Ours, Peer
 
 HUGEPAGES = Path("/sys/kernel/mm/hugepages/hugepages-2048kB")
-SPARE_HUGEPAGES = 1024  # for the peer's pools and for the guests, beside the disk
+SPARE_HUGEPAGES = 1024  # for the peer's pools, beside the disk and the guests
 LONGEST_WARMUP_S = 0.1
 
 
@@ -58,6 +58,7 @@ class Bed:
         self.load_cores = self.cores[options.reactors :][: options.load_cores]
         self.hertz = float(cpu_info("cpu MHz")) * 1e6
         self.ours = Ours(self.cores)
+        self.side = None  # the name of the one whose turn it is
         self.peer = None
         if options.peer:
             self.peer = Peer(self.cores, options.peer, options.peer_rpc, self.huge_dir)
@@ -66,13 +67,16 @@ class Bed:
 
     @functools.cached_property
     def huge_dir(self):
-        return provide_hugepages(SPARE_HUGEPAGES + self.disk_mib // 2, self.stack)
+        return provide_hugepages(
+            SPARE_HUGEPAGES + (self.disk_mib + self.options.guest_mib) // 2, self.stack
+        )
 
     def describe(self):
         return {
             "processor": cpu_info("model name"),
             "seconds": self.seconds,
             "disk_mib": self.disk_mib,
+            "guest_mib": self.options.guest_mib,
             "drives": len(self.options.nvme),
             "load_cores": len(self.load_cores),
             "guest_pages": "2 MiB" if self.peer else "4 KiB",
@@ -129,14 +133,26 @@ class Bed:
         wanted = self.peer if huge_pages is None else huge_pages
         return ["--huge-pages"] if wanted and self.huge_dir else []
 
-    def start_load(self, *arguments, huge_pages=None):
+    def load_flags(self, huge_pages=None, realistic=True):
         timing = "--time", self.seconds, "--warmup", min(self.seconds / 4, LONGEST_WARMUP_S)
-        return Perf(*self._pinning(), *timing, *self.guest_flags(huge_pages), *arguments)
+        habits = ("--batch", 1, "--scatter", f"{self.options.guest_mib}m") if realistic else ()
+        return *timing, *habits, *self.guest_flags(huge_pages)
 
-    def load(self, *arguments):
+    def start_load(self, *arguments, **guests):
+        return Perf(*self._pinning(), *self.load_flags(**guests), *arguments)
+
+    def load(self, *arguments, **guests):
         """One timed run. Returns vscsi-perf's report."""
-        with self.start_load(*arguments) as perf:
+        with self.start_load(*arguments, **guests) as perf:
+            self.record_profile()
             return perf.wait()
+
+    def record_profile(self):
+        """If asked to, for half of a measurement that has just begun: perf is slow to start."""
+        if path := self.options.perf_record:
+            command = ["taskset", "-c", self.load_cores[0], "perf", "record", "--quiet"]
+            command += ["--cpu", self.cores[0], "--output", f"{path}.{self.side}"]
+            subprocess.run(list(map(str, [*command, "sleep", self.seconds / 2])), check=True)
 
     def idle_vms(self, sockets):
         return Perf("--time", 0, "--warmup", 0, "--depth", 0, *sockets)

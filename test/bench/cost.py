@@ -81,13 +81,14 @@ def count_instructions(settings, layout):
 
 
 def cost(depth, writes=False, requests=8000):
-    def measure(_bed, _target):
+    def measure(bed, _target):
         settings, layout = (depth, int(writes), requests), layouts.serving(None, layouts.model)
         counts, costs = run_in_lockstep(settings, layout), count_instructions(settings, layout)
         doorbells = counts["sq_doorbells"] + counts["cq_doorbells"]
         layers = collections.Counter()
         for (layer, _), instructions in costs.items():
             layers[layer] += instructions
+        listed = costs.most_common() if bed.options.functions else ()
         return {
             "instructions an I/O": costs.total(),
             "doorbell writes an I/O": doorbells / counts["requests"],
@@ -96,7 +97,7 @@ def cost(depth, writes=False, requests=8000):
             "passes an I/O": counts["passes"] / counts["requests"],
             "interrupts an I/O": counts["interrupts"] / counts["requests"],
             **{f"in {layer}": instructions for layer, instructions in layers.most_common()},
-            **{f"  {name}": n for (_, name), n in costs.most_common() if n >= LEAST_LISTED},
+            **{f"  {name}": n for (_, name), n in listed if n >= LEAST_LISTED},
         }
 
     return measure

@@ -11,6 +11,7 @@ class Layout:
         self.calls = {"bdev": [], "vhost_scsi": [], "vhost_blk": []}
         self.controllers = []
         self.drives = []
+        self.simulated = False  # the drive is
         self.targets = 1  # on each controller
         self.needs_prefill = False
 

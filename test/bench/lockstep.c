@@ -20,6 +20,7 @@
 #include "vscsi/reactor.h"
 
 #define REQUEST_BYTES	(4 * KiB)
+#define GUEST_BYTES	(256 * MiB)
 #define DISK_BLOCKS	(MODEL_DATA_BYTES / FRONTEND_SECTOR_BYTES)
 #define WARM_UP_NS	(50 * NS_PER_MS) /* the control and event queues cool meanwhile */
 #define WARM_UP_PASSES	100
@@ -83,6 +84,7 @@ static void submit(struct frontend_request *request)
 	frontend_prepare(request, writes ? FRONTEND_WRITE : FRONTEND_READ, &disk,
 			 lrand48() % (DISK_BLOCKS / blocks) * blocks);
 	frontend_add(queue, request->head);
+	frontend_publish(queue);
 }
 
 static void play_guest(void)
@@ -95,7 +97,6 @@ static void play_guest(void)
 		counts.requests++;
 		submit(request);
 	}
-	frontend_publish(queue);
 }
 
 static void play_drive(void)
@@ -180,6 +181,7 @@ static void *connect_guest(void *unused)
 		.depth = depth,
 		.request_bytes = REQUEST_BYTES,
 		.segments = 1,
+		.scatter_bytes = GUEST_BYTES,
 		.timeout_ms = 100000,
 		.indirect = true,
 		.event_idx = true,

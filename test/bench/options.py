@@ -33,8 +33,10 @@ def make_parser():
     add("names", nargs="*", metavar="WORKLOAD", help="a group, name or pattern (default: table)")
     add("--list", action="store_true", help="name the workloads, and run none")
     add("--pairs", **count, default=7, help="runs of each side (default: 7)")
-    add("--seconds", type=positive(float), default=2, help="of each run (default: 2)")
+    add("--seconds", type=positive(float), default=0.5, help="of each run (default: 0.5)")
     add("--json", type=Path, metavar="FILE", help="add every run's figures to this file")
+    add("--perf-record", metavar="FILE", help="profile the reactor's core into FILE.SIDE")
+    add("--functions", action="store_true", help="list instructions by function, in 'cost'")
 
     add = parser.add_argument_group("other programs").add_argument
     add("--peer", **path, help="the daemon to race; needs root for hugepages")
@@ -45,6 +47,7 @@ def make_parser():
     add("--reactors", **count, default=1, help="for the studies (default: 1)")
     add("--load-cores", **count, default=1, help="for vscsi-perf (default: 1)")
     add("--disk-mib", **count, default=1024, help="the size of a disk (default: 1024)")
+    add("--guest-mib", **count, default=2048, help="memory of all guests together (default: 2048)")
     add("--dir", type=Path, default=ROOT / "build", help="for a file on a disk (default: build)")
     add("--nvme", action="append", default=[], metavar="ADDRESS", help="a drive bound to VFIO")
     add("--overwrite-drives", action="store_true", help="write too, and destroy the drives' data")

@@ -19,10 +19,13 @@ def served(bed, target, layout, reactors=1):
         yield daemon, layout.sockets(daemon)
 
 
-def iops(make_disk, *flags, vms=1, blk=False):
+def iops(make_disk, *flags, vms=1, blk=False, realistic=True):
+    """Both sides' guests have 4 KiB pages."""
+
     def measure(bed, target):
         with served(bed, target, layouts.serving(bed, make_disk, vms, blk)) as (_, sockets):
-            return {"IOPS": bed.load(*flags, *sockets)["total"]["iops"]}
+            report = bed.load(*flags, *sockets, huge_pages=False, realistic=realistic)
+        return {"IOPS": report["total"]["iops"]}
 
     return measure
 
@@ -70,6 +73,7 @@ POLLING = "--depth", 1, "--completion", "poll"
 
 WORKLOADS = [
     raced("null", "null disk", iops(layouts.null)),
+    raced("null-batched", "null disk, batched and compact", iops(layouts.null, realistic=False)),
     raced("ram-read", "RAM disk, reads", iops(layouts.ram)),
     raced("ram-write", "RAM disk, writes", iops(layouts.ram, "--writes", 100)),
     raced("ram-mixed", "RAM disk, 70% reads", iops(layouts.ram, "--writes", 30)),

@@ -93,6 +93,8 @@ def studies_of(*panels):
 
 TABLES = {
     "table": ("table", main_figures),
+    "between": ("between", main_figures),
+    "disks": ("disks", main_figures),
     "bdevperf": ("bdevperf", main_figures),
     "cost": ("cost", side_by_side),
     "drive": ("drive", all_figures),

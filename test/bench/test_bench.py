@@ -16,7 +16,7 @@ def make(*arguments):
 
 def bench(folder, workloads):
     """The figures of each workload's run."""
-    brief = "PAIRS=1", "DURATION=0.02", "BENCH_FLAGS=--disk-mib 16"
+    brief = "PAIRS=1", "DURATION=0.02", "BENCH_FLAGS=--disk-mib 16 --guest-mib 128"
     done = make("bench", f"WORKLOADS={workloads}", f"RESULTS={folder}/results.json", *brief)
     assert done.returncode == 0, done.stdout + done.stderr
     kept = json.loads((folder / "results.json").read_text())
@@ -24,7 +24,7 @@ def bench(folder, workloads):
 
 
 def test_results_become_tables_and_plots(tmp_path):
-    bench(tmp_path, "ram-read sweep-depth-read-1 sweep-command-copy-4k")
+    bench(tmp_path, "nvme-8x32 sweep-depth-read-1 sweep-command-copy-4k")
     figures = bench(tmp_path, "study-eight-disks-4k-write-4")
     assert len(figures) == 4 and "cycles an I/O" in figures["study-eight-disks-4k-write-4"]
 
@@ -33,11 +33,18 @@ def test_results_become_tables_and_plots(tmp_path):
     done = make("bench-report", f"RESULTS={tmp_path}/results.json", f"BENCH_FLAGS=--page {page}")
     assert done.returncode == 0, done.stderr
     text = page.read_text()
-    assert "| `ram-read`: RAM disk, reads |" in text and "stale" not in text
+    assert "| `nvme-8x32`: simulated NVMe, 8 VMs at depth 32 |" in text and "stale" not in text
     assert text.startswith("Before\n") and text.endswith("<!-- end -->\nAfter\n")
     assert "| eight disks, 4 KiB sequential, 4 queues, write |" in done.stdout
     for name in "race", "sweep", "studies":
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_requests_pass_through_the_nvme_driver_to_the_simulated_drive(tmp_path):
+    """The harness fails a run that bounced a byte, or whose requests the drive did not see."""
+    figures = bench(tmp_path, "nvme-8x8-64k nvme-1x128-80us")
+    assert all(run["IOPS"] and run["reactor busy, %"] <= 100 for run in figures.values())
+    assert figures["nvme-1x128-80us"]["mean latency, us"] >= 80
 
 
 def test_a_ratio_is_the_median_of_the_pairs_and_the_worst_cell_is_first():

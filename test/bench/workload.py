@@ -35,6 +35,7 @@ class Workload:
         runs = {name: [] for name in sides}
         for pair in range(1 if self.counted else bed.options.pairs):
             for name in reversed(sides) if pair % 2 else sides:
+                bed.side = name
                 runs[name].append(sides[name]())
         return runs
 
