@@ -243,7 +243,7 @@ static bool has_lost_power(const struct bdev_loss *loss, uint64_t power_cycles)
 	       power_cycles != loss->record.power_cycles;
 }
 
-int bdev_loss_open(struct bdev *bdev, uint64_t power_cycles, struct error *error)
+int bdev_loss_open(struct bdev *bdev, int storage_fd, uint64_t power_cycles, struct error *error)
 {
 	struct bdev_loss *loss = xalloc(sizeof(*loss));
 	char storage[UUID_STR_LEN];
@@ -251,7 +251,9 @@ int bdev_loss_open(struct bdev *bdev, uint64_t power_cycles, struct error *error
 	bool lost_power;
 	int rc;
 
-	*loss = (struct bdev_loss){ .bdev = bdev, .record.cause = BDEV_LOSS_NONE, .file.fd = -1 };
+	*loss = (struct bdev_loss){ .bdev = bdev,
+				    .record.cause = BDEV_LOSS_NONE,
+				    .file.storage_fd = storage_fd };
 	bdev->loss = loss;
 	if (!state_dir)
 		return 0;
@@ -289,7 +291,6 @@ void bdev_loss_close(struct bdev *bdev)
 	control_unlock();
 	if (flushed)
 		loss_record_remove(&loss->file);
-	close_if_open(loss->file.fd);
 	control_lock();
 	free(loss->file.path);
 	free(loss);

@@ -19,9 +19,10 @@ enum bdev_loss_cause {
 
 /*
  * Control, waits. Before bdev_register(): loads the mark of `bdev->storage`, and records that the
- * storage is in use. `power_cycles` is the drive's own count, or 0 if it has none.
+ * storage is in use. `power_cycles` is the drive's own count, or 0 if it has none. The
+ * storage's users find each other by locks on `storage_fd`, which is -1 if it can have only one.
  */
-int bdev_loss_open(struct bdev *bdev, uint64_t power_cycles, struct error *error);
+int bdev_loss_open(struct bdev *bdev, int storage_fd, uint64_t power_cycles, struct error *error);
 
 /* Control, waits. The core calls it after the last flush, and a driver if it does not register. */
 void bdev_loss_close(struct bdev *bdev);

@@ -11,7 +11,9 @@ struct loss_record {
 
 struct loss_file {
 	char *path;
-	int fd; /* -1 until the first write; then kept, with a shared lock */
+	int storage_fd; /* the driver's, or -1 */
+	bool used;
+	ino_t inode; /* of the file, once it is used */
 };
 
 /* Without a file, the record has no cause and no boot ID. */
@@ -21,5 +23,5 @@ int loss_record_read(const struct loss_file *file, struct loss_record *record, s
 int loss_record_write(struct loss_file *file, const struct loss_record *record, bool durable,
 		      struct error *error);
 
-/* Keeps a file that has a mark, or that another disk or daemon has open. */
+/* Keeps a file that has a mark, or that another disk or daemon uses. */
 void loss_record_remove(const struct loss_file *file);

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import resource
 import threading
 
 import pytest
@@ -24,6 +25,7 @@ from support.storage import (
     serve,
     submit_flush,
 )
+from support.usage import descriptors
 
 DATA = noise(64 * KIB)
 
@@ -272,6 +274,40 @@ def test_a_mark_that_cannot_be_saved_is_saved_later(host, store):
             restart(daemon, vm)
             assert "flush of its storage failed" in listing(daemon)["reason"]
             daemon.rpc("bdev_accept_loss", name="disk")
+
+
+def test_a_mark_needs_no_descriptor(store, daemon):
+    with attach(daemon, serve(daemon, "aio", store.path)) as vm:
+        daemon.config = daemon.save_config()
+        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (5, 5))
+        lose_writes(store, vm)
+        daemon.kill()
+        # Or the next daemon would find the loss by itself.
+        run("sh", "-c", 'sync --file-system "$0" || true', store.path)
+        start_again(daemon, vm)
+        assert is_marked(daemon, vm)
+        daemon.rpc("bdev_accept_loss", name="disk")
+
+
+def test_a_file_disk_takes_one_descriptor(host, start_daemon):
+    daemon, folder = start_daemon(), host.ext4()
+    serve(daemon, "aio", image(folder / "first", 1), "first")
+    before = len(descriptors(daemon.pid))
+    for i in range(20):
+        serve(daemon, "aio", image(folder / str(i), 1), f"disk{i}", shared=i % 2 == 0)
+    assert len(descriptors(daemon.pid)) - before < 25  # RPC's come and go
+
+
+def test_the_last_user_of_a_file_removes_its_record(daemon):
+    path = daemon.image("shared")
+    with caching_daemon("--state-dir", daemon.state_dir) as other:
+        users = [(daemon, "disk"), (other, "disk"), (daemon, "twin")]
+        for user, name in users:
+            serve(user, "aio", path, name, shared=True)
+        for user, name in users:
+            assert len(list(daemon.state_dir.glob("writes/*"))) == 1
+            user.rpc("bdev_aio_delete", name=name)
+    assert not list(daemon.state_dir.glob("writes/*"))
 
 
 @pytest.mark.threads

@@ -203,7 +203,7 @@ static void stored_marks_outlive_a_reboot_and_a_damaged_record_counts_as_one(voi
 	stop();
 }
 
-/* With its record gone, the daemon must open the file anew, and so waits for our lock on it. */
+/* The daemon locks the record to write it, and so waits for our lock. */
 static int hang_state_folder(void)
 {
 	int fd;

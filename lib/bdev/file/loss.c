@@ -77,7 +77,7 @@ int file_check_for_loss(struct file_disk *disk, struct error *error)
 	int rc;
 
 	memcpy(bdev->name, disk->name, NAME_BYTES); /* for the log */
-	rc = bdev_loss_open(bdev, 0, error);
+	rc = bdev_loss_open(bdev, disk->fd, 0, error);
 	if (rc || bdev->read_only || !bdev_was_interrupted(bdev))
 		return rc;
 	if (uses_page_cache(disk) && has_failed_writeback(disk))

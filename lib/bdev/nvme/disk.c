@@ -293,7 +293,7 @@ static int publish(struct disk *disk, const char *name, struct error *error)
 		return rc;
 	memccpy(bdev->name, name, 0, NAME_BYTES);
 	if (bdev->write_cache)
-		rc = bdev_loss_open(bdev, info->power_cycles, error);
+		rc = bdev_loss_open(bdev, -1, info->power_cycles, error);
 	if (rc == 0 && bdev_was_interrupted(bdev))
 		nvme_inherit_cached_writes(disk->ns);
 	rc = rc ?: bdev_register(bdev, name, error);
