@@ -104,7 +104,7 @@ static bool tidy_scsi_controller(json_object *params)
 static int give_disk(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct rpc_call *call)
 {
 	const char *serial = rpc_string(call->params, "serial") ?: vhost_blk_serial(ctrlr);
-	bool read_only;
+	bool read_only = false;
 
 	vhost_blk_device(ctrlr, &read_only);
 	if (read_only != (rpc_bool(call->params, "readonly") || bdev->read_only))
