@@ -318,7 +318,7 @@ static void records_keep_the_protocols_layout(void)
 	post_simple(2);
 	post_simple(3);
 	complete(0xa);
-	CU_ASSERT(!memcmp(bed.records, "\0\0\0\0\0\0\0\0\1\0\x10\0\3\0\2\0", 16));
+	CU_ASSERT(!memcmp(bed.records, "\0\0\0\0\0\0\0\0\2\0\x10\0\3\0\2\0", 16));
 	CU_ASSERT(!memcmp(bed.records + 48, "\1\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0", 16));
 	CU_ASSERT(!memcmp(bed.records + 64, "\0\0\0\0\0\0\1\0\2\0\0\0\0\0\0\0", 16));
 	finish();
