@@ -20,7 +20,6 @@ struct pinned_map {
 	size_t step_count;
 	uint64_t iova;		     /* of `base` */
 	struct dma_mapping *mapping; /* NULL if nothing will ever be pinned */
-	int userfault_fd;
 	size_t last_pinned, last_scanned;
 	struct pinned_step {
 		_Atomic uint8_t state;

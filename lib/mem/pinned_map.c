@@ -62,7 +62,6 @@ struct pinned_map *pinned_map_create(const struct shared_map *shared)
 	map->page_bytes = shared->page_bytes;
 	map->step_bytes = step_size;
 	map->step_count = count;
-	map->userfault_fd = -1;
 	return map;
 }
 
@@ -77,8 +76,7 @@ static int open_alias(struct pinned_map *map, int fd, uint64_t file_offset, stru
 	madvise(alias, map->bytes, MADV_DONTDUMP);
 	if (clear_entries(alias, map->bytes))
 		return fail(error, ENOTSUP, "Zero copy from hugepages needs Linux 5.18.");
-	map->userfault_fd = userfault_register(alias, map->bytes, error);
-	return MIN(map->userfault_fd, 0);
+	return userfault_register(alias, map->bytes, error);
 }
 
 int pinned_map_open(struct pinned_map *map, int fd, uint64_t file_offset, struct error *error)
@@ -105,7 +103,6 @@ void pinned_map_destroy(struct pinned_map *map)
 	unpin_for_good(map);
 	if (map->alias)
 		munmap(map->alias, map->bytes);
-	close_if_open(map->userfault_fd);
 	free(map);
 }
 
@@ -119,7 +116,7 @@ static int pin(struct pinned_map *map, size_t step, struct error *error)
 
 	if (!clear_entries(map->alias + offset, bytes) &&
 	    !madvise(map->base + offset, bytes, MADV_POPULATE_WRITE) &&
-	    userfault_fill(map->userfault_fd, map->alias + offset, bytes))
+	    userfault_fill(map->alias + offset, bytes))
 		rc = dma_pin_step(map->mapping, step, error);
 	if (rc == 0) {
 		set_distance(map, step, (uintptr_t)map->alias - (uintptr_t)map->base);

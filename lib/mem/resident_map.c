@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "userfault.h"
 
@@ -12,7 +11,6 @@
 struct resident_map {
 	uint8_t *start;
 	size_t bytes;
-	int userfault_fd;
 };
 
 struct resident_map *resident_map_open(int fd, uint64_t bytes)
@@ -27,8 +25,7 @@ struct resident_map *resident_map_open(int fd, uint64_t bytes)
 	map->start = mmap(NULL, map->bytes, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
 	if (map->start != MAP_FAILED) {
 		madvise(map->start, map->bytes, MADV_DONTDUMP);
-		map->userfault_fd = userfault_register(map->start, map->bytes, &ignored);
-		if (map->userfault_fd >= 0)
+		if (userfault_register(map->start, map->bytes, &ignored) == 0)
 			return map;
 		munmap(map->start, map->bytes);
 	}
@@ -39,7 +36,6 @@ struct resident_map *resident_map_open(int fd, uint64_t bytes)
 void resident_map_close(struct resident_map *map)
 {
 	munmap(map->start, map->bytes);
-	close(map->userfault_fd);
 	free(map);
 }
 
@@ -50,10 +46,9 @@ void resident_map_fill(const struct resident_map *map, uint64_t offset, size_t b
 	if (offset >= end)
 		return;
 	/* The kernel stops at the first hole, or page that is filled already. */
-	userfault_fill(map->userfault_fd, map->start + around,
-		       MIN(FILL_AROUND_BYTES, map->bytes - around));
+	userfault_fill(map->start + around, MIN(FILL_AROUND_BYTES, map->bytes - around));
 	for (uint64_t at = offset & -(uint64_t)PAGE_BYTES; at < end; at += PAGE_BYTES)
-		userfault_fill(map->userfault_fd, map->start + at, PAGE_BYTES);
+		userfault_fill(map->start + at, PAGE_BYTES);
 }
 
 bool resident_map_read(const struct resident_map *map, uint64_t offset, const struct io_vec *to)

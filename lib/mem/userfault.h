@@ -3,11 +3,9 @@
 
 #include "vscsi/util.h"
 
-/*
- * From now on an access to a page with no entry raises SIGBUS, even if the file has that page.
- * Returns a descriptor, which must stay open as long as the mapping, or -errno.
+/* Until it is unmapped, an access to a page with no entry raises SIGBUS, even if the file has it.
  */
 int userfault_register(void *address, size_t bytes, struct error *error);
 
 /* Makes entries for the pages that the file has now. False if it lacks one, or one has an entry. */
-bool userfault_fill(int fd, void *address, size_t bytes);
+bool userfault_fill(void *address, size_t bytes);

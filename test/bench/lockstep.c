@@ -6,7 +6,6 @@
  * LOCKSTEP holds the depth, 1 for writes or 0 for reads, and the number of requests. The controller
  * is ./vhost.0. The counts are printed as a line of JSON, and the process then ends.
  */
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -152,10 +151,10 @@ static void between_passes(struct timer *timer)
 /* valgrind has no userfaultfd. This guest discards nothing, and a request's checks are the same. */
 int userfault_register(void *address, size_t bytes, struct error *error)
 {
-	return open("/dev/null", O_RDONLY | O_CLOEXEC);
+	return 0;
 }
 
-bool userfault_fill(int fd, void *address, size_t bytes)
+bool userfault_fill(void *address, size_t bytes)
 {
 	return true;
 }

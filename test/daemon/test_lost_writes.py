@@ -289,8 +289,9 @@ def test_a_mark_needs_no_descriptor(store, daemon):
         daemon.rpc("bdev_accept_loss", name="disk")
 
 
-def test_a_file_disk_takes_one_descriptor(host, start_daemon):
-    daemon, folder = start_daemon(), host.ext4()
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_file_disk_takes_one_descriptor(host, start_daemon, in_memory):
+    daemon, folder = start_daemon(), host.tmpfs(1) if in_memory else host.ext4()
     serve(daemon, "aio", image(folder / "first", 1), "first")
     before = len(descriptors(daemon.pid))
     for i in range(20):
