@@ -7,6 +7,8 @@
 #include "loop.h"
 
 #define IDLE_CHECKS_PER_PASS 4
+#define FEW_IDLE_SOURCES     32
+#define KICK_CHECK_NS	     4000
 #define WAKE_EVENTS	     32
 
 _Thread_local struct reactor_local reactor_local;
@@ -31,6 +33,7 @@ static void leave_idle_list(struct source *source)
 	if (self->next_idle == source)
 		self->next_idle = TAILQ_NEXT(source, link);
 	TAILQ_REMOVE(&self->idle_sources, source, link);
+	self->idle_count--;
 }
 
 static void join_active_list(struct source *source)
@@ -85,6 +88,7 @@ static void deactivate(struct source *source)
 {
 	TAILQ_REMOVE(&self->active_sources, source, link);
 	TAILQ_INSERT_TAIL(&self->idle_sources, source, link);
+	self->idle_count++;
 	source->active = false;
 	if (self->always_poll)
 		return;
@@ -136,9 +140,33 @@ static bool poll_active_sources(void)
 	return worked;
 }
 
-/* A busy reactor makes no system call to learn of kicks: checking a few rings costs less. */
+static void activate_kicked(const struct epoll_event *events, int count)
+{
+	for (int i = 0; i < count; i++) {
+		struct source *source = events[i].data.ptr;
+
+		if (source && source->ops->has_work(source))
+			source_activate(source);
+	}
+}
+
+static COLD void check_kicks(void)
+{
+	struct epoll_event events[WAKE_EVENTS];
+
+	self->next_kick_check_ns = reactor_now_ns() + KICK_CHECK_NS;
+	activate_kicked(events, (int)syscall(SYS_epoll_pwait, self->epoll_fd, events, WAKE_EVENTS,
+					     0, NULL, 0));
+}
+
+/* A few rings cost less to read than a system call. Going round thousands would take too long. */
 static void check_idle_sources(void)
 {
+	if (self->idle_count > FEW_IDLE_SOURCES && !self->always_poll) {
+		if (reactor_now_ns() >= self->next_kick_check_ns)
+			check_kicks();
+		return;
+	}
 	if (!self->next_idle)
 		self->next_idle = TAILQ_FIRST(&self->idle_sources);
 	for (unsigned i = 0; i < IDLE_CHECKS_PER_PASS && self->next_idle; i++) {
@@ -266,12 +294,7 @@ static void sleep_until_woken(int timeout_ms)
 	atomic_store(&self->asleep, false);
 
 	reactor_refresh_clock();
-	for (int i = 0; i < count; i++) {
-		struct source *source = events[i].data.ptr;
-
-		if (source && source->ops->has_work(source))
-			source_activate(source);
-	}
+	activate_kicked(events, count);
 }
 
 static bool run_pass(void)
