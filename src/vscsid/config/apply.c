@@ -104,8 +104,10 @@ static int run_new(const struct entry_kind *kind, struct rpc_call *call, json_ob
 		entry_set_state(attempt.entry, ENTRY_WAITING);
 		return 0;
 	}
-	rc = rpc_fail(call, records_load(attempt.entry, records, &call->error))
-		     ?: attempt_run(&attempt, call);
+	if (!entry_is_blocked(attempt.entry))
+		rc = entry_check_depth(attempt.entry, &call->error);
+	rc = rc ?: records_load(attempt.entry, records, &call->error);
+	rc = rpc_fail(call, rc) ?: attempt_run(&attempt, call);
 	if (rc)
 		entry_remove(attempt.entry);
 	return rc;

@@ -6,7 +6,8 @@
 #include "devices.h"
 #include "private.h"
 
-#define MAX_KINDS 64
+#define MAX_KINDS	64
+#define MAX_STACK_DEPTH 64
 
 static const struct entry_kind *kinds[MAX_KINDS];
 static size_t kind_count;
@@ -146,15 +147,20 @@ static void connect_to_others(struct config_entry *entry, json_object *disk_name
 	tsearch(entry, &tables[entry->kind->role].by_key, compare_keys);
 }
 
-static void disconnect_from_others(struct config_entry *entry)
+static void drop_uses(struct config_entry *entry)
 {
-	tdelete(entry, &tables[entry->kind->role].by_key, compare_keys);
 	while (entry->use_count) {
 		struct disk_use *use = &entry->uses[--entry->use_count];
 
 		TAILQ_REMOVE(&use->disk->uses, use, link);
 		disk_free_if_unused(use->disk);
 	}
+}
+
+static void disconnect_from_others(struct config_entry *entry)
+{
+	tdelete(entry, &tables[entry->kind->role].by_key, compare_keys);
+	drop_uses(entry);
 	free(entry->uses);
 	free(entry->key);
 	json_object_put(entry->params);
@@ -266,6 +272,27 @@ void entry_set_state(struct config_entry *entry, enum entry_state state)
 		entry_wake(entry_lookup(ENTRY_SOCKET, controller->key));
 }
 
+/* More than MAX_STACK_DEPTH if the stack is too deep, or is a circle. */
+static unsigned depth_of(struct config_entry *entry, unsigned above)
+{
+	unsigned below = 0;
+
+	if (!entry || above > MAX_STACK_DEPTH)
+		return entry ? above : 0;
+	for (unsigned i = 0; !entry->depth && i < entry->use_count && below <= MAX_STACK_DEPTH; i++)
+		below = MAX(below, depth_of(disk_find_maker(entry->uses[i].disk), above + 1));
+	entry->depth = entry->depth ?: below + 1;
+	return entry->depth;
+}
+
+int entry_check_depth(struct config_entry *entry, struct error *error)
+{
+	if (entry->kind->role == ENTRY_DEVICES && depth_of(entry, 0) > MAX_STACK_DEPTH)
+		return fail(error, EINVAL, "It is stacked on itself, or on more than %d layers.",
+			    MAX_STACK_DEPTH);
+	return 0;
+}
+
 /* ---- Removing ---- */
 
 void entry_remove(struct config_entry *entry)
@@ -276,6 +303,7 @@ void entry_remove(struct config_entry *entry)
 	if (!entry || (current_attempt && !current_attempt->entry))
 		return;
 	entry_cancel_attempts(entry);
+	drop_uses(entry); /* first, as a mistaken entry may use a disk that it makes */
 	for (struct config_entry *child = TAILQ_FIRST(&entry->children), *next; child;
 	     child = next) {
 		next = TAILQ_NEXT(child, sibling_link);

@@ -29,6 +29,8 @@ struct config_entry *entry_add_settings(const char *disk); /* with no calls yet 
 /* A file may list a device before its base, but SPDK's client could not load it so. */
 void entry_follow_its_bases(struct config_entry *entry);
 
+int entry_check_depth(struct config_entry *entry, struct error *error);
+
 void entry_set_state(struct config_entry *entry, enum entry_state state);
 
 /* What it waits for besides its own storage: one of the two, or neither. */

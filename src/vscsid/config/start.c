@@ -9,8 +9,6 @@
 #include "spdk/defaults.h"
 #include "spdk/saved.h"
 
-#define MAX_STACK_DEPTH 64
-
 /* How long the start waits while no entry finishes: before it serves RPC, and before it is ready.
  */
 #define PATIENCE_BEFORE_RPC_NS	 (2 * NS_PER_S)
@@ -211,28 +209,13 @@ static bool may_yet_come(struct declared_disk *disk, const struct start *start)
 	return false;
 }
 
-/* More than MAX_STACK_DEPTH if the stack is too deep, or is a circle. */
-static unsigned depth_of(struct config_entry *entry, unsigned above)
-{
-	unsigned below = 0;
-
-	if (!entry || above > MAX_STACK_DEPTH)
-		return entry ? above : 0;
-	for (unsigned i = 0; !entry->depth && i < entry->use_count && below <= MAX_STACK_DEPTH; i++)
-		below = MAX(below, depth_of(disk_find_maker(entry->uses[i].disk), above + 1));
-	entry->depth = entry->depth ?: below + 1;
-	return entry->depth;
-}
-
 static int check_entry(struct config_entry *entry, const struct start *start)
 {
 	for (unsigned i = 0; start->plan->whole && i < entry->use_count; i++)
 		if (!may_yet_come(entry->uses[i].disk, start))
 			return report_unknown(entry->origin, entry->uses[i].disk->name, start);
-	if (entry->kind->role == ENTRY_DEVICES && depth_of(entry, 0) > MAX_STACK_DEPTH)
-		return config_step_fail(entry->origin,
-					"It is stacked on itself, or on more than 64 layers.",
-					start->error);
+	if (entry_check_depth(entry, start->error))
+		return config_step_fail(entry->origin, start->error->text, start->error);
 	return 0;
 }
 
