@@ -1,7 +1,10 @@
 """Whatever calls the daemon has accepted or refused, what it keeps starts again."""
 
-from support.kept import KEEP, kept_calls, troubles
+import pytest
+from support.kept import KEEP, kept_calls, troubles, visit
+from support.storage import serve
 
+ADD = "vhost_scsi_controller_add_target"
 LATENCIES = {f"{kind}_{op}_latency": 0 for kind in ["avg", "p99"] for op in ["read", "write"]}
 
 
@@ -21,3 +24,40 @@ def test_a_stack_is_no_deeper_than_a_start_allows(start_daemon):
     assert "more than 64 layers" in error.message
     daemon.restart(kill=True)
     assert (len(daemon.bdevs()), troubles(daemon)) == (64, {})
+
+
+@pytest.mark.parametrize("misfit", ["setting", "serial", "fewer parts", "socket"])
+def test_what_turns_out_not_to_fit_stops_no_other_vm(start_daemon, misfit):
+    daemon = start_daemon(*KEEP)
+    daemon.controller("other", daemon.malloc("other", 1))
+    daemon.rpc(
+        "bdev_split_create", base_bdev=serve(daemon, "aio", daemon.image("disk", 4)), split_count=2
+    )
+    daemon.controller("vm")
+    daemon.rpc(ADD, ctrlr="vm", scsi_target_num=0, bdev_name="diskp1", serial="S")
+    daemon.stop()
+    disk, away = daemon.dir / "disk", daemon.dir / "away"
+    disk.rename(away)
+    daemon.start()
+    if misfit == "setting":
+        daemon.rpc(
+            "bdev_delay_update_latency",
+            delay_bdev_name="disk",
+            latency_type="avg_read",
+            latency_us=1,
+        )
+    elif misfit == "serial":
+        daemon.rpc(ADD, ctrlr="vm", scsi_target_num=1, bdev_name=daemon.malloc("m", 1), serial="S")
+    elif misfit == "fewer parts":
+        daemon.image("disk", 2)
+        daemon.rpc("bdev_accept_change", name="disk")
+        daemon.rpc("bdev_split_create", base_bdev="disk", split_count=1)
+    else:
+        daemon.socket("vm").touch()
+    daemon.kill()
+    if not disk.exists():
+        away.rename(disk)
+
+    with visit(daemon.start(), "other") as vm:
+        assert vm.read(0, 1) == bytes(512)
+    assert troubles(daemon).get("vm") == (None if misfit == "setting" else "waiting")

@@ -25,11 +25,14 @@ struct start {
 
 /* While the start can still be stopped. */
 static struct error *mistake;
-static bool found_mistake;
+static bool found_mistake, is_own_file;
 
 bool start_note_mistake(json_object *origin, const struct error *error)
 {
 	if (!mistake || !origin)
+		return false;
+	/* A call that was accepted while its disk was away may only now turn out not to fit. */
+	if (is_own_file && error->errnum != EADDRINUSE)
 		return false;
 	if (!found_mistake)
 		config_step_fail(origin, error->text, mistake);
@@ -197,6 +200,8 @@ static bool may_yet_come(struct declared_disk *disk, const struct start *start)
 {
 	const struct config_entry *maker = disk_find_maker(disk);
 
+	if (is_own_file && (maker || is_uuid(disk->name)))
+		return true;
 	if (maker)
 		return disk->bdev || disk->record || maker->state != ENTRY_RUNNING ||
 		       maker->kind->opens_storage;
@@ -263,6 +268,7 @@ static int run_plan(struct start *start)
 
 	if (start->plan->saved_by_spdk || start->plan->saved_by_vscsid)
 		spdk_use_defaults(start->notes, start->plan->saved_by_spdk);
+	is_own_file = start->plan->saved_by_vscsid;
 	rc = declare_all(start) ?: check_entries(start);
 	/* Only now is it known which parts a split has, and which UUIDs there are. */
 	if (!rc && !start->only_checks)
