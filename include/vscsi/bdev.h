@@ -33,6 +33,7 @@ enum bdev_io_flag {
 	BDEV_CHECK_GUARD = 1 << 2, /* these three matter only on a device with protection */
 	BDEV_CHECK_REF_TAG = 1 << 3,
 	BDEV_CHECK_APP_TAG = 1 << 4,
+	BDEV_WAITED_FOR_ROOM = 1 << 5, /* private */
 	/* Cannot be repeated if half done: never waits for room, nor is cancelled part way. */
 	BDEV_INDIVISIBLE = 1 << 6,
 	BDEV_CHILD = 1 << 7, /* private: `parent` is set */
@@ -335,3 +336,6 @@ void bdev_set_group_budget(struct bdev *bdev, struct bdev_budget *budget); /* ma
 void bdev_set_full_timeout(struct bdev *bdev, int32_t timeout_s);
 int32_t bdev_own_full_timeout(const struct bdev *bdev);
 int32_t bdev_full_timeout(const struct bdev *bdev); /* the one in force */
+
+/* On its reactor, for a write that has found no room. False once that time has run out. */
+bool bdev_may_wait_for_room(const struct bdev_io *io);

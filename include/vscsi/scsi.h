@@ -1,7 +1,7 @@
 /* SCSI disks over block devices. Knows nothing of the transport. */
 #pragma once
 
-#include "vscsi/bdev.h"
+#include "vscsi/bdev/range_lock.h"
 
 #define SCSI_MAX_TARGETS	256
 #define SCSI_MAX_LUNS		256 /* a target */
@@ -86,19 +86,11 @@ enum scsi_outcome {
 	SCSI_CANCELLED, /* by scsi_cancel(): not to be answered, but to be run again */
 };
 
-/* private */
-struct scsi_range {
-	uint64_t lba;
-	uint64_t nblocks;
-};
-
 /* private: how resets, removal and range locks find a command that did not end at once. */
 struct scsi_claim {
-	TAILQ_ENTRY(scsi_claim) link;
-	struct scsi_task *task;
-	struct scsi_range range; /* the blocks that it may be touching */
-	uint8_t fate;		 /* SCSI_COMPLETED, or the outcome that an abort asks for */
-	bool delays_lock;
+	struct tracked_request request;
+	uint8_t fate; /* SCSI_COMPLETED, or the outcome that an abort asks for */
+	bool has_job; /* `request.io` is the job's, not the task's */
 	bool on_workqueue;
 	bool cancelled; /* by scsi_cancel() */
 	bool parked;
@@ -124,7 +116,6 @@ struct scsi_task {
 	struct scsi_path *path;
 	struct scsi_claim claim;
 	struct bdev_io io;
-	struct scsi_job *job;
 
 	uint8_t sense[SCSI_SENSE_BYTES];
 };

@@ -162,6 +162,11 @@ static void tick(struct timer *timer)
 		keep_watch(chan);
 }
 
+bool bdev_may_wait_for_room(const struct bdev_io *io)
+{
+	return !has_timed_out(fullness_of(io->origin), reactor_now_ns());
+}
+
 enum bdev_result bdev_wait_for_room(struct bdev_io *io)
 {
 	struct bdev_chan *origin = io->origin;
@@ -172,8 +177,9 @@ enum bdev_result bdev_wait_for_room(struct bdev_io *io)
 	if (bdev_io_parent(io))
 		return BDEV_DONE; /* its parent fails, and comes here in turn */
 	note_refusal(origin);
-	if (io->flags & BDEV_INDIVISIBLE || has_timed_out(fullness_of(origin), reactor_now_ns()))
+	if (io->flags & BDEV_INDIVISIBLE || !bdev_may_wait_for_room(io))
 		return BDEV_DONE;
+	io->flags |= BDEV_WAITED_FOR_ROOM;
 	if (io == origin->full.probe)
 		end_probe(&origin->full);
 	STAILQ_INSERT_TAIL(&origin->full.waiting, io, link);

@@ -2,26 +2,76 @@
 #include "job.h"
 #include "journal.h"
 
+#define RETRY_NS (100 * NS_PER_MS)
+
+struct attempt {
+	scsi_step *first; /* runs once the lock is held */
+	uint64_t before;  /* the checksum of the blocks that are being written */
+};
+
+static struct attempt *attempt_of(struct scsi_job *job)
+{
+	return scsi_job_locals(job, struct attempt);
+}
+
 uint32_t scsi_max_compare_blocks(const struct bdev *bdev)
 {
 	if (bdev->compare != BDEV_COMPARE_BY_CALLER)
 		return bdev->compare == BDEV_COMPARE_BY_DEVICE;
-	return MIN(UINT8_MAX, JOB_BUFFER_BYTES / bdev->block_size);
+	return MIN(UINT8_MAX, BDEV_JOB_BUFFER_BYTES / bdev->block_size);
 }
 
-/* A job that waits for the lock must not be among those that the lock waits for. */
-static bool start_locked(struct scsi_task *task, scsi_step *take_lock)
+/* ---- Taking the lock ---- */
+
+static scsi_step take_lock;
+
+/* On full storage. The command has changed nothing, and holds nothing up while it waits. */
+static void retry_later(struct scsi_job *job)
 {
-	return scsi_job_start(task, NO_BLOCKS, take_lock);
+	bdev_job_unlock(&job->base);
+	if (job->task->claim.cancelled) {
+		scsi_abandon(job->task, SCSI_CANCELLED);
+		scsi_job_finish(job);
+	} else {
+		scsi_job_sleep(job, RETRY_NS, take_lock);
+	}
 }
 
-static void lock_then(struct scsi_job *job, scsi_step *next)
+static void lock_answered(struct bdev_job *base)
+{
+	struct scsi_job *job = scsi_job_from(base);
+	/* A reservation may have changed hands while it waited. */
+	enum scsi_verdict verdict = scsi_gate_verdict(job->task->path->gate & HEED_AS_WRITE);
+
+	if (verdict)
+		scsi_job_end(job, verdict);
+	else if (base->holds_lock)
+		attempt_of(job)->first(job);
+	else
+		retry_later(job);
+}
+
+static void take_lock(struct scsi_job *job)
 {
 	job->rest = cdb_range(job->task->cdb);
-	scsi_job_lock(job, next);
+	bdev_job_lock(&job->base, job->task->path->nexus->lu->lock, job->rest, lock_answered);
 }
 
-static void write_buffer(struct scsi_job *job, struct scsi_range range, scsi_step *next)
+static void lock_then(struct scsi_job *job, scsi_step *first)
+{
+	attempt_of(job)->first = first;
+	take_lock(job);
+}
+
+/* The job names no blocks, or the lock would wait for the job itself. */
+static bool start_locked(struct scsi_task *task, scsi_step *first)
+{
+	return scsi_job_start(task, NO_BLOCKS, first);
+}
+
+/* ---- Reading and writing under it ---- */
+
+static void write_buffer(struct scsi_job *job, struct block_range range, scsi_step *next)
 {
 	struct scsi_task *task = job->task;
 
@@ -32,25 +82,56 @@ static void write_buffer(struct scsi_job *job, struct scsi_range range, scsi_ste
 static void read_piece(struct scsi_job *job, scsi_step *next)
 {
 	job->io_flags = 0;
-	scsi_job_transfer(job, job->task->path, BDEV_READ, scsi_job_take(job, JOB_BUFFER_BYTES), 0,
-			  next);
+	scsi_job_transfer(job, job->task->path, BDEV_READ,
+			  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), 0, next);
+}
+
+static uint64_t checksum_of_last_read(const struct scsi_job *job)
+{
+	return scsi_checksum(job->base.buffer,
+			     job->base.io.nblocks << job->task->path->block_shift);
+}
+
+static void end_note(struct scsi_task *task, enum scsi_effect effect)
+{
+	if (task->path->nexus->lu->shared)
+		scsi_note_effect(task, effect);
+	else
+		scsi_journal_end(task, INTENT_WRITE, effect);
+}
+
+/* A command that is partly written cannot start again, as others would see it half done. */
+static void retry_if_unchanged(struct scsi_job *job)
+{
+	if (checksum_of_last_read(job) != attempt_of(job)->before) {
+		scsi_job_end(job, SPACE_ALLOCATION_FAILED);
+		return;
+	}
+	if (job->cleanup) /* only COMPARE AND WRITE keeps a note */
+		end_note(job->task, EFFECT_NONE);
+	job->cleanup = NULL;
+	retry_later(job);
+}
+
+static void read_back(struct scsi_job *job)
+{
+	job->rest = (struct block_range){ job->base.io.lba, job->base.io.nblocks };
+	read_piece(job, retry_if_unchanged);
 }
 
 /* ---- COMPARE AND WRITE ---- */
 
 static void note_result(struct scsi_job *job)
 {
-	struct scsi_task *task = job->task;
+	const struct bdev_io *io = &job->base.io;
 	enum scsi_effect effect = EFFECT_UNKNOWN;
 
-	if (task->outcome == SCSI_COMPLETED && task->io.status == BDEV_OK)
+	if (job->task->outcome == SCSI_COMPLETED && io->status == BDEV_OK)
 		effect = EFFECT_LANDED;
-	else if (task->io.status == BDEV_MISCOMPARE || task->io.status == BDEV_CANCELLED)
+	else if (io->status == BDEV_MISCOMPARE || io->status == BDEV_CANCELLED)
 		effect = EFFECT_NONE;
-	if (task->path->nexus->lu->shared)
-		scsi_note_effect(task, effect);
-	else
-		scsi_journal_end(task, INTENT_WRITE, effect);
+	/* A READ here is that of read_back(), which says nothing about the write. */
+	end_note(job->task, io->op == BDEV_READ ? EFFECT_UNKNOWN : effect);
 }
 
 /* Where another host may write meanwhile, the blocks cannot show whether this write landed. */
@@ -65,18 +146,19 @@ static void note_write(struct scsi_job *job, struct scsi_intent intent)
 
 static void compare_then_write(struct scsi_job *job)
 {
-	struct scsi_range range = cdb_range(job->task->cdb);
+	struct block_range range = cdb_range(job->task->cdb);
 	uint32_t bytes = range.nblocks << job->task->path->block_shift;
 	struct scsi_intent intent = { .range = range };
 
-	if (!scsi_job_matches(job, job->buffer, 0, bytes)) {
+	if (!scsi_job_matches(job, job->base.buffer, 0, bytes)) {
 		scsi_job_finish(job);
 		return;
 	}
-	intent.before = scsi_checksum(job->buffer, bytes);
-	io_vec_read(&job->task->data, bytes, job->buffer, bytes);
-	intent.after = scsi_checksum(job->buffer, bytes);
+	intent.before = attempt_of(job)->before = checksum_of_last_read(job);
+	io_vec_read(&job->task->data, bytes, job->base.buffer, bytes);
+	intent.after = scsi_checksum(job->base.buffer, bytes);
 	note_write(job, intent);
+	job->on_no_space = read_back;
 	write_buffer(job, range, scsi_job_finish);
 }
 
@@ -96,18 +178,19 @@ static void compare_on_device(struct scsi_job *job)
 	struct scsi_task *task = job->task;
 	uint32_t bytes = 2U << task->path->block_shift;
 
-	io_vec_read(&task->data, 0, job->buffer, bytes);
-	task->io = (struct bdev_io){ .op = BDEV_COMPARE_AND_WRITE,
-				     .lba = job->rest.lba,
-				     .nblocks = 1,
-				     .data = io_vec_over(&job->segment, job->buffer, bytes) };
+	io_vec_read(&task->data, 0, job->base.buffer, bytes);
+	job->base.io = (struct bdev_io){ .op = BDEV_COMPARE_AND_WRITE,
+					 .lba = job->rest.lba,
+					 .nblocks = 1,
+					 .data = io_vec_over(&job->base.segment, job->base.buffer,
+							     bytes) };
 	note_write(job, (struct scsi_intent){ 0 });
 	scsi_job_submit(job, task->path, scsi_job_finish);
 }
 
 bool scsi_compare_and_write(struct scsi_task *task)
 {
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 	uint32_t bytes = 2 * range.nblocks << task->path->block_shift;
 
 	/* In a buffer of any other size, the two halves are not where the guest meant. */
@@ -128,11 +211,15 @@ static scsi_step or_more;
 
 static void or_then_write(struct scsi_job *job)
 {
-	const struct bdev_io *io = &job->task->io;
+	const struct bdev_io *io = &job->base.io;
 	struct io_cursor cursor = { job->task->data.iov, 0 };
 
+	/* Once the first piece is written, it is too late to start again. */
+	job->on_no_space = scsi_job_guest_offset(job) ? NULL : read_back;
+	if (job->on_no_space)
+		attempt_of(job)->before = checksum_of_last_read(job);
 	io_cursor_skip(&cursor, scsi_job_guest_offset(job));
-	for (uint8_t *ours = job->buffer,
+	for (uint8_t *ours = job->base.buffer,
 		     *end = ours + (io->nblocks << job->task->path->block_shift);
 	     ours < end;) {
 		struct iovec piece = io_cursor_next(&cursor, end - ours);
@@ -140,7 +227,7 @@ static void or_then_write(struct scsi_job *job)
 		for (size_t i = 0; i < piece.iov_len; i++)
 			*ours++ |= ((const uint8_t *)piece.iov_base)[i];
 	}
-	write_buffer(job, (struct scsi_range){ io->lba, io->nblocks }, or_more);
+	write_buffer(job, (struct block_range){ io->lba, io->nblocks }, or_more);
 }
 
 static void or_more(struct scsi_job *job)
@@ -158,7 +245,7 @@ static void lock_to_or(struct scsi_job *job)
 
 bool scsi_orwrite(struct scsi_task *task)
 {
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 
 	return !scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
 	       range.nblocks == 0 ||
@@ -189,7 +276,8 @@ static void write_whole(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
 
-	io_vec_read(&task->data, 0, job->buffer, job->rest.nblocks << task->path->block_shift);
+	io_vec_read(&task->data, 0, job->base.buffer, job->rest.nblocks << task->path->block_shift);
+	job->on_no_space = retry_later; /* the device writes all of it or none */
 	write_buffer(job, job->rest, scsi_job_finish);
 }
 
@@ -200,7 +288,7 @@ static void lock_to_write(struct scsi_job *job)
 
 bool scsi_write_atomic(struct scsi_task *task)
 {
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 	uint32_t most_blocks = scsi_max_atomic_blocks(scsi_bdev(task));
 
 	if (!scsi_check_range(task, range, most_blocks) || range.nblocks == 0)

@@ -1,48 +1,55 @@
 /* Commands that outlive scsi_execute(): keeping track of them, parking them, aborting them. */
-#include "command.h"
+#include "job.h"
 
-void scsi_claim_add(struct scsi_path *path, struct scsi_claim *claim, struct scsi_task *task,
-		    struct scsi_range range)
+static struct scsi_claim *claim_of(struct tracked_request *request)
 {
-	*claim = (struct scsi_claim){ .task = task, .range = range, .fate = SCSI_COMPLETED };
-	TAILQ_INSERT_TAIL(&path->running, claim, link);
+	return container_of(request, struct scsi_claim, request);
 }
 
-void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim)
+static struct scsi_task *task_of(const struct scsi_claim *claim)
 {
-	TAILQ_REMOVE(&path->running, claim, link);
-	if (unlikely(claim->delays_lock))
-		scsi_lock_delayer_ended(path->local);
+	struct bdev_io *io = claim->request.io;
+
+	return claim->has_job ? container_of(io, struct scsi_job, base.io)->task
+			      : container_of(io, struct scsi_task, io);
 }
 
 COLD bool scsi_park(struct scsi_task *task, enum scsi_wait wait)
 {
 	task->claim = (struct scsi_claim){
-		.task = task, .fate = SCSI_COMPLETED, .parked = true, .wait = wait
+		.request.io = &task->io, .fate = SCSI_COMPLETED, .parked = true, .wait = wait
 	};
-	TAILQ_INSERT_TAIL(&task->path->parked[wait], &task->claim, link);
+	TAILQ_INSERT_TAIL(&task->path->parked[wait], &task->claim.request, link);
 	return false;
 }
 
 static void unpark(struct scsi_task *task)
 {
-	TAILQ_REMOVE(&task->path->parked[task->claim.wait], &task->claim, link);
+	TAILQ_REMOVE(&task->path->parked[task->claim.wait], &task->claim.request, link);
 	task->claim.parked = false;
 }
 
-void scsi_wake_first(struct scsi_claims *parked)
+void scsi_wake_first(struct tracked_requests *parked)
 {
-	struct scsi_task *task = TAILQ_FIRST(parked)->task;
+	struct scsi_task *task = task_of(claim_of(TAILQ_FIRST(parked)));
 
 	unpark(task);
 	if (scsi_dispatch(task))
 		task->done(task);
 }
 
+void scsi_wake_unlocked(struct range_tracker *tracker)
+{
+	struct scsi_path *path = container_of(tracker, struct scsi_path, tracker);
+
+	while (!TAILQ_EMPTY(&path->parked[WAIT_FOR_LOCK]))
+		scsi_wake_first(&path->parked[WAIT_FOR_LOCK]);
+}
+
 static void cancel(struct scsi_task *task, enum scsi_outcome outcome)
 {
 	if (!task->claim.parked) {
-		bdev_cancel(&task->io);
+		bdev_cancel(task->claim.has_job ? task->claim.request.io : &task->io);
 		return;
 	}
 	unpark(task);
@@ -66,13 +73,15 @@ struct search {
 	bool found;
 };
 
-static void search_list(struct search *search, struct scsi_claims *list)
+static void search_list(struct search *search, struct tracked_requests *list)
 {
 	const struct scsi_selection *which = search->which;
 
-	for (struct scsi_claim *claim = TAILQ_FIRST(list), *next; claim; claim = next) {
-		next = TAILQ_NEXT(claim, link);
-		if ((!which->by_tag || claim->task->tag == which->tag) &&
+	for (struct tracked_request *each = TAILQ_FIRST(list), *next; each; each = next) {
+		struct scsi_claim *claim = claim_of(each);
+
+		next = TAILQ_NEXT(each, link);
+		if ((!which->by_tag || task_of(claim)->tag == which->tag) &&
 		    !(which->spare_workqueue && claim->on_workqueue))
 			search->visit(search, claim);
 	}
@@ -86,7 +95,7 @@ static void search_here(void *arg)
 	LIST_FOREACH(path, &search->lu->locals[reactor_self()].paths, link) {
 		if (search->which->nexus_id && search->which->nexus_id != path->nexus->id)
 			continue;
-		search_list(search, &path->running);
+		search_list(search, &path->tracker.running);
 		for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
 			search_list(search, &path->parked[wait]);
 	}
@@ -101,7 +110,7 @@ static bool run_search(struct search *search)
 static void abort_one(struct search *search, struct scsi_claim *claim)
 {
 	claim->fate = search->fate;
-	cancel(claim->task, search->fate);
+	cancel(task_of(claim), search->fate);
 }
 
 void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which, enum scsi_outcome fate)
@@ -124,7 +133,7 @@ static void note_aborted(struct search *search, struct scsi_claim *claim)
 	if (claim->fate == SCSI_COMPLETED)
 		return;
 	search->found = true;
-	bdev_cancel(&claim->task->io); /* it may have begun to wait since the abort */
+	bdev_cancel(claim->request.io); /* it may have begun to wait since the abort */
 }
 
 void scsi_await_aborted(struct scsi_lu *lu, const struct scsi_selection *which)

@@ -47,7 +47,7 @@ static inline const struct scsi_state *scsi_state(const struct scsi_task *task)
 	return task->path->local->state;
 }
 
-static inline bool scsi_in_range(const struct bdev *bdev, struct scsi_range range)
+static inline bool scsi_in_range(const struct bdev *bdev, struct block_range range)
 {
 	uint64_t capacity = bdev->nblocks;
 
@@ -75,7 +75,7 @@ bool scsi_end(struct scsi_task *task, enum scsi_verdict verdict);
 bool scsi_fail_at(struct scsi_task *task, enum scsi_verdict verdict, uint64_t information);
 bool scsi_bad_cdb_field(struct scsi_task *task, unsigned byte);
 bool scsi_bad_parameter(struct scsi_task *task, unsigned byte);
-bool scsi_fail_io(struct scsi_task *task); /* by the status of `task->io` */
+bool scsi_fail_io(struct scsi_task *task, const struct bdev_io *io);
 bool scsi_abandon(struct scsi_task *task, enum scsi_outcome outcome);
 
 /* Answers REQUEST SENSE. */
@@ -113,7 +113,7 @@ bool scsi_reply(struct scsi_task *task, uint32_t allocation_bytes, const void *d
 /* ---- read_write.c ---- */
 
 /* Checks the CDB's range against the disk and `max_blocks`. If it fails, ends the command. */
-bool scsi_check_range(struct scsi_task *task, struct scsi_range range, uint32_t max_blocks);
+bool scsi_check_range(struct scsi_task *task, struct block_range range, uint32_t max_blocks);
 
 /* Sets `task->io` up to write the guest's buffer. False if that is the end of the command. */
 bool scsi_prepare_write(struct scsi_task *task);

@@ -99,14 +99,14 @@ static void write_piece(struct scsi_job *job)
 		return;
 	job->io_flags = copy->paths[DESTINATION]->write_flags;
 	scsi_job_transfer(job, copy->paths[DESTINATION], BDEV_WRITE,
-			  copy->claims[DESTINATION].range, 0, piece_done);
+			  copy->claims[DESTINATION].request.range, 0, piece_done);
 }
 
 static void offload_ended(struct scsi_job *job)
 {
 	struct copy *copy = copy_of(job);
 
-	if (job->task->io.status == BDEV_UNSUPPORTED) {
+	if (job->base.io.status == BDEV_UNSUPPORTED) {
 		copy->offload_failed = true;
 		copy->piece_bytes = 0;
 		piece_done(job);
@@ -120,10 +120,11 @@ static void offload_ended(struct scsi_job *job)
 static void move_piece(struct scsi_job *job, bool offload)
 {
 	struct copy *copy = copy_of(job);
-	struct scsi_range from = copy->claims[SOURCE].range, to = copy->claims[DESTINATION].range;
+	struct block_range from = copy->claims[SOURCE].request.range,
+			   to = copy->claims[DESTINATION].request.range;
 
 	if (offload) {
-		job->task->io = (struct bdev_io){
+		job->base.io = (struct bdev_io){
 			.op = BDEV_COPY,
 			.lba = to.lba,
 			.nblocks = to.nblocks,
@@ -155,13 +156,13 @@ static enum scsi_verdict find_paths(struct scsi_job *job, const struct copy_segm
 	return verdict;
 }
 
-static struct scsi_range next_piece(const struct copy *copy, enum copy_side side, uint32_t bytes)
+static struct block_range next_piece(const struct copy *copy, enum copy_side side, uint32_t bytes)
 {
 	unsigned shift = copy->paths[side]->block_shift;
 
-	return (struct scsi_range){ copy->list.segments[copy->segment].places[side].lba +
-					    (copy->segment_bytes_done >> shift),
-				    bytes >> shift };
+	return (struct block_range){ copy->list.segments[copy->segment].places[side].lba +
+					     (copy->segment_bytes_done >> shift),
+				     bytes >> shift };
 }
 
 static void claim_and_move(struct scsi_job *job, const struct copy_segment *segment)
@@ -171,16 +172,16 @@ static void claim_and_move(struct scsi_job *job, const struct copy_segment *segm
 	bool offload = !copy->offload_failed && from->block_shift == to->block_shift &&
 		       !from->pi_type && !to->pi_type;
 	uint32_t left = segment->bytes - copy->segment_bytes_done;
-	uint32_t bytes = MIN(left, offload ? JOB_OFFLOAD_BYTES : JOB_BUFFER_BYTES);
+	uint32_t bytes = MIN(left, offload ? JOB_OFFLOAD_BYTES : BDEV_JOB_BUFFER_BYTES);
 
 	/* Both or neither: a claim held while waiting could be what the lock waits for. */
-	if (scsi_is_locked(from, next_piece(copy, SOURCE, bytes)) ||
-	    scsi_is_locked(to, next_piece(copy, DESTINATION, bytes))) {
-		scsi_job_pause(job, RETRY_LOCKED_NS, start_piece);
+	if (range_is_locked(&from->tracker, next_piece(copy, SOURCE, bytes)) ||
+	    range_is_locked(&to->tracker, next_piece(copy, DESTINATION, bytes))) {
+		scsi_job_sleep(job, RETRY_LOCKED_NS, start_piece);
 		return;
 	}
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++)
-		scsi_claim_add(copy->paths[side], &copy->claims[side], job->task,
+		scsi_job_track(job, copy->paths[side], &copy->claims[side],
 			       next_piece(copy, side, bytes));
 	copy->claimed = true;
 	copy->piece_bytes = bytes;

@@ -87,8 +87,8 @@ static enum scsi_verdict take_segment(const struct parser *parser, const uint8_t
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++) {
 		const struct scsi_nexus *nexus = disks[side];
 		const struct bdev *bdev = nexus->lu->bdev;
-		struct scsi_range range = { get64(descriptor + 12 + 8 * side),
-					    segment->bytes / bdev->block_size };
+		struct block_range range = { get64(descriptor + 12 + 8 * side),
+					     segment->bytes / bdev->block_size };
 		enum scsi_verdict verdict = copy_verdict(&nexus->paths[reactor_self()], side);
 
 		if (verdict)
@@ -109,11 +109,11 @@ static bool last_overwrites_a_source(const struct copy_list *list, uint32_t bloc
 {
 	const struct copy_segment *last = &list->segments[list->segment_count - 1];
 	const struct copy_place *to = &last->places[DESTINATION];
-	struct scsi_range written = { to->lba, last->bytes / block_size };
+	struct block_range written = { to->lba, last->bytes / block_size };
 
 	for (const struct copy_segment *segment = list->segments; segment <= last; segment++) {
 		const struct copy_place *from = &segment->places[SOURCE];
-		struct scsi_range read = { from->lba, segment->bytes / block_size };
+		struct block_range read = { from->lba, segment->bytes / block_size };
 
 		if (from->nexus_id == to->nexus_id && ranges_overlap(read, written))
 			return true;

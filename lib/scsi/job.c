@@ -1,4 +1,4 @@
-/* Jobs: the passage from one step to the next. */
+/* Runs a command as a job of the block layer, which aborts and failed requests end. */
 #include "job.h"
 
 #define OPCODE_UNMAP 0x42
@@ -22,10 +22,10 @@ void scsi_job_finish(struct scsi_job *job)
 
 	if (job->cleanup)
 		job->cleanup(job);
-	if (job->holds_lock)
-		scsi_job_unlock(job);
+	bdev_job_unlock(&job->base);
 	scsi_claim_remove(path, &task->claim);
-	scsi_job_put(job);
+	task->claim.has_job = false;
+	bdev_job_free(&job->base);
 	path->job_count--;
 	wake_for_job(path, WAIT_FOR_JOB);
 	wake_for_job(path, WAIT_FOR_UNMAP_JOB);
@@ -38,7 +38,7 @@ void scsi_job_end(struct scsi_job *job, enum scsi_verdict verdict)
 	scsi_job_finish(job);
 }
 
-/* Asked only before more is begun, so a job that got to its end reports what it really did. */
+/* Checked only before more work starts, so a job that has done it all reports its real result. */
 static bool finish_if_aborted(struct scsi_job *job)
 {
 	enum scsi_outcome fate = job->task->claim.fate;
@@ -50,61 +50,61 @@ static bool finish_if_aborted(struct scsi_job *job)
 	return true;
 }
 
-static void pause_ended(struct timer *timer)
+static void wake_up(struct bdev_job *base)
 {
-	struct scsi_job *job = container_of(timer, struct scsi_job, timer);
+	struct scsi_job *job = scsi_job_from(base);
 
 	if (!finish_if_aborted(job))
 		job->next(job);
 }
 
-void scsi_job_pause(struct scsi_job *job, uint64_t delay_ns, scsi_step *next)
+void scsi_job_sleep(struct scsi_job *job, uint64_t delay_ns, scsi_step *next)
 {
 	job->next = next;
-	job->timer.expire = pause_ended;
-	timer_start(&job->timer, reactor_now_ns() + delay_ns);
+	bdev_job_sleep(&job->base, delay_ns, wake_up);
 }
 
-bool scsi_job_start(struct scsi_task *task, struct scsi_range range, scsi_step *first)
+bool scsi_job_start(struct scsi_task *task, struct block_range range, scsi_step *first)
 {
 	enum scsi_wait wait = task->cdb[0] == OPCODE_UNMAP ? WAIT_FOR_UNMAP_JOB : WAIT_FOR_JOB;
 	struct scsi_path *path = task->path;
 	struct scsi_job *job;
 
-	if (scsi_is_locked(path, range))
+	if (range_is_locked(&path->tracker, range))
 		return scsi_park(task, WAIT_FOR_LOCK);
 	if (!has_free_job(path, wait))
 		return scsi_park(task, wait);
 
-	job = scsi_job_get();
-	memset(job, 0, offsetof(struct scsi_job, locals));
+	job = scsi_job_from(bdev_job_alloc());
 	job->task = task;
 	job->rest = range;
-	job->reactor = reactor_self();
-	task->job = job;
+	job->cleanup = job->on_no_space = NULL;
+	job->io_flags = 0;
 	path->job_count++;
-	scsi_claim_add(path, &task->claim, task, range);
-	scsi_job_pause(job, 0, first);
+	scsi_job_track(job, path, &task->claim, range);
+	scsi_job_sleep(job, 0, first);
 	return false;
 }
 
 /* ---- Requests ---- */
 
-static void request_ended(struct bdev_io *io)
+void scsi_job_fail_io(struct scsi_job *job)
 {
-	struct scsi_job *job = container_of(io, struct scsi_task, io)->job;
-
-	if (io->status == BDEV_OK || (io->op == BDEV_COPY && io->status == BDEV_UNSUPPORTED)) {
-		job->next(job);
-	} else {
-		scsi_fail_io(job->task);
-		scsi_job_finish(job);
-	}
+	scsi_fail_io(job->task, &job->base.io);
+	scsi_job_finish(job);
 }
 
-static void request_ended_at_once(struct timer *timer)
+static void request_ended(struct bdev_job *base)
 {
-	request_ended(&container_of(timer, struct scsi_job, timer)->task->io);
+	struct scsi_job *job = scsi_job_from(base);
+	const struct bdev_io *io = &base->io;
+
+	if (io->status == BDEV_OK || (io->op == BDEV_COPY && io->status == BDEV_UNSUPPORTED))
+		job->next(job);
+	else if (io->status == BDEV_NO_SPACE && job->on_no_space && bdev_may_wait_for_room(io))
+		job->on_no_space(job);
+	else
+		scsi_job_fail_io(job);
 }
 
 void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *next)
@@ -112,38 +112,22 @@ void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *ne
 	if (finish_if_aborted(job))
 		return;
 	job->next = next;
-	job->task->io.done = request_ended;
-	/* It must not be left half done, nor keep the lock while it waits for room. */
-	if (job->holds_lock)
-		job->task->io.flags |= BDEV_INDIVISIBLE;
-	if (bdev_submit(path->chan, &job->task->io) == BDEV_DONE) {
-		job->timer.expire = request_ended_at_once;
-		timer_start(&job->timer, 0);
-	}
+	bdev_job_submit(&job->base, path->chan, request_ended);
 }
 
 void scsi_job_transfer(struct scsi_job *job, struct scsi_path *path, enum bdev_op op,
-		       struct scsi_range range, unsigned protect_code, scsi_step *next)
+		       struct block_range range, unsigned protect_code, scsi_step *next)
 {
-	uint32_t bytes = range.nblocks << path->block_shift;
-	struct bdev_io *io = &job->task->io;
-
-	/* A null disk reads nothing, and the buffer may hold another guest's data. */
-	if (op == BDEV_READ)
-		memset(job->buffer, 0, bytes);
-	*io = (struct bdev_io){ .op = op,
-				.flags = job->io_flags,
-				.lba = range.lba,
-				.nblocks = range.nblocks,
-				.data = io_vec_over(&job->segment, job->buffer, bytes) };
+	bdev_job_prepare(&job->base, path->chan, op, range);
+	job->base.io.flags = job->io_flags;
 	if (path->pi_type)
-		scsi_protect(io, path, protect_code);
+		scsi_protect(&job->base.io, path, protect_code);
 	scsi_job_submit(job, path, next);
 }
 
 void scsi_job_flush(struct scsi_job *job, struct scsi_path *path, scsi_step *next)
 {
-	job->task->io = (struct bdev_io){ .op = BDEV_FLUSH };
+	job->base.io = (struct bdev_io){ .op = BDEV_FLUSH };
 	scsi_job_submit(job, path, next);
 }
 
@@ -157,29 +141,29 @@ void scsi_job_finish_write(struct scsi_job *job)
 
 /* ---- The workqueue ---- */
 
-static void back_from_workqueue(struct message *message)
+static void back_from_workqueue(struct bdev_job *base)
 {
-	struct scsi_job *job = container_of(message, struct scsi_job, message);
+	struct scsi_job *job = scsi_job_from(base);
 
 	job->task->claim.on_workqueue = false;
 	job->next(job);
 }
 
-static void run_on_workqueue(struct message *message)
+/* The nexus and the unit are not freed while they have a command. */
+static void run_on_workqueue(struct bdev_job *base)
 {
-	struct scsi_job *job = container_of(message, struct scsi_job, message);
+	struct scsi_job *job = scsi_job_from(base);
 
-	/* The command's claim keeps its nexus and unit alive. */
 	control_lock();
-	job->on_workqueue(job);
+	job->work(job);
 	control_unlock();
-	reactor_post(job->reactor, message, back_from_workqueue);
 }
 
 void scsi_job_on_workqueue(struct scsi_job *job, scsi_step *work, scsi_step *next)
 {
-	job->on_workqueue = work;
+	job->work = work;
 	job->next = next;
 	job->task->claim.on_workqueue = true;
-	workqueue_post(&job->task->path->nexus->lu->workqueue, &job->message, run_on_workqueue);
+	bdev_job_call(&job->base, &job->task->path->nexus->lu->workqueue, run_on_workqueue,
+		      back_from_workqueue);
 }

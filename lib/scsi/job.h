@@ -1,43 +1,37 @@
-/*
- * A job is a command that takes several steps. Each step does a bounded piece of work and ends by
- * naming the next one, or by finishing the job. The reactor goes round between any two.
- */
+/* Commands that take several steps. Each runs as a job: see vscsi/bdev/job.h. */
 #pragma once
 
 #include "command.h"
+#include "vscsi/bdev/job.h"
 
-/* The bound on memory is by path, so a disk that hangs or a guest that floods starves no other. */
-#define GENERAL_JOBS_PER_PATH 4
-/* One more for UNMAP, since the others may all be waiting for the room that it makes. */
-#define JOBS_PER_PATH	 (GENERAL_JOBS_PER_PATH + 1)
-#define JOB_BUFFER_BYTES (256 * KiB)
 #define JOB_LOCALS_BYTES (7 * KiB)
 
 /* Zeroing, unmapping and offloaded copies move no data through us, so their steps are longer. */
 #define JOB_OFFLOAD_BYTES (64 * MiB)
 
+struct scsi_job;
 typedef void scsi_step(struct scsi_job *job);
 
 struct scsi_job {
+	struct bdev_job base;
 	struct scsi_task *task;
-	struct scsi_range rest; /* the blocks still to do */
-	scsi_step *cleanup;	/* if set, runs when the job ends in any way */
-	uint8_t io_flags;	/* for scsi_job_transfer() */
+	struct block_range rest; /* the blocks still to do */
+	scsi_step *cleanup;	 /* if set, runs when the job ends in any way */
+	scsi_step *on_no_space;	 /* if set, runs when a write under the lock should wait for room */
+	uint8_t io_flags;	 /* for scsi_job_transfer() */
 
 	/* private */
-	scsi_step *next;
-	scsi_step *on_workqueue;
-	unsigned reactor;
-	bool holds_lock;
-	struct timer timer;
-	struct message message;
-	struct iovec segment;
-	STAILQ_ENTRY(scsi_job) link;
+	scsi_step *next, *work;
 
-	/* Neither is cleared between jobs, or between guests. */
-	alignas(max_align_t) uint8_t locals[JOB_LOCALS_BYTES];
-	alignas(PAGE_BYTES) uint8_t buffer[JOB_BUFFER_BYTES];
+	alignas(max_align_t) uint8_t locals[JOB_LOCALS_BYTES]; /* as the last job left them */
 };
+
+_Static_assert(sizeof(struct scsi_job) <= BDEV_JOB_BYTES, "too big for a job");
+
+static inline struct scsi_job *scsi_job_from(struct bdev_job *base)
+{
+	return container_of(base, struct scsi_job, base);
+}
 
 #define scsi_job_locals(job, type)                                                                 \
 	({                                                                                         \
@@ -45,25 +39,22 @@ struct scsi_job {
 		(type *)(job)->locals;                                                             \
 	})
 
-/* job_pool.c. A reactor always has one for a path that is under its limit. */
-struct scsi_job *scsi_job_get(void);
-void scsi_job_put(struct scsi_job *job);
-
 /* For a handler to return. `range` is what the job will touch, and becomes `rest`. */
-bool scsi_job_start(struct scsi_task *task, struct scsi_range range, scsi_step *first);
+bool scsi_job_start(struct scsi_task *task, struct block_range range, scsi_step *first);
 
 /* ---- Ways to end a step. An abort or a failed request finishes the job instead. ---- */
 
 void scsi_job_finish(struct scsi_job *job);
 void scsi_job_end(struct scsi_job *job, enum scsi_verdict verdict);
-void scsi_job_pause(struct scsi_job *job, uint64_t delay_ns, scsi_step *next);
+void scsi_job_fail_io(struct scsi_job *job); /* by the status of `base.io` */
+void scsi_job_sleep(struct scsi_job *job, uint64_t delay_ns, scsi_step *next);
 
-/* Submits `task->io` to the disk of `path`. A COPY that is unsupported does not count as failed. */
+/* Submits `base.io` to the disk of `path`. A COPY that is unsupported does not count as failed. */
 void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *next);
 
 /* A READ into the buffer, or a WRITE from it. */
 void scsi_job_transfer(struct scsi_job *job, struct scsi_path *path, enum bdev_op op,
-		       struct scsi_range range, unsigned protect_code, scsi_step *next);
+		       struct block_range range, unsigned protect_code, scsi_step *next);
 void scsi_job_flush(struct scsi_job *job, struct scsi_path *path, scsi_step *next);
 
 /* Finishes a job that has written, flushing first if the guest has the cache off. */
@@ -71,10 +62,6 @@ void scsi_job_finish_write(struct scsi_job *job);
 
 /* Runs `work` on the unit's workqueue, under the control lock, and then `next` here. */
 void scsi_job_on_workqueue(struct scsi_job *job, scsi_step *work, scsi_step *next);
-
-/* range_lock.c. Runs `next` once nothing else touches `rest`, nor will until the job finishes. */
-void scsi_job_lock(struct scsi_job *job, scsi_step *next);
-void scsi_job_unlock(struct scsi_job *job);
 
 /* change.c. A change that a command asks for; it takes up the job's locals. */
 struct scsi_job_change {
@@ -94,10 +81,17 @@ static inline struct scsi_job *scsi_job_of(struct scsi_change *change)
 
 /* ---- Helpers ---- */
 
-/* Takes up to `most_bytes` off the front of `rest`. */
-static inline struct scsi_range scsi_job_take(struct scsi_job *job, uint64_t most_bytes)
+static inline void scsi_job_track(struct scsi_job *job, struct scsi_path *path,
+				  struct scsi_claim *claim, struct block_range range)
 {
-	struct scsi_range piece = {
+	scsi_claim_add(path, claim, &job->base.io, range);
+	claim->has_job = true;
+}
+
+/* Takes up to `most_bytes` off the front of `rest`. */
+static inline struct block_range scsi_job_take(struct scsi_job *job, uint64_t most_bytes)
+{
+	struct block_range piece = {
 		job->rest.lba, MIN(job->rest.nblocks, most_bytes >> job->task->path->block_shift)
 	};
 
@@ -109,7 +103,7 @@ static inline struct scsi_range scsi_job_take(struct scsi_job *job, uint64_t mos
 /* Where the guest's buffer has the blocks of the job's last request. */
 static inline uint32_t scsi_job_guest_offset(const struct scsi_job *job)
 {
-	return (job->task->io.lba - cdb_range(job->task->cdb).lba) << job->task->path->block_shift;
+	return (job->base.io.lba - cdb_range(job->task->cdb).lba) << job->task->path->block_shift;
 }
 
 /*

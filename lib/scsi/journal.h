@@ -26,7 +26,7 @@ enum scsi_effect {
 
 /* The contents are given by their scsi_checksum(). */
 struct scsi_intent {
-	struct scsi_range range;
+	struct block_range range;
 	uint64_t before, after;
 };
 

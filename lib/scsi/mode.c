@@ -280,7 +280,7 @@ static enum scsi_verdict take_list(const struct scsi_job *job, struct scsi_setti
 				   unsigned *fault)
 {
 	const uint8_t *cdb = job->task->cdb;
-	struct mode_list list = { job->buffer, cdb_length(cdb), 0, scsi_bdev(job->task) };
+	struct mode_list list = { job->base.buffer, cdb_length(cdb), 0, scsi_bdev(job->task) };
 	enum scsi_verdict verdict = take_header(&list, header_bytes(cdb));
 
 	while (verdict == GOOD && list.offset < list.bytes)
@@ -316,7 +316,7 @@ static void select_modes(struct scsi_job *job)
 	enum scsi_verdict verdict;
 	unsigned fault;
 
-	io_vec_read(&task->data, 0, job->buffer, cdb_length(task->cdb));
+	io_vec_read(&task->data, 0, job->base.buffer, cdb_length(task->cdb));
 	verdict = take_list(job, &trial, &fault);
 	if (verdict == GOOD) {
 		scsi_job_change(job, apply_list, HEED_AS_CHANGE, flush_if_needed);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "unit.h"
+#include "vscsi/bdev/job.h"
 
 struct scsi_port *scsi_port_create(const char *name, scsi_event_fn *on_event, void *arg)
 {
@@ -113,7 +114,7 @@ static void open_path(void *arg)
 	path->chan = bdev_channel(bdev, reactor_self());
 	path->nexus = nexus;
 	path->local = &nexus->lu->locals[reactor_self()];
-	TAILQ_INIT(&path->running);
+	range_tracker_open(&path->tracker, nexus->lu->lock, scsi_wake_unlocked);
 	for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
 		TAILQ_INIT(&path->parked[wait]);
 	LIST_INSERT_HEAD(&path->local->paths, path, link);
@@ -190,7 +191,7 @@ static int add_unit(struct scsi_port *port, struct scsi_lu *lu,
 	}
 	rc = scsi_lu_check_alive(lu, error);
 	rc = rc ?: check_room(port, config, &lu->identity, error);
-	rc = rc ?: scsi_jobs_reserve(error);
+	rc = rc ?: bdev_jobs_reserve(JOBS_PER_PATH, error);
 	if (rc == 0)
 		publish(port, create_nexus(port, lu, config));
 	if (arrives)
@@ -242,8 +243,10 @@ static void withdraw(struct scsi_nexus *nexus, struct scsi_nexus_list *withdrawn
 static void close_path(void *arg)
 {
 	struct scsi_nexus *nexus = arg;
+	struct scsi_path *path = &nexus->paths[reactor_self()];
 
-	LIST_REMOVE(&nexus->paths[reactor_self()], link);
+	range_tracker_close(&path->tracker);
+	LIST_REMOVE(path, link);
 }
 
 static void drain_and_free(struct scsi_nexus_list *withdrawn)
@@ -254,7 +257,7 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 		next = TAILQ_NEXT(nexus, port_link);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
 		reactors_call(close_path, nexus);
-		scsi_jobs_unreserve();
+		bdev_jobs_unreserve(JOBS_PER_PATH);
 		LIST_REMOVE(nexus, lu_link);
 		scsi_set_running(nexus, false);
 		if (nexus->port->connected)

@@ -7,9 +7,9 @@
 /* Submits the next piece of `rest`. */
 static void clear_piece(struct scsi_job *job, enum bdev_op op, unsigned flags, scsi_step *next)
 {
-	struct scsi_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
+	struct block_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
 
-	job->task->io = (struct bdev_io){
+	job->base.io = (struct bdev_io){
 		.op = op, .flags = flags, .lba = piece.lba, .nblocks = piece.nblocks
 	};
 	scsi_job_submit(job, job->task->path, next);
@@ -20,7 +20,7 @@ static void clear_piece(struct scsi_job *job, enum bdev_op op, unsigned flags, s
 struct unmap_list {
 	unsigned count;
 	unsigned next;
-	struct scsi_range ranges[MAX_UNMAP_DESCRIPTORS];
+	struct block_range ranges[MAX_UNMAP_DESCRIPTORS];
 };
 
 static void unmap_more(struct scsi_job *job)
@@ -50,7 +50,7 @@ static bool take_unmap_list(struct scsi_task *task, struct unmap_list *list)
 		return scsi_bad_parameter(task, 2);
 	for (unsigned i = 0; i < list->count; i++) {
 		io_cursor_read(&cursor, field, DESCRIPTOR_BYTES);
-		list->ranges[i] = (struct scsi_range){ get64(field), get32(field + 8) };
+		list->ranges[i] = (struct block_range){ get64(field), get32(field + 8) };
 		if (!scsi_in_range(scsi_bdev(task), list->ranges[i]))
 			return scsi_end(task, LBA_OUT_OF_RANGE);
 		total_blocks += list->ranges[i].nblocks;
@@ -79,7 +79,7 @@ bool scsi_unmap(struct scsi_task *task)
 	if (bytes < LIST_HEADER_BYTES)
 		return scsi_end(task, PARAMETER_LIST_LENGTH_ERROR);
 	/* Which blocks it touches is in a list that we have yet to copy. */
-	return scsi_job_start(task, (struct scsi_range){ 0, UINT64_MAX }, start_unmap);
+	return scsi_job_start(task, (struct block_range){ 0, UINT64_MAX }, start_unmap);
 }
 
 /* ---- WRITE SAME ---- */
@@ -100,7 +100,7 @@ static void repeat_more(struct scsi_job *job)
 {
 	if (job->rest.nblocks)
 		scsi_job_transfer(job, job->task->path, BDEV_WRITE,
-				  scsi_job_take(job, JOB_BUFFER_BYTES), 0, repeat_more);
+				  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), 0, repeat_more);
 	else
 		scsi_job_finish_write(job);
 }
@@ -108,13 +108,14 @@ static void repeat_more(struct scsi_job *job)
 static void repeat_on_device(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
-	struct scsi_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
+	struct block_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
 
-	task->io = (struct bdev_io){
+	job->base.io = (struct bdev_io){
 		.op = BDEV_WRITE_SAME,
 		.lba = piece.lba,
 		.nblocks = piece.nblocks,
-		.data = io_vec_over(&job->segment, job->buffer, 1U << task->path->block_shift),
+		.data = io_vec_over(&job->base.segment, job->base.buffer,
+				    1U << task->path->block_shift),
 	};
 	scsi_job_submit(job, task->path,
 			job->rest.nblocks ? repeat_on_device : scsi_job_finish_write);
@@ -124,11 +125,11 @@ static void start_write_same(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
 	uint32_t block_bytes = 1U << task->path->block_shift;
-	uint64_t fill_bytes = MIN(job->rest.nblocks * block_bytes, JOB_BUFFER_BYTES);
+	uint64_t fill_bytes = MIN(job->rest.nblocks * block_bytes, BDEV_JOB_BUFFER_BYTES);
 
 	if (!(task->cdb[1] & NO_BUFFER))
-		io_vec_read(&task->data, 0, job->buffer, block_bytes);
-	if (task->cdb[1] & NO_BUFFER || is_zero(job->buffer, block_bytes)) {
+		io_vec_read(&task->data, 0, job->base.buffer, block_bytes);
+	if (task->cdb[1] & NO_BUFFER || is_zero(job->base.buffer, block_bytes)) {
 		zero_more(job);
 		return;
 	}
@@ -137,14 +138,14 @@ static void start_write_same(struct scsi_job *job)
 		return;
 	}
 	for (uint32_t offset = block_bytes; offset < fill_bytes; offset += block_bytes)
-		memcpy(job->buffer + offset, job->buffer, block_bytes);
+		memcpy(job->base.buffer + offset, job->base.buffer, block_bytes);
 	repeat_more(job);
 }
 
 bool scsi_write_same(struct scsi_task *task)
 {
 	const struct bdev *bdev = scsi_bdev(task);
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 	uint32_t bytes = task->cdb[1] & NO_BUFFER ? 0 : bdev->block_size;
 
 	if (task->cdb[1] & MAY_UNMAP && !bdev->can_unmap)
@@ -169,30 +170,30 @@ static scsi_step query_extent;
 static void add_extent(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
-	uint32_t bytes = 4 + get32(job->buffer), nblocks = task->io.extent.nblocks;
-	uint8_t *descriptor = memset(job->buffer + bytes, 0, DESCRIPTOR_BYTES);
+	uint32_t bytes = 4 + get32(job->base.buffer), nblocks = job->base.io.extent.nblocks;
+	uint8_t *descriptor = memset(job->base.buffer + bytes, 0, DESCRIPTOR_BYTES);
 
 	put64(descriptor, job->rest.lba);
 	put32(descriptor + 8, nblocks);
-	descriptor[12] = !task->io.extent.allocated && scsi_bdev(task)->can_unmap;
+	descriptor[12] = !job->base.io.extent.allocated && scsi_bdev(task)->can_unmap;
 	bytes += DESCRIPTOR_BYTES;
-	put32(job->buffer, bytes - 4);
-	job->rest = (struct scsi_range){ job->rest.lba + nblocks, job->rest.nblocks - nblocks };
+	put32(job->base.buffer, bytes - 4);
+	job->rest = (struct block_range){ job->rest.lba + nblocks, job->rest.nblocks - nblocks };
 
 	if (job->rest.nblocks &&
 	    bytes < MIN(cdb_length(task->cdb), MOST_EXTENTS * DESCRIPTOR_BYTES)) {
 		query_extent(job);
 	} else {
-		scsi_reply(task, cdb_length(task->cdb), job->buffer, bytes);
+		scsi_reply(task, cdb_length(task->cdb), job->base.buffer, bytes);
 		scsi_job_finish(job);
 	}
 }
 
 static void query_extent(struct scsi_job *job)
 {
-	job->task->io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
-					  .lba = job->rest.lba,
-					  .nblocks = MIN(job->rest.nblocks, BIT(31)) };
+	job->base.io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
+					 .lba = job->rest.lba,
+					 .nblocks = MIN(job->rest.nblocks, BIT(31)) };
 	scsi_job_submit(job, job->task->path, add_extent);
 }
 
@@ -200,14 +201,14 @@ static void start_lba_status(struct scsi_job *job)
 {
 	uint64_t lba = get64(job->task->cdb + 2);
 
-	job->rest = (struct scsi_range){ lba, scsi_bdev(job->task)->nblocks - lba };
-	put32(job->buffer, LIST_HEADER_BYTES - 4);
-	put32(job->buffer + 4, 0);
+	job->rest = (struct block_range){ lba, scsi_bdev(job->task)->nblocks - lba };
+	put32(job->base.buffer, LIST_HEADER_BYTES - 4);
+	put32(job->base.buffer + 4, 0);
 	query_extent(job);
 }
 
 bool scsi_get_lba_status(struct scsi_task *task)
 {
-	return !scsi_check_range(task, (struct scsi_range){ get64(task->cdb + 2), 1 }, 1) ||
+	return !scsi_check_range(task, (struct block_range){ get64(task->cdb + 2), 1 }, 1) ||
 	       scsi_job_start(task, NO_BLOCKS, start_lba_status);
 }

@@ -1,7 +1,7 @@
 /* READ and WRITE, which is the path that must be fast, and the commands about the cache. */
 #include "command.h"
 
-bool scsi_check_range(struct scsi_task *task, struct scsi_range range, uint32_t max_blocks)
+bool scsi_check_range(struct scsi_task *task, struct block_range range, uint32_t max_blocks)
 {
 	if (!scsi_in_range(scsi_bdev(task), range))
 		return !scsi_end(task, LBA_OUT_OF_RANGE);
@@ -13,7 +13,7 @@ bool scsi_check_range(struct scsi_task *task, struct scsi_range range, uint32_t 
 /* For a transfer that is empty, too long, or not exactly the size of its buffer. */
 static COLD bool fit_buffer(struct scsi_task *task, enum scsi_direction way)
 {
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 	uint32_t bytes = range.nblocks << task->path->block_shift;
 
 	if (!scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
@@ -29,7 +29,7 @@ static inline __attribute__((always_inline)) bool prepare(struct scsi_task *task
 {
 	const struct scsi_path *path = task->path;
 	enum scsi_direction way = op == BDEV_READ ? SCSI_FROM_DEVICE : SCSI_TO_DEVICE;
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 	uint64_t bytes = range.nblocks << path->block_shift;
 	uint8_t options = likely(task->cdb[0] >= 0x20) ? task->cdb[1] : 0;
 	struct bdev_io *io = &task->io;
@@ -57,7 +57,7 @@ bool scsi_prepare_write(struct scsi_task *task)
 
 static bool take_result(struct scsi_task *task)
 {
-	return likely(task->io.status == BDEV_OK) || scsi_fail_io(task);
+	return likely(task->io.status == BDEV_OK) || scsi_fail_io(task, &task->io);
 }
 
 static void request_ended(struct bdev_io *io)
@@ -69,23 +69,23 @@ static void request_ended(struct bdev_io *io)
 	task->done(task);
 }
 
-static inline bool submit(struct scsi_task *task, struct scsi_range range)
+static inline bool submit(struct scsi_task *task, struct block_range range)
 {
 	struct scsi_path *path = task->path;
 
-	if (scsi_is_locked(path, range))
+	if (range_is_locked(&path->tracker, range))
 		return scsi_park(task, WAIT_FOR_LOCK);
 	task->io.done = request_ended;
 	if (bdev_submit(path->chan, &task->io) == BDEV_DONE)
 		return take_result(task);
-	scsi_claim_add(path, &task->claim, task, range);
+	scsi_claim_add(path, &task->claim, &task->io, range);
 	return false;
 }
 
 static inline __attribute__((always_inline)) bool transfer(struct scsi_task *task, enum bdev_op op)
 {
 	return !prepare(task, op) ||
-	       submit(task, (struct scsi_range){ task->io.lba, task->io.nblocks });
+	       submit(task, (struct block_range){ task->io.lba, task->io.nblocks });
 }
 
 FLAT bool scsi_read(struct scsi_task *task)

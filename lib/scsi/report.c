@@ -67,7 +67,7 @@ struct command_text {
 static struct command_text describe(const uint8_t *cdb)
 {
 	const char *transfer = transfer_name(cdb[0]);
-	struct scsi_range range = cdb_range(cdb);
+	struct block_range range = cdb_range(cdb);
 	struct command_text command;
 
 	if (transfer)

@@ -126,8 +126,9 @@ static struct request request_of(const struct scsi_job *job)
 {
 	const uint8_t *cdb = job->task->cdb;
 
-	return (struct request){ cdb[1] & CDB_SERVICE_ACTION, cdb[2] & 0x0f, get64(job->buffer),
-				 get64(job->buffer + 8), job->buffer[20] };
+	return (struct request){ cdb[1] & CDB_SERVICE_ACTION, cdb[2] & 0x0f,
+				 get64(job->base.buffer), get64(job->base.buffer + 8),
+				 job->base.buffer[20] };
 }
 
 static void set_reservation(struct scsi_state *state, enum scsi_reservation_type type,
@@ -287,7 +288,7 @@ static void start_request(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
 
-	io_vec_read(&task->data, 0, job->buffer, PARAMETER_BYTES);
+	io_vec_read(&task->data, 0, job->base.buffer, PARAMETER_BYTES);
 	if (request_of(job).flags & SPEC_I_PT) {
 		scsi_bad_parameter(task, 20);
 		scsi_job_finish(job);

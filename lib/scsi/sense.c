@@ -101,9 +101,8 @@ static bool end_cancelled(struct scsi_task *task)
 	return scsi_end(task, COPY_ABORTED);
 }
 
-COLD bool scsi_fail_io(struct scsi_task *task)
+COLD bool scsi_fail_io(struct scsi_task *task, const struct bdev_io *io)
 {
-	const struct bdev_io *io = &task->io;
 	struct scsi_lu *lu = task->path->nexus->lu;
 	bool reading = io->op == BDEV_READ || io->op == BDEV_QUERY_EXTENT;
 

@@ -23,7 +23,7 @@ void scsi_path_refresh(struct scsi_path *path)
 {
 	const struct scsi_state *state = path->local->state;
 
-	path->gate = gate_for(path->nexus, state) | (path->local->locked.nblocks ? GATE_LOCKED : 0);
+	path->gate = gate_for(path->nexus, state);
 	path->write_flags = state->settings.cache_mode == CACHE_WRITE_THROUGH ? BDEV_FUA : 0;
 }
 
@@ -154,12 +154,10 @@ static void evict(struct bdev_holder *holder)
 static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *identity,
 			      struct error *error)
 {
-	static unsigned created;
 	struct scsi_lu *lu = xalloc(sizeof(*lu) + reactor_count() * sizeof(lu->locals[0]));
 
 	lu->bdev = bdev;
 	lu->identity = *identity;
-	lu->home = created++ % reactor_count();
 	lu->holder = (struct bdev_holder){ "the SCSI disk", bdev->name, resized, evict };
 	if (bdev_hold(bdev, &lu->holder, error)) {
 		free(lu);
@@ -168,14 +166,15 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	lu->state = &blank_state;
 	lu->user = bdev_user_create(bdev);
 	lu->shared = bdev_user_shares(lu->user);
-	STAILQ_INIT(&lu->lock.waiters);
+	lu->lock = range_lock_create();
 	for (unsigned i = 0; i < reactor_count(); i++)
-		lu->locals[i] = (struct scsi_local){ .state = lu->state, .lu = lu };
+		lu->locals[i].state = lu->state;
 	return lu;
 }
 
 static void destroy(struct scsi_lu *lu)
 {
+	range_lock_free(lu->lock);
 	bdev_release(lu->bdev);
 	free(lu->user);
 	free_state(lu->state);
@@ -269,8 +268,7 @@ void scsi_lu_put(struct scsi_lu *lu)
 	if (--lu->references)
 		return;
 	lu->usable = false;
-	/* The last command may have ended just ahead of the messages that it caused. */
-	control_wait_until(workqueue_is_idle(&lu->workqueue) && scsi_lock_is_idle(lu));
+	workqueue_drain(&lu->workqueue);
 	if (lu->retrier)
 		periodic_stop(lu->retrier);
 	scsi_storage_leave(lu);

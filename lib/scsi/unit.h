@@ -19,8 +19,7 @@ enum scsi_gate {
 	GATE_STOPPED = 1 << 4,
 	GATE_READ_ONLY = 1 << 5,
 	GATE_WRITE_PROTECT = 1 << 6,
-	GATE_LOCKED = 1 << 7, /* the range lock is held */
-	GATE_UNSURE = 1 << 8, /* another daemon may have a fence that we have not seen */
+	GATE_UNSURE = 1 << 7, /* another daemon may have a fence that we have not seen */
 
 	HEED_RESERVE = GATE_ATTENTION | GATE_RESERVED,
 	HEED_AS_QUERY = HEED_RESERVE | GATE_NO_READS,
@@ -37,7 +36,10 @@ enum scsi_wait {
 	WAIT_COUNT,
 };
 
-TAILQ_HEAD(scsi_claims, scsi_claim);
+/* The limit is for each path, so a disk that hangs or a guest that floods starves no other. */
+#define GENERAL_JOBS_PER_PATH 4
+/* One more for UNMAP, since the others may all be waiting for the room that it makes. */
+#define JOBS_PER_PATH (GENERAL_JOBS_PER_PATH + 1)
 
 struct scsi_path {
 	alignas(CACHE_LINE) uint16_t gate;
@@ -46,31 +48,18 @@ struct scsi_path {
 	uint8_t pi_type;
 	uint8_t job_count;
 	struct bdev_chan *chan;
-	struct scsi_claims running;
 	struct scsi_nexus *nexus;
 	struct scsi_local *local;
+	struct range_tracker tracker; /* of the commands that are running */
 
-	struct scsi_claims parked[WAIT_COUNT];
+	struct tracked_requests parked[WAIT_COUNT];
 	LIST_ENTRY(scsi_path) link;
 };
 
 /* A logical unit as one reactor sees it. */
 struct scsi_local {
 	alignas(CACHE_LINE) const struct scsi_state *state;
-	struct scsi_lu *lu;
 	LIST_HEAD(, scsi_path) paths;
-	struct scsi_range locked;
-	unsigned lock_delayers; /* claims that were in `locked` before it was */
-	struct message lock_message;
-};
-
-/* A unit has one range lock. These fields belong to its home reactor. */
-struct scsi_lock {
-	alignas(CACHE_LINE) STAILQ_HEAD(, scsi_job) waiters;
-	struct scsi_job *holder;
-	struct scsi_range range;
-	unsigned answers_due;
-	struct message release;
 };
 
 struct scsi_identity {
@@ -83,7 +72,7 @@ struct scsi_lu {
 	/* Constant. */
 	struct bdev *bdev;
 	struct scsi_identity identity;
-	unsigned home;
+	struct range_lock *lock;
 	struct journal *journal; /* NULL if it could not be made */
 	bool shared;		 /* other hosts may write the storage */
 
@@ -110,7 +99,6 @@ struct scsi_lu {
 	struct workqueue workqueue;
 	_Atomic uint64_t read_errors, write_errors;
 
-	struct scsi_lock lock;
 	struct scsi_local locals[];
 };
 
@@ -236,11 +224,6 @@ void scsi_announce(const struct scsi_nexus *nexus, enum scsi_event event); /* Co
 /* Control, waits. Takes the unit off every port. */
 void scsi_remove_everywhere(struct scsi_lu *lu);
 
-/* ---- job_pool.c. Control: before a nexus opens its paths, and after it closes them. ---- */
-
-int scsi_jobs_reserve(struct error *error);
-void scsi_jobs_unreserve(void);
-
 /* ---- manage.c ---- */
 
 /* Control, waits; hold a reference. Takes up what other daemons have saved, for a port that runs.
@@ -290,13 +273,23 @@ void scsi_drop_attention(struct scsi_nexus *nexus, enum scsi_verdict attention);
 
 /* ---- claims.c ---- */
 
-void scsi_claim_add(struct scsi_path *path, struct scsi_claim *claim, struct scsi_task *task,
-		    struct scsi_range range);
-void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim);
+static inline void scsi_claim_add(struct scsi_path *path, struct scsi_claim *claim,
+				  struct bdev_io *io, struct block_range range)
+{
+	*claim = (struct scsi_claim){ .request = { .io = io, .range = range },
+				      .fate = SCSI_COMPLETED };
+	range_track(&path->tracker, &claim->request);
+}
+
+static inline void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim)
+{
+	range_untrack(&path->tracker, &claim->request);
+}
 
 /* The command starts again from its CDB when it is woken. Returns false, for a handler. */
 bool scsi_park(struct scsi_task *task, enum scsi_wait wait);
-void scsi_wake_first(struct scsi_claims *parked);
+void scsi_wake_first(struct tracked_requests *parked);
+void scsi_wake_unlocked(struct range_tracker *tracker);
 
 struct scsi_selection {
 	uint64_t nexus_id; /* 0 for all */
@@ -311,13 +304,3 @@ bool scsi_has_commands(struct scsi_lu *lu, const struct scsi_selection *which);
 
 /* Control, waits; hold a reference. */
 void scsi_await_aborted(struct scsi_lu *lu, const struct scsi_selection *which);
-
-/* ---- range_lock.c ---- */
-
-static inline bool scsi_is_locked(const struct scsi_path *path, struct scsi_range range)
-{
-	return unlikely(path->gate & GATE_LOCKED) && ranges_overlap(path->local->locked, range);
-}
-
-void scsi_lock_delayer_ended(struct scsi_local *local);
-bool scsi_lock_is_idle(struct scsi_lu *lu); /* Control */

@@ -42,11 +42,12 @@ static bool piece_matches(struct scsi_job *job)
 	unsigned shift = task->path->block_shift;
 
 	if (byte_check_of(task) == COMPARE_ALL)
-		return scsi_job_matches(job, job->buffer, scsi_job_guest_offset(job),
-					task->io.nblocks << shift);
+		return scsi_job_matches(job, job->base.buffer, scsi_job_guest_offset(job),
+					job->base.io.nblocks << shift);
 	if (byte_check_of(task) == COMPARE_WITH_ONE_BLOCK)
-		for (uint32_t block = 0; block < task->io.nblocks; block++)
-			if (!scsi_job_matches(job, job->buffer + (block << shift), 0, 1U << shift))
+		for (uint32_t block = 0; block < job->base.io.nblocks; block++)
+			if (!scsi_job_matches(job, job->base.buffer + (block << shift), 0,
+					      1U << shift))
 				return false;
 	return true;
 }
@@ -64,13 +65,14 @@ static void check_piece(struct scsi_job *job)
 static void read_piece(struct scsi_job *job)
 {
 	job->io_flags = BDEV_FUA; /* from the medium, not from a cache */
-	scsi_job_transfer(job, job->task->path, BDEV_READ, scsi_job_take(job, JOB_BUFFER_BYTES),
-			  job->task->cdb[1] >> 5, check_piece);
+	scsi_job_transfer(job, job->task->path, BDEV_READ,
+			  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), job->task->cdb[1] >> 5,
+			  check_piece);
 }
 
 bool scsi_verify(struct scsi_task *task)
 {
-	struct scsi_range range = cdb_range(task->cdb);
+	struct block_range range = cdb_range(task->cdb);
 	enum byte_check check = byte_check_of(task);
 	unsigned protect_code = task->cdb[1] >> 5;
 	uint32_t guest_blocks = check == COMPARE_ALL ? range.nblocks : check != READ_ONLY_CHECK;
@@ -87,7 +89,8 @@ bool scsi_verify(struct scsi_task *task)
 
 static void write_first(struct scsi_job *job)
 {
-	job->task->io.flags |= BDEV_FUA;
+	job->base.io = job->task->io;
+	job->base.io.flags |= BDEV_FUA;
 	scsi_job_submit(job, job->task->path, read_piece);
 }
 

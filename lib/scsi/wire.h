@@ -77,23 +77,15 @@ static inline uint32_t cdb_length(const uint8_t *cdb)
 	return cdb_bytes(cdb) == 6 ? *field : cdb_bytes(cdb) == 10 ? get16(field) : get32(field);
 }
 
-static inline struct scsi_range cdb_range(const uint8_t *cdb)
+static inline struct block_range cdb_range(const uint8_t *cdb)
 {
 	if (likely(cdb[0] >= 0x20 && cdb[0] < 0x80))
-		return (struct scsi_range){ get32(cdb + 2), get16(cdb + 7) };
+		return (struct block_range){ get32(cdb + 2), get16(cdb + 7) };
 	if (cdb[0] >= 0xa0)
-		return (struct scsi_range){ get32(cdb + 2), get32(cdb + 6) };
+		return (struct block_range){ get32(cdb + 2), get32(cdb + 6) };
 	if (cdb[0] >= 0x80)
-		return (struct scsi_range){ get64(cdb + 2), get32(cdb + 10) };
-	return (struct scsi_range){ get32(cdb) & 0x1fffff, cdb[4] ? cdb[4] : 256 };
-}
-
-#define NO_BLOCKS ((struct scsi_range){ 0, 0 })
-
-/* Right even if a range runs past 2^64, as one that has not been checked yet may. */
-static inline bool ranges_overlap(struct scsi_range a, struct scsi_range b)
-{
-	return a.nblocks && b.nblocks && (a.lba - b.lba < b.nblocks || b.lba - a.lba < a.nblocks);
+		return (struct block_range){ get64(cdb + 2), get32(cdb + 10) };
+	return (struct block_range){ get32(cdb) & 0x1fffff, cdb[4] ? cdb[4] : 256 };
 }
 
 /* ---- How a command ends: a status, a sense key, and an additional sense code ---- */

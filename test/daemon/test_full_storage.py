@@ -133,12 +133,81 @@ def test_a_waiting_write_can_be_aborted_and_then_never_lands(folder, daemon, dis
         assert vm.read(HOLE, 2048) == bytes(MIB)
 
 
-def test_a_command_that_locks_blocks_does_not_wait(folder, daemon, disk):
+LOCKING = {
+    "compare and write": lambda vm, lba, data: scsi.compare_and_write(
+        vm, lba, vm.read(lba, len(data) // 512), data
+    ),
+    "orwrite": scsi.orwrite,
+}
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("command", LOCKING)
+@pytest.mark.parametrize("behind_a_write", [False, True])
+def test_a_locking_command_waits_and_holds_nothing_up(
+    folder, daemon, disk, command, behind_a_write
+):
+    fill(folder)
+    set_timeout(daemon, FOREVER)
+    with attach(daemon, disk, queues=2) as vm:
+        waiting = [vm.submit_write(HOLE, bytes(4096), queue=1)] if behind_a_write else []
+        if behind_a_write:
+            wait_state(daemon, "full")
+        waiting.append(LOCKING[command](vm, HOLE, DATA[:4096]))
+        wait_state(daemon, "full")
+        assert scsi.compare_and_write(vm, 0, DATA[:512], bytes(512)).wait().ok
+        assert not any(request.done() for request in waiting)
+        assert all(reply.ok for reply in wait_all([scsi.unmap(vm, 0, 2048), *waiting]))
+        assert vm.read(HOLE, 8) == DATA[:4096]
+
+
+@pytest.mark.parametrize("command", LOCKING)
+def test_a_locking_command_fails_after_the_time_out(folder, daemon, disk, command):
     fill(folder)
     set_timeout(daemon, FOREVER)
     with attach(daemon, disk) as vm:
-        reply = scsi.compare_and_write(vm, HOLE, bytes(512), DATA[:512]).wait()
-        assert reply.sense_code == NO_SPACE
+        request = LOCKING[command](vm, HOLE, DATA[:512])
+        wait_state(daemon, "full")
+        set_timeout(daemon, 0)
+        assert request.wait().sense_code == NO_SPACE
+
+
+@pytest.mark.parametrize("command", LOCKING)
+def test_a_locking_command_that_is_half_written_fails(folder, daemon, disk, command):
+    fill(folder)
+    set_timeout(daemon, FOREVER)
+    with attach(daemon, disk) as vm:
+        vm.write(2040, bytes(4096))  # the last page before the holes
+        assert LOCKING[command](vm, 2040, DATA[:8192]).wait().sense_code == NO_SPACE
+
+
+@pytest.mark.parametrize("behind_a_write", [False, True])
+def test_a_waiting_compare_and_write_outlasts_a_pause(folder, daemon, disk, behind_a_write):
+    ballast = fill(folder)
+    set_timeout(daemon, FOREVER)
+    with attach(daemon, disk) as vm, ScsiFrontend(daemon.controller("other", disk)) as other:
+        other.clear_unit_attentions()
+        waiting = [other.submit_write(HOLE, bytes(512))] if behind_a_write else []
+        if behind_a_write:
+            wait_state(daemon, "full")
+        waiting.append(scsi.compare_and_write(vm, HOLE, bytes(512), DATA[:512]))
+        wait_state(daemon, "full")
+        vm.read(0, 1)  # the daemon has now taken the command before it
+        vm.stop()
+        vm.start()
+        ballast.unlink()
+        assert all(request.wait().ok for request in waiting)
+        assert vm.read(HOLE, 1) == DATA[:512]
+
+
+def test_an_atomic_write_that_finds_no_room_is_tried_again(daemon):
+    disk = faulty(daemon, daemon.malloc("disk"))
+    with attach(daemon, disk) as vm:
+        no_room = {"error_type": "nvme_failure", "nvme_sct": 0, "nvme_sc": 0x81}
+        daemon.rpc("bdev_error_inject_error", name=disk, io_type="write", num=2, **no_room)
+        assert scsi.submit_blocks(vm, 0x9C, 8, DATA[:4096]).wait().ok
+        assert vm.read(8, 8) == DATA[:4096]
+        wait_until(lambda: "so writes wait" in daemon.log(), "the warning")
 
 
 def test_a_reset_of_its_destination_ends_a_waiting_copy(folder, daemon, disk):

@@ -1,0 +1,205 @@
+/* Jobs, and the blocking calls that they and drivers make. */
+#include "vscsi/bdev/job.h"
+
+#include <string.h>
+
+#include "support/initiator.h"
+#include "support/unit.h"
+
+static struct workqueue workqueue;
+
+/* ---- Blocking calls ---- */
+
+struct call {
+	struct blocking_call call;
+	sem_t may_end;
+	bool worked_on_reactor;
+	_Atomic int done_on; /* -1 until then */
+};
+
+static void work(struct blocking_call *base)
+{
+	struct call *call = container_of(base, struct call, call);
+
+	call->worked_on_reactor = on_reactor();
+	sem_wait(&call->may_end);
+}
+
+static void note_done(struct blocking_call *call)
+{
+	container_of(call, struct call, call)->done_on = on_reactor() ? (int)reactor_self() : 99;
+}
+
+static void start_call(void *arg)
+{
+	struct blocking_call *call = arg;
+
+	blocking_call_start(call, &workqueue, call->ops);
+}
+
+static void a_call_blocks_a_worker_and_returns_to_its_reactor(void)
+{
+	for (int i = 0; i < 4; i++) {
+		const struct blocking_ops ops = { work, note_done, .asynchronous = i / 2 };
+		struct call call = { .call.ops = &ops, .done_on = -1 };
+
+		sem_init(&call.may_end, 0, 0);
+		reactor_call(i % 2, start_call, &call);
+		reactors_call(NULL, NULL);
+		CU_ASSERT_EQUAL(call.done_on, -1);
+		sem_post(&call.may_end);
+		workqueue_drain(&workqueue);
+		if (ops.asynchronous) {
+			reactors_call(NULL, NULL);
+			CU_ASSERT_EQUAL(call.done_on, -1);
+			blocking_call_return(&call.call);
+		}
+		control_poll_until(call.done_on != -1);
+		CU_ASSERT_EQUAL(call.done_on, i % 2);
+		CU_ASSERT_FALSE(call.worked_on_reactor);
+	}
+}
+
+/* ---- Memory ---- */
+
+#define RESERVED 7
+
+static struct bdev_job *taken[2][RESERVED];
+
+static void take_all(void *unused)
+{
+	for (unsigned i = 0; i < RESERVED; i++) {
+		taken[reactor_self()][i] = bdev_job_alloc();
+		memset(taken[reactor_self()][i]->buffer, reactor_self() * RESERVED + i,
+		       BDEV_JOB_BUFFER_BYTES);
+	}
+}
+
+static void free_all(void *unused)
+{
+	for (unsigned i = 0; i < RESERVED; i++)
+		bdev_job_free(taken[reactor_self()][i]);
+}
+
+static void reserved_jobs_can_all_run_at_once(void)
+{
+	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(2, NULL), 0);
+	bdev_jobs_unreserve(2);
+	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(RESERVED - 2, NULL), 0);
+	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(2, NULL), 0);
+	for (unsigned round = 0; round < 2; round++) {
+		reactors_call(take_all, NULL);
+		for (unsigned i = 0; i < 2 * RESERVED; i++) {
+			const uint8_t *buffer = taken[i / RESERVED][i % RESERVED]->buffer;
+
+			CU_ASSERT(buffer[0] == i && buffer[BDEV_JOB_BUFFER_BYTES - 1] == i);
+			CU_ASSERT_EQUAL((uintptr_t)buffer % PAGE_BYTES, 0);
+		}
+		reactors_call(free_all, NULL);
+	}
+	bdev_jobs_unreserve(RESERVED);
+}
+
+/* ---- Steps: jobs on both reactors add to a counter in one block ---- */
+
+#define JOBS_EACH 3
+#define ADDITIONS 20
+
+struct adder {
+	struct bdev_job job;
+	unsigned left;
+};
+
+static struct bdev *disk;
+static struct range_lock *lock;
+static struct refcount running;
+static bdev_job_step lock_counter;
+
+static void transfer(struct bdev_job *job, enum bdev_op op, bdev_job_step *next)
+{
+	struct bdev_chan *chan = bdev_channel(disk, reactor_self());
+
+	bdev_job_prepare(job, chan, op, (struct block_range){ 3, 1 });
+	bdev_job_submit(job, chan, next);
+}
+
+static void unlock_counter(struct bdev_job *job)
+{
+	bdev_job_unlock(job);
+	if (--container_of(job, struct adder, job)->left) {
+		bdev_job_sleep(job, 1000, lock_counter);
+		return;
+	}
+	bdev_job_free(job);
+	refcount_put(&running);
+}
+
+static void write_counter(struct bdev_job *job)
+{
+	transfer(job, BDEV_WRITE, unlock_counter);
+}
+
+static void add_one(struct bdev_job *job)
+{
+	job->buffer[0]++;
+}
+
+static void add_on_worker(struct bdev_job *job)
+{
+	bdev_job_call(job, &workqueue, add_one, write_counter);
+}
+
+static void read_counter(struct bdev_job *job)
+{
+	transfer(job, BDEV_READ, add_on_worker);
+}
+
+static void lock_counter(struct bdev_job *job)
+{
+	bdev_job_lock(job, lock, (struct block_range){ 3, 1 }, read_counter);
+}
+
+static void start_adders(void *unused)
+{
+	for (unsigned i = 0; i < JOBS_EACH; i++) {
+		struct adder *adder = container_of(bdev_job_alloc(), struct adder, job);
+
+		adder->left = ADDITIONS;
+		refcount_get(&running);
+		lock_counter(&adder->job);
+	}
+}
+
+static void jobs_under_a_lock_lose_no_update(void)
+{
+	uint8_t block[512];
+	struct iovec segment;
+	struct bdev_io read = { .op = BDEV_READ,
+				.lba = 3,
+				.nblocks = 1,
+				.data = io_vec_over(&segment, block, sizeof(block)) };
+
+	disk = make_ram_disk("counter", 8, sizeof(block), 0);
+	lock = range_lock_create();
+	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(JOBS_EACH, NULL), 0);
+	reactors_call(start_adders, NULL);
+	refcount_drain(&running);
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(disk, &read));
+	CU_ASSERT_EQUAL(read.status, BDEV_OK);
+	CU_ASSERT_EQUAL(block[0], 2 * JOBS_EACH * ADDITIONS);
+	bdev_jobs_unreserve(JOBS_EACH);
+	range_lock_free(lock);
+	bdev_delete(disk);
+}
+
+int main(void)
+{
+	CU_TestInfo tests[] = {
+		TEST(a_call_blocks_a_worker_and_returns_to_its_reactor),
+		TEST(reserved_jobs_can_all_run_at_once),
+		TEST(jobs_under_a_lock_lose_no_update),
+		CU_TEST_INFO_NULL,
+	};
+
+	return unit_main("job", tests);
+}
