@@ -29,5 +29,8 @@ static inline void blocking_call_init(struct blocking_call *call, const struct b
 void blocking_call_start(struct blocking_call *call, struct workqueue *workqueue,
 			 const struct blocking_ops *ops);
 
+/* On a worker that was handed the call in some other way than by a workqueue. */
+void blocking_call_run(struct blocking_call *call);
+
 /* From any thread. The call may be gone when this returns. */
 void blocking_call_return(struct blocking_call *call);

@@ -9,6 +9,7 @@
 
 static void free_disk(struct file_disk *disk)
 {
+	file_free_queues(disk);
 	bdev_loss_close(&disk->bdev);
 	if (disk->fd >= 0) {
 		/* The last close of a file may write it back, or free all its blocks. */
@@ -31,9 +32,7 @@ static void destroy(struct bdev *bdev)
 	struct file_disk *disk = file_disk_of(bdev);
 
 	for (unsigned i = 0; i < FILE_HELPERS; i++)
-		control_wait_until(workqueue_is_idle(&disk->helpers[i]) &&
-				   workqueue_is_idle(&disk->submitters[i][BDEV_READ]) &&
-				   workqueue_is_idle(&disk->submitters[i][BDEV_WRITE]));
+		control_wait_until(workqueue_is_idle(&disk->helpers[i]));
 	control_wait_until(workqueue_is_idle(&disk->flusher) && disk->rescans == 0);
 	file_watch_stop(disk);
 	free_disk(disk);

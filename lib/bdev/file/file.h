@@ -65,7 +65,6 @@ struct file_disk {
 	_Atomic unsigned clearing; /* requests under way that may punch a hole */
 
 	alignas(CACHE_LINE) struct workqueue helpers[FILE_HELPERS];
-	struct workqueue submitters[FILE_HELPERS][2]; /* by reactor, and READ or WRITE */
 	struct workqueue flusher;
 	struct file_watch watch;
 	pthread_mutex_t ranges_lock;
@@ -194,7 +193,8 @@ bool file_may_have_failed_to_sync(const struct file_disk *disk, const struct bde
 /* ---- On a reactor ---- */
 
 void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error);
-void file_close_queue(void *queue);
+void file_close_queue(void *opaque);
+void file_free_queues(struct file_disk *disk); /* Control, waits. After they are closed. */
 enum bdev_result file_submit(void *opaque, struct bdev_io *io);
 const struct bdev_progress *file_progress(void *queue);
 

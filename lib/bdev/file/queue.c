@@ -7,6 +7,7 @@
  */
 #include <stdlib.h>
 
+#include "bound_worker.h"
 #include "file.h"
 
 #define MOST_SLOTS_PER_DISK (FILE_RING_SLOTS / 4)
@@ -16,7 +17,17 @@
 #define SMALL_BYTES	     (16 * KiB)
 #define LARGE_BYTES_PER_PASS (256 * KiB)
 
-STAILQ_HEAD(batch, file_request);
+/* The most that a bound worker gets at once, as the reactor's other disks wait meanwhile. */
+#define MOST_BOUND_BYTES (256 * KiB)
+#define FILL_COST_BYTES	 (32 * KiB) /* filling the map after a miss takes as long as this copy */
+
+/* Reads and writes have one each, so that a frozen file system is still read. */
+struct submitter {
+	STAILQ_HEAD(, file_request) batch;
+	size_t batch_bytes;
+	struct bound_worker bound;
+	struct workqueue unbound;
+};
 
 struct file_queue {
 	struct file_disk *disk;
@@ -26,7 +37,7 @@ struct file_queue {
 	bool nowait;
 	struct bdev_progress progress;
 
-	struct batch batches[2]; /* by READ or WRITE, so that a frozen file system is still read */
+	struct submitter submitters[2]; /* by READ or WRITE */
 	struct poller hand_over;
 
 	uint64_t pass_ns; /* the next two hold for that pass */
@@ -202,30 +213,38 @@ static const struct blocking_ops start_ops = { .work = start_transfers,
 					       .done = end_refused,
 					       .asynchronous = true };
 
+static void hand_over_batch(struct submitter *submitter, const struct blocking_ops *ops)
+{
+	struct file_request *first = STAILQ_FIRST(&submitter->batch);
+
+	if (!first)
+		return;
+	if (submitter->batch_bytes > MOST_BOUND_BYTES ||
+	    !bound_worker_offer(&submitter->bound, &first->call, ops))
+		blocking_call_start(&first->call, &submitter->unbound, ops);
+	STAILQ_INIT(&submitter->batch);
+	submitter->batch_bytes = 0;
+}
+
 static enum poll_result hand_over_batches(struct poller *poller)
 {
 	struct file_queue *queue = container_of(poller, struct file_queue, hand_over);
-	struct file_disk *disk = queue->disk;
 
-	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
-		struct file_request *first = STAILQ_FIRST(&queue->batches[op]);
-
-		if (!first)
-			continue;
-		STAILQ_INIT(&queue->batches[op]);
-		blocking_call_start(&first->call,
-				    &disk->submitters[queue->ring->reactor % FILE_HELPERS][op],
-				    disk->access == FILE_IN_MEMORY ? &copy_ops : &start_ops);
-	}
+	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++)
+		hand_over_batch(&queue->submitters[op],
+				queue->disk->access == FILE_IN_MEMORY ? &copy_ops : &start_ops);
 	return POLL_DONE;
 }
 
 static enum bdev_result give_to_submitter(struct file_request *request)
 {
-	struct file_queue *queue = request->queue;
+	const struct bdev_io *io = bdev_io_of_scratch(request);
+	struct submitter *submitter = &request->queue->submitters[io->op];
 
-	STAILQ_INSERT_TAIL(&queue->batches[bdev_io_of_scratch(request)->op], request, link);
-	poller_wake(&queue->hand_over);
+	STAILQ_INSERT_TAIL(&submitter->batch, request, link);
+	submitter->batch_bytes +=
+		MAX(io->data.bytes, request->missed_map ? FILL_COST_BYTES : PAGE_BYTES);
+	poller_wake(&request->queue->hand_over);
 	return BDEV_QUEUED;
 }
 
@@ -436,6 +455,7 @@ enum bdev_result file_submit(void *opaque, struct bdev_io *io)
 
 	request->queue = queue;
 	request->ring = queue->ring;
+	request->missed_map = false;
 	result = start(queue, request);
 	counter_add(&queue->progress.started, result == BDEV_QUEUED);
 	return result;
@@ -466,13 +486,32 @@ void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
 	queue->ring = ring;
 	queue->nowait = disk->honours_nowait;
 	queue->hand_over.poll = hand_over_batches;
-	STAILQ_INIT(&queue->batches[BDEV_READ]);
-	STAILQ_INIT(&queue->batches[BDEV_WRITE]);
+	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
+		STAILQ_INIT(&queue->submitters[op].batch);
+		bound_worker_init(&queue->submitters[op].bound, reactor);
+	}
 	SLIST_INSERT_HEAD(&disk->queues, queue, link);
 	return queue;
 }
 
-void file_close_queue(void *queue)
+void file_close_queue(void *opaque)
 {
-	free(queue);
+	struct file_queue *queue = opaque;
+
+	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++)
+		bound_worker_stop(&queue->submitters[op].bound);
+}
+
+void file_free_queues(struct file_disk *disk)
+{
+	struct file_queue *queue;
+
+	while ((queue = SLIST_FIRST(&disk->queues))) {
+		SLIST_REMOVE_HEAD(&disk->queues, link);
+		for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
+			control_wait_until(workqueue_is_idle(&queue->submitters[op].unbound));
+			bound_worker_destroy(&queue->submitters[op].bound);
+		}
+		free(queue);
+	}
 }
