@@ -21,6 +21,7 @@ from . import (
     neighbours,
     nvme_path,
     results,
+    scale,
     scraping,
     sharing,
     speed,
@@ -32,6 +33,12 @@ from .bed import Bed
 
 FAILURES = PerfFailed, RpcError, RuntimeError, AssertionError, OSError, subprocess.SubprocessError
 
+# What the project sets itself goals for.
+GOALS = (
+    "table nvme-cost nvme-cost-depth-1 null-batched ram-read ram-write ram-mixed 48-vms raid0 blk "
+    "tmpfs-* disk-*-fio sweep-file-aio-disk bdevperf-null scale scrape-10000"
+)
+
 
 def catalogue(options):
     """Each workload, with what its result says of it."""
@@ -41,6 +48,7 @@ def catalogue(options):
         "disks": speed.WORKLOADS,
         "protection": speed.PROTECTION,
         "density": density.WORKLOADS + scraping.WORKLOADS,
+        "scale": scale.WORKLOADS,
         "cost": cost.WORKLOADS,
         "drive": drive.WORKLOADS,
         "sharing": sharing.WORKLOADS,
@@ -67,7 +75,8 @@ def lacking(workload, options):
 
 def select(parser, options):
     everything, names = catalogue(options), set()
-    for pattern in options.names or ["*" if options.list else "table"]:
+    patterns = options.names or ["*" if options.list else "table"]
+    for pattern in " ".join(GOALS if name == "goals" else name for name in patterns).split():
         matches = [
             w
             for about, w in everything

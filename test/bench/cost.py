@@ -57,7 +57,7 @@ def locate(addresses):
     command = ["addr2line", "--addresses", "--functions", "--inlines", "--pretty-print"]
     text = subprocess.check_output([*command, "-e", PROGRAM], input="\n".join(addresses), text=True)
     for frames in re.split(r"^0x\w+: ", text, flags=re.MULTILINE)[1:]:
-        frame = re.search(r"(\w+)\S* at \S*\blib/(\w+)/([\w.]+):", frames)
+        frame = re.search(r"(\w+)\S* at \S*\blib/(\w+)/([\w./]+):", frames)
         if frame:
             yield frame[2], f"{frame[3]} {frame[1]}"
         else:

@@ -15,6 +15,7 @@
 #include "mem/userfault.h"
 #include "support/nvme_model.h"
 #include "support/trap.h"
+#include "vscsi/bdev.h"
 #include "vscsi/frontend.h"
 #include "vscsi/reactor.h"
 
@@ -108,9 +109,22 @@ static void play_drive(void)
 		give_up("the driver broke a rule of the drive");
 }
 
+/* The drive is given a guest's page only once the balloon's check has passed. */
+static void require_zero_copy(void)
+{
+	struct bdev_stats stats;
+
+	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));) {
+		bdev_get_stats(bdev, -1, &stats);
+		if (stats.bounced_bytes)
+			give_up("requests went through bounce buffers");
+	}
+}
+
 static _Noreturn void report(void)
 {
 	CALLGRIND_DUMP_STATS;
+	require_zero_copy();
 	printf("{\"requests\": %lu, \"passes\": %lu, \"batches\": %lu, \"interrupts\": %lu, "
 	       "\"sq_doorbells\": %lu, \"cq_doorbells\": %lu}\n",
 	       counts.requests, counts.passes, counts.batches,

@@ -86,6 +86,12 @@ WORKLOADS = [
         "a VM with 16,384 LUNs connects; a ratio of 1 is linear growth",
         connect(16_384),
         baseline=("4,096 LUNs", connect(4096)),
+        most_runs=3,
     ),
-    Workload("kept-change", "one change to a kept configuration of 10,000 disks", kept_change),
+    Workload(
+        "kept-change",
+        "one change to a kept configuration of 10,000 disks",
+        kept_change,
+        most_runs=3,
+    ),
 ]

@@ -43,5 +43,5 @@ def scrape(count):
 
 WORKLOADS = [
     Workload("scrape-1000", "a scrape of 1,000 used disks, with their histograms", scrape(1000)),
-    Workload("scrape-10000", "a scrape of 10,000 used disks", scrape(10_000)),
+    Workload("scrape-10000", "a scrape of 10,000 used disks", scrape(10_000), most_runs=1),
 ]

@@ -27,13 +27,14 @@ FILES = {
     f"{DEVICE}/subsystem_vendor": "0x1234",
     f"{DEVICE}/subsystem_device": "0x0001",
     f"{DEVICE}/numa_node": "0",
-    f"{DEVICE}/resource": "0xfe000000 0xfe003fff 0x200" + "\n0x0 0x0 0x0" * 6,
+    f"{DEVICE}/resource": "0xfe000000 0xfe00ffff 0x200" + "\n0x0 0x0 0x0" * 6,
 }
 LINKS = {
     f"{DEVICE}/driver": "/sys/bus/pci/drivers/vfio-pci",
     f"{DEVICE}/iommu_group": "/sys/kernel/iommu_groups/0",
 }
 PEERS_LOCK = Path(f"/var/tmp/spdk_pci_lock_{ADDRESS}")  # which it leaves when it is killed
+LOG_SHOWN = 2000
 SHADOWED = "dev", "sys/module", "sys/kernel", "sys/bus"
 
 
@@ -85,7 +86,7 @@ class Guests:
             connection.shutdown(socket.SHUT_WR)
             self.output = stack.enter_context(connection.makefile())
             if "measuring" not in (line := self.output.readline()):
-                raise PerfFailed(line + self.daemon.log())
+                raise PerfFailed(line + self.daemon.log()[-LOG_SHOWN:])
             self.close = stack.pop_all().close
         return self
 
@@ -96,5 +97,5 @@ class Guests:
         text = self.output.read()
         report, _, commands = text.rstrip().rpartition("\n")
         if not commands.isdigit():
-            raise PerfFailed(text + self.daemon.log())
+            raise PerfFailed(text + self.daemon.log()[-LOG_SHOWN:])
         return json.loads(report) | {"drive_commands": int(commands)}

@@ -23,8 +23,13 @@ def iops(make_disk, *flags, vms=1, blk=False, realistic=True):
     """Both sides' guests have 4 KiB pages."""
 
     def measure(bed, target):
-        with served(bed, target, layouts.serving(bed, make_disk, vms, blk)) as (_, sockets):
-            report = bed.load(*flags, *sockets, huge_pages=False, realistic=realistic)
+        layout = layouts.serving(bed, make_disk, vms, blk, purpose=measure)
+        # Filling a RAM disk takes longer than a run. Only one daemon at a time may have a file.
+        start = bed.kept_daemon if layout.needs_prefill else bed.fresh_daemon
+        with start(target, layout) as daemon:
+            report = bed.load(
+                *flags, *layout.sockets(daemon), huge_pages=False, realistic=realistic
+            )
         return {"IOPS": report["total"]["iops"]}
 
     return measure

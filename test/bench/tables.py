@@ -107,6 +107,7 @@ TABLES = {
     "protection": ("protection", main_figures),
     "ceph": ("ceph", main_figures),
     "density": ("density", all_figures),
+    "scale": ("scale", all_figures),
     "sharing": ("sharing", side_by_side),
 }
 

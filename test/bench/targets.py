@@ -80,10 +80,6 @@ class Peer(Ours):
             call = {"method": "iobuf_set_options", "params": pools}
             config["subsystems"].insert(0, {"subsystem": "iobuf", "config": [call]})
         drives = [f"--pci-allowed={address}" for address in layout.drives] or ["--no-pci"]
-        if layout.drives:
-            call = {"method": "bdev_nvme_set_options", "params": {"io_queue_requests": 4096}}
-            bdev = next(each for each in config["subsystems"] if each["subsystem"] == "bdev")
-            bdev["config"] = [call, *bdev["config"]]
         if layout.simulated:
             drives.append("--iova-mode=va")
         return PeerDaemon(

@@ -58,6 +58,11 @@ def test_a_ratio_is_the_median_of_the_pairs_and_the_worst_cell_is_first():
     assert "| `good`: title | 20 | 10 | 2.00 | 0.50 to 9.00 |" in tables.main_figures(cells, "")
 
 
+def test_every_goal_names_a_workload():
+    done = make("bench", "WORKLOADS=goals", "BENCH_FLAGS=--list")
+    assert done.returncode == 0 and "kept-change" in done.stdout, done.stderr
+
+
 def test_a_drive_is_written_only_when_asked():
     done = make("bench", "WORKLOADS=study-*-write-* study-*-mixed-*", "BENCH_FLAGS=--nvme none")
     assert done.returncode and "needs --overwrite-drives" in done.stderr

@@ -16,6 +16,7 @@ class Workload:
     peer_measure: Callable | None = None
     baseline: tuple[str, Callable] | None = None  # compared with in place of the peer
     counted: bool = False  # not timed, so one run is enough
+    most_runs: int | None = None  # if each is long
     needs: tuple[str, ...] = ()  # options without which it cannot run
     point: dict | None = None  # where it is in a plot: its `panel`, `curve` and `x`
 
@@ -33,7 +34,8 @@ class Workload:
         """Each side goes first in every other pair, so that a drift favours neither."""
         sides = self.sides(bed)
         runs = {name: [] for name in sides}
-        for pair in range(1 if self.counted else bed.options.pairs):
+        pairs = 1 if self.counted else bed.options.pairs
+        for pair in range(min(pairs, self.most_runs or pairs)):
             for name in reversed(sides) if pair % 2 else sides:
                 bed.side = name
                 runs[name].append(sides[name]())

@@ -9,6 +9,9 @@
 /* Each doorbell has a pair of cache lines, so that watching one does not slow writes to another. */
 #define DOORBELL_SHIFT 5
 
+/* So that a daemon with many queues does not slow the guests, whose thread watches them all. */
+#define LOOK_NS_PER_QUEUE 10
+
 #define CC_ENABLE	   0x0001
 #define CC_SHUT_DOWN	   0xc000
 #define CSTS_READY	   0x1
@@ -33,6 +36,11 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool lock_is_wanted, taken_over;
 static struct queue queues[DRIVE_QUEUES];
 static unsigned last_queue;
+static struct batch { /* the commands of one doorbell write */
+	uint64_t due_ns;
+	uint32_t queue, count;
+} batches[2048];
+static unsigned oldest_batch, next_batch;
 static uint64_t latency_ns;
 static counter_t completed;
 
@@ -105,13 +113,29 @@ static void post(struct queue *queue, uint16_t id, uint32_t status, uint32_t res
 
 static bool accept_commands(struct queue *queue, uint64_t now_ns)
 {
-	uint32_t tail = read_doorbell(queue->sq_doorbell, queue->sq_entries);
-	bool any = tail != queue->sq_tail;
+	uint32_t tail = read_doorbell(queue->sq_doorbell, queue->sq_entries), count = 0;
 
+	if (tail == queue->sq_tail || next_batch - oldest_batch == ARRAY_SIZE(batches))
+		return false;
 	for (; queue->sq_tail != tail; queue->sq_tail = after(queue->sq_tail, queue->sq_entries)) {
 		__builtin_prefetch(&queue->sq[queue->sq_tail]);
-		queue->due_ns[queue->sq_tail] = now_ns + latency_ns;
+		count++;
 	}
+	batches[next_batch++ % ARRAY_SIZE(batches)] =
+		(struct batch){ now_ns + latency_ns, queue->id, count };
+	return true;
+}
+
+static bool watch_doorbells(uint64_t now_ns)
+{
+	static uint64_t next_look_ns;
+	bool any = false;
+
+	if (now_ns < next_look_ns)
+		return false;
+	next_look_ns = now_ns + last_queue * LOOK_NS_PER_QUEUE;
+	for (struct queue *queue = queues + 1; queue <= queues + last_queue; queue++)
+		any |= queue->sq && accept_commands(queue, now_ns);
 	return any;
 }
 
@@ -129,29 +153,32 @@ static uint32_t execute(const struct command *command)
 	return 0;
 }
 
-static bool complete_commands(struct queue *queue, uint64_t now_ns)
+/* False while its completion queue is full. A queue that was deleted has lost its commands. */
+static bool complete_batch(struct batch *batch)
 {
-	bool any = false;
+	struct queue *queue = &queues[batch->queue];
 
-	while (queue->sq_head != queue->sq_tail && queue->due_ns[queue->sq_head] <= now_ns &&
-	       has_room(queue)) {
-		const struct command *command = pop(queue);
+	for (; batch->count && queue->sq && queue->sq_head != queue->sq_tail; batch->count--) {
+		const struct command *command;
 
+		if (!has_room(queue))
+			return false;
+		command = pop(queue);
 		post(queue, command->id, execute(command), 0);
-		any = true;
 	}
-	return any;
+	return true;
 }
 
 static bool serve_io(uint64_t now_ns)
 {
-	bool worked = false;
+	bool worked = watch_doorbells(now_ns);
 
-	for (struct queue *queue = queues + 1; queue <= queues + last_queue; queue++) {
-		if (queue->sq) {
-			worked |= accept_commands(queue, now_ns);
-			worked |= complete_commands(queue, now_ns);
-		}
+	for (; oldest_batch != next_batch; oldest_batch++) {
+		struct batch *batch = &batches[oldest_batch % ARRAY_SIZE(batches)];
+
+		if (batch->due_ns > now_ns || !complete_batch(batch))
+			break;
+		worked = true;
 	}
 	return worked;
 }

@@ -10,10 +10,10 @@
 
 #include "vscsi/util.h"
 
-#define DRIVE_QUEUES	    16 /* with the admin queue */
+#define DRIVE_QUEUES	    129 /* with the admin queue; SPDK takes one for each VM */
 #define DRIVE_QUEUE_ENTRIES 4096
 #define DRIVE_BLOCKS	    BIT(31) /* of 512 bytes */
-#define DRIVE_BAR_BYTES	    (16 * KiB)
+#define DRIVE_BAR_BYTES	    (64 * KiB)
 
 #define STATUS_INVALID_OPCODE 0x4001
 #define STATUS_INVALID_FIELD  0x4002
@@ -44,7 +44,6 @@ struct queue {
 	uint32_t phase;
 	uint32_t id;
 	uint32_t *sq_doorbell, *cq_doorbell;
-	uint64_t due_ns[DRIVE_QUEUE_ENTRIES];
 };
 
 /* vfio.c */
