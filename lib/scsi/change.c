@@ -119,17 +119,29 @@ static enum scsi_verdict edit_and_save(struct draft *draft)
 	return verdict;
 }
 
+/* Only the lock of presence shows a unit to the other daemons of its group. */
+static bool could_be_overlooked(const struct scsi_lu *lu)
+{
+	return lu->shared && lu->has_group && !lu->present;
+}
+
 static void become_present(struct scsi_lu *lu, const char *initiator)
 {
 	struct error error;
 
 	if (lu->present)
 		return;
-	lu->present = true;
-	if (scsi_state_set_present(lu->bdev->uuid, true, &error))
+	lu->present = scsi_state_set_present(lu->bdev->uuid, true, &error) == 0;
+	if (lu->present)
+		scsi_state_await_saves(lu->bdev->uuid);
+	else if (!could_be_overlooked(lu))
 		log_warning("%s: disk %s: other daemons cannot tell that it is in use. %s",
 			    initiator, lu->bdev->name, error.text);
-	scsi_state_await_saves(lu->bdev->uuid);
+	else if (!lu->stale)
+		log_error(
+			"%s: disk %s: its VMs cannot write for now, as another daemon could fence "
+			"it without seeing them. %s",
+			initiator, lu->bdev->name, error.text);
 }
 
 static void raise_attentions(struct scsi_lu *lu, const struct draft *draft)
@@ -181,6 +193,7 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 {
 	struct draft draft = { .lu = lu, .change = change };
 	enum scsi_verdict verdict;
+	bool stale;
 
 	change->state = xalloc(sizeof(*change->state));
 	scsi_lu_begin_blocking(lu);
@@ -195,15 +208,16 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 			  change->initiator, lu->bdev->name, draft.error.text);
 	if (verdict)
 		*change->state = draft.before;
+	stale = (draft.unreadable || could_be_overlooked(lu)) && (lu->stale || change->arrives);
 	if (memcmp(change->state, lu->state, sizeof(*lu->state)) == 0) {
 		free(change->state);
-		set_stale(lu, draft.unreadable && (lu->stale || change->arrives));
+		set_stale(lu, stale);
 		return verdict;
 	}
 	if (verdict == GOOD)
 		raise_attentions(lu, &draft);
-	lu->stale &= draft.unreadable;
 	scsi_lu_set_state(lu, change->state);
+	set_stale(lu, stale);
 	if (verdict == GOOD && change->notices.abort_unregistered) {
 		abort_preempted(lu, &draft);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .spare_workqueue = true });
@@ -218,7 +232,10 @@ static enum scsi_verdict leave_as_it_is(struct scsi_change *change)
 
 void scsi_lu_reload(struct scsi_lu *lu)
 {
-	scsi_lu_change(lu, &(struct scsi_change){ .edit = leave_as_it_is, .initiator = "" });
+	control_poll_until(!lu->busy); /* now, so that no VM stops before the change begins */
+	scsi_lu_change(lu, &(struct scsi_change){ .edit = leave_as_it_is,
+						  .initiator = "",
+						  .arrives = lu->running_count });
 }
 
 /* ---- Changes that commands ask for ---- */

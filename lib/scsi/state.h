@@ -78,7 +78,7 @@ int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct er
 int scsi_state_group(const uuid_t layout, uuid_t group, struct error *error);
 
 /* Opens or makes a file in the state folder. Returns a descriptor or -errno. */
-int scsi_state_open(const char *name, struct error *error);
+int scsi_state_open(const char *name, int access_mode, struct error *error);
 
 /* ---- state_locks.c. These block too. ---- */
 

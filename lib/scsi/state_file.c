@@ -216,7 +216,7 @@ static int make_folder(struct error *error)
 	return make_folders(folder, error);
 }
 
-int scsi_state_open(const char *name, struct error *error)
+int scsi_state_open(const char *name, int access_mode, struct error *error)
 {
 	char *path;
 	int fd = make_folder(error);
@@ -224,7 +224,7 @@ int scsi_state_open(const char *name, struct error *error)
 	if (fd < 0)
 		return fd;
 	path = xasprintf("%s/%s", folder, name);
-	fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+	fd = open(path, access_mode | O_CREAT | O_CLOEXEC, 0600);
 	if (fd < 0)
 		fd = fail(error, EIO, "Cannot open %s: %m.", path);
 	free(path);

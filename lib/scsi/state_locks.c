@@ -31,8 +31,9 @@ int scsi_state_lock(const uuid_t disk, struct scsi_state_lock *lock, struct erro
 	struct flock byte = byte_of(disk, F_WRLCK);
 	int rc;
 
-	lock->folder_fd = scsi_state_open(FOLDER_FILE, error);
-	lock->disk_fd = lock->folder_fd < 0 ? lock->folder_fd : scsi_state_open(SAVES_FILE, error);
+	lock->folder_fd = scsi_state_open(FOLDER_FILE, O_RDWR, error);
+	lock->disk_fd =
+		lock->folder_fd < 0 ? lock->folder_fd : scsi_state_open(SAVES_FILE, O_RDWR, error);
 	rc = MIN(lock->disk_fd, 0);
 	if (rc == 0 && TEMP_FAILURE_RETRY(flock(lock->folder_fd, LOCK_SH)))
 		rc = fail(error, EIO, LOCK_FAILED, FOLDER_FILE);
@@ -74,12 +75,12 @@ static int lock_byte(const uuid_t disk, int command, short type, struct error *e
 	int rc;
 
 	pthread_mutex_lock(&presence.mutex);
-	if (presence.fd < 0)
-		presence.fd = scsi_state_open(PRESENCE_FILE, error);
+	if (presence.fd < 0) /* this also works in a folder that has become read-only */
+		presence.fd = scsi_state_open(PRESENCE_FILE, O_RDONLY, error);
 	rc = MIN(presence.fd, 0);
 	if (rc == 0 && fcntl(presence.fd, command, &lock))
 		rc = fail(error, EIO, LOCK_FAILED, PRESENCE_FILE);
-	if (command == F_OFD_SETLK)
+	if (command == F_OFD_SETLK && (rc == 0 || type == F_UNLCK))
 		presence.disk_count += type == F_UNLCK ? -1 : 1;
 	if (presence.disk_count == 0 && presence.fd >= 0) {
 		close(presence.fd);

@@ -12,6 +12,7 @@ from support.daemon import wait_until
 from support.frontend import ScsiFrontend
 from support.scsi import REFUSED, is_fenced
 
+BUSY = 0x08
 WRITE_PROTECT = "0a0a 20 10 08 00 0000 ffff 0000"
 
 
@@ -188,3 +189,21 @@ def test_stored_marks_are_pinned(daemon, path):
             "hhqqi4x", fcntl.fcntl(file, fcntl.F_OFD_GETLK, query)
         )
         assert (start, length) == ((1 << 62) + (slot % (1 << 40) << 20) + byte % (1 << 20), 1)
+
+
+def test_a_vm_that_a_fence_could_overlook_writes_nothing(start_daemon, path):
+    here = start_daemon()
+    there = start_daemon("--state-dir", here.state_dir)
+    lock, aside = here.state_dir / "presence.lock", here.state_dir / "aside"
+    with vm_on(here, serve(here, path)) as a:
+        assert not is_fenced(a)
+        lock.rename(aside)
+        lock.mkdir()
+        with vm_on(there, serve(there, path), "b") as b:
+            b.clear_unit_attentions()
+            assert b.submit_write(0, bytes(512)).wait().status == BUSY
+            lock.rmdir()
+            aside.rename(lock)
+            wait_until(lambda: b.submit_write(0, bytes(512)).wait().status != BUSY)
+            assert not is_fenced(b) and reserve(a).sense_code == REFUSED
+    wait_until(lambda: "could fence it without seeing them" in there.log())
