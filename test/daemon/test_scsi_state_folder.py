@@ -126,3 +126,21 @@ def test_a_vm_that_arrives_to_an_unreadable_file_writes_nothing_until_it_is_read
         file.write_bytes(saved)
         wait_until(lambda: vm.submit_write(0, bytes(512)).wait().status != BUSY)
         assert is_fenced(vm)
+
+
+def test_nothing_is_declared_on_a_disk_whose_base_is_being_deleted(daemon):
+    parts = daemon.rpc("bdev_split_create", base_bdev=daemon.malloc("ram"), split_count=3)
+    daemon.state_dir.mkdir(exist_ok=True)
+    daemon.controller("vm")
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        # Whichever end the deletion starts at, it waits there.
+        for target in 0, 2:
+            file = daemon.state_dir / f"{daemon.bdevs()[parts[target]]['uuid']}.lu"
+            file.touch()
+            is_waited_for = stack.enter_context(hanging_file(file))
+            pool.submit(scsi.add_disk, daemon, "vm", target, parts[target])
+            wait_until(is_waited_for)
+        pool.submit(daemon.rpc, "bdev_malloc_delete", name="ram")
+        wait_until(lambda: "ram" not in daemon.bdevs())
+        daemon.error("vhost_create_blk_controller", ctrlr="late", dev_name=parts[1])
+    assert "late" not in str(daemon.save_config())

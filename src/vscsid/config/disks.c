@@ -122,6 +122,10 @@ static int check_users(const struct declared_disk *disk, const struct entry_kind
 {
 	const struct disk_use *use;
 
+	/* Its user would be kept, and the next start would find nothing that makes the disk. */
+	if (disk->bdev && !disk_maker(disk->name))
+		return fail(error, ENODEV, "'%.127s' is being deleted, or is not yet made.",
+			    disk->name);
 	TAILQ_FOREACH(use, &disk->uses, link) {
 		const struct config_entry *user = use->user;
 
