@@ -316,13 +316,15 @@ def test_a_hung_cluster_holds_up_only_those_who_wait_for_it(ceph, daemon):
             assert "timed out" in late.result() or "answered in" in late.result()
             assert delete.result() is True
             assert not resize.done() and not write.done()  # though their time-out has passed
+            wait_state(daemon, "stalled", "busy")
         write.wait().check()
+        wait_state(daemon, "online", "busy")
         assert resize.result() is True
     assert daemon.bdevs()["growing"]["num_blocks"] == 65536
 
 
-def wait_state(daemon, state):
-    wait_until(lambda: daemon.bdevs()["disk"]["state"] == state, f"the disk to be {state}")
+def wait_state(daemon, state, disk="disk"):
+    wait_until(lambda: daemon.bdevs()[disk]["state"] == state, f"{disk} to be {state}")
 
 
 def test_a_blocklisted_disk_stays_failed(ceph, daemon):
