@@ -156,6 +156,12 @@ static bool pay(struct throttle_queue *queue, struct bdev_io *io)
 	return true;
 }
 
+/* The flush as a VM pauses or leaves must not wait behind other VMs' writes. */
+static bool is_daemons_flush(struct bdev_io *io)
+{
+	return io->op == BDEV_FLUSH && bdev_io_root(io)->flags & BDEV_INDIVISIBLE;
+}
+
 enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
 {
 	struct throttle_queue *queue = &chan->throttle.queues[io->op == BDEV_READ];
@@ -163,6 +169,8 @@ enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
 	/* It comes back as reads and writes, which can be paced. */
 	if (io->op == BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
+	if (is_daemons_flush(io))
+		return bdev_admit(chan, io);
 	*bdev_io_scratch(io, struct hold) =
 		(struct hold){ .since_ns = reactor_now_ns(), .unpaid_bytes = bytes_moved(io) };
 	if (STAILQ_EMPTY(&queue->held) && pay(queue, io))

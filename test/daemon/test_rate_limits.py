@@ -112,6 +112,21 @@ def test_an_abort_or_a_pause_frees_nothing_of_another_vm(daemon):
         assert held.wait().ok
 
 
+def test_a_vm_pauses_without_waiting_for_another_vms_writes(host, start_daemon):
+    """The pause flushes a disk that has a cache."""
+    daemon = start_daemon(reactors=1)
+    first, second = halves(daemon, serve(daemon, "uring", image(host.memory / "disk", 128)))
+    limit(daemon, "disk", w_mbytes_per_sec=1)
+    with (
+        ScsiFrontend(daemon.controller("vm", first)) as vm,
+        ScsiFrontend(daemon.controller("other", second)) as other,
+    ):
+        other.submit_write(0, HUGE)
+        wait_held(daemon, "disk", 1)
+        vm.stop()
+        assert iostat(daemon, second)["throttled_ns"] == 0, "a wait is counted when it ends"
+
+
 @pytest.mark.parametrize("kind", ["scsi", "blk"])
 @pytest.mark.parametrize("zeroed_by", ["the driver", "the core"])
 def test_zeroing_counts_as_writing(host, daemon, kind, zeroed_by):
