@@ -4,8 +4,8 @@
  * whoever starts the queue next finds it: this daemon, its successor or a migration's destination.
  *
  * Requests end out of order, so their heads are written into the slots that were taken last. The
- * guest only ever writes that ring, and cannot come round to those slots while it has as many
- * requests outstanding.
+ * guest cannot come round to those slots while it has as many requests outstanding. Virtio reserves
+ * that ring to the driver, so this assumes one that writes a slot each time that it posts.
  */
 #include "vq.h"
 
