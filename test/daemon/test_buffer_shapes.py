@@ -3,7 +3,8 @@
 import pytest
 from support.calls import iostat
 from support.frontend import Shape, wait_all
-from support.storage import KIB, MIB, array, attach, content, image, noise, serve
+from support.kept import config_of
+from support.storage import KIB, MIB, attach, content, image, noise, serve
 
 DISK_MIB = 36
 
@@ -39,7 +40,10 @@ class Disk:
         else:
             serve(daemon, "uring", host.loop(mib=DISK_MIB // 2, sector_bytes=block_size), "leaf")
             daemon.malloc("ram", DISK_MIB // 2, block_size)
-            self.name = array(daemon, ["leaf", "ram"])
+            # Only a configuration may mix RAM with storage, and their shapes differ the most.
+            self.name = "array"
+            mixed = {"name": self.name, "raid_level": "raid0", "base_bdevs": ["leaf", "ram"]}
+            daemon.rpc("framework_load_config", text=config_of(("bdev_raid_create", mixed)))
             self.leaves += ["ram", self.name]
 
     @staticmethod

@@ -83,18 +83,19 @@ def test_anything_may_change_while_a_disk_is_being_added(daemon, meanwhile):
             if meanwhile == "controller":
                 daemon.rpc("vhost_delete_controller", ctrlr="vm")
             elif meanwhile == "address":
-                scsi.add_disk(daemon, "vm", 0, daemon.malloc("quicker"))
+                with pytest.raises(RpcError, match="has such an entry already"):
+                    scsi.add_disk(daemon, "vm", 0, daemon.malloc("quicker"))
             elif meanwhile == "disk":
                 deleting = pool.submit(daemon.rpc, "bdev_malloc_delete", name="ram")
                 wait_until(lambda: "ram" not in daemon.bdevs())
             assert not adding.done()
 
-        if meanwhile == "nothing":
+        if meanwhile in ["nothing", "address"]:
             adding.result()
             with ScsiFrontend(daemon.socket("vm")) as vm:
                 assert is_fenced(vm)
         else:
-            with pytest.raises(RpcError, match="was deleted while|already serves"):
+            with pytest.raises(RpcError, match="was deleted while"):
                 adding.result()
         assert isinstance(second.exception(), RpcError) == (meanwhile == "disk")
         assert meanwhile != "disk" or deleting.result()

@@ -71,6 +71,14 @@ static uint32_t find_alignment(const struct file_disk *disk)
 	return align;
 }
 
+/* An overlay takes the flag even if the file system under it has no direct I/O. */
+static bool can_read_directly(const struct file_disk *disk)
+{
+	alignas(PAGE_BYTES) uint8_t buffer[PAGE_BYTES];
+
+	return pread(disk->fd, buffer, sizeof(buffer), 0) >= 0 || errno != EINVAL;
+}
+
 /* Turns direct I/O on if there is any. Returns the alignment of its offsets and lengths, or 0. */
 static uint32_t try_direct_io(const struct file_disk *disk, uint32_t *address_align)
 {
@@ -86,7 +94,7 @@ static uint32_t try_direct_io(const struct file_disk *disk, uint32_t *address_al
 	}
 	if (file_is_device(disk) && ioctl(disk->fd, BLKSSZGET, &sector_bytes) == 0)
 		return *address_align = sector_bytes;
-	return *address_align = find_alignment(disk);
+	return *address_align = can_read_directly(disk) ? find_alignment(disk) : 0;
 }
 
 static void use_direct_io(struct file_disk *disk, uint32_t address_align, uint32_t length_align)
