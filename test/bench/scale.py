@@ -11,7 +11,7 @@ from .density import timed
 from .speed import served
 from .workload import Workload
 
-IDLE_VMS, QUEUES_EACH = 24, 254  # with the control and event queues, 6,144 in all
+IDLE_VMS, QUEUES_EACH = 48, 126  # with the control and event queues, 6,144 in all
 LUNS_EACH = 256
 
 

@@ -42,7 +42,7 @@ def scripts(stages):
     """Each has a root of its own, so that none can lean on what another has installed."""
     # In a subshell, which stops the block's daemon as it ends.
     serve = f"(PATH=/opt:$PATH\n{PROLOGUE}{commands('README.md')})"
-    bench = "make bench PAIRS=1 DURATION=0.1 BENCH_FLAGS='--disk-mib 64'"
+    bench = "make bench PAIRS=1 DURATION=0.1 BENCH_FLAGS='--guest-mib 128'"
     return {
         "build": BUILD,
         "demo": f"scripts/demo.sh\n{serve}\n{bench}",
