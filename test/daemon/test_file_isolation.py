@@ -86,6 +86,21 @@ def test_the_reactor_leaves_huge_requests_to_other_threads(host, start_daemon, e
         assert after[count] - before[count] < 64 * KIB
 
 
+def test_the_kernels_workers_keep_off_the_reactors_core(host, start_daemon):
+    daemon = start_daemon(reactors=1)
+    with attach(daemon, serve(daemon, "uring", filled(host.ext4() / "disk"))) as vm:
+        vm.write(0, DATA[:4096])
+        core = daemon.rpc("framework_get_reactors")["reactors"][0]["lcore"]
+        threads = Path(f"/proc/{daemon.pid}/task").iterdir()
+        workers = []
+        for thread in threads:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if (thread / "comm").read_text().startswith("iou-wrk"):
+                    workers.append(os.sched_getaffinity(int(thread.name)))
+    assert workers
+    assert not any(core in cores for cores in workers)
+
+
 @contextlib.contextmanager
 def posing_as(device, attribute):
     """Hides the device's folder in sysfs behind one that has only this attribute."""

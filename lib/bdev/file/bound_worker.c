@@ -175,7 +175,8 @@ void bound_worker_init(struct bound_worker *worker, unsigned reactor)
 
 void bound_worker_destroy(struct bound_worker *worker)
 {
-	control_wait_until(workqueue_is_idle(&worker->host) && workqueue_is_idle(&worker->evictor));
+	workqueue_drain(&worker->host);
+	workqueue_drain(&worker->evictor);
 	sem_destroy(&worker->woken);
 	pthread_mutex_destroy(&worker->lock);
 }

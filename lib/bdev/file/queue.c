@@ -509,7 +509,7 @@ void file_free_queues(struct file_disk *disk)
 	while ((queue = SLIST_FIRST(&disk->queues))) {
 		SLIST_REMOVE_HEAD(&disk->queues, link);
 		for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
-			control_wait_until(workqueue_is_idle(&queue->submitters[op].unbound));
+			workqueue_drain(&queue->submitters[op].unbound);
 			bound_worker_destroy(&queue->submitters[op].bound);
 		}
 		free(queue);

@@ -40,10 +40,24 @@ static struct file_ring *open_ring(struct error *error)
 	return &ring->common;
 }
 
-static void stage(struct file_ring *ring, struct file_request *request)
+/*
+ * On the cores of our own workers, away from reactors. Only a thread that has submitted something
+ * may ask, and the answer does not move a worker that exists already.
+ */
+static COLD void place_workers(struct uring_ring *ring)
+{
+	struct io_uring_sqe *entry = io_uring_get_sqe(&ring->uring);
+
+	io_uring_prep_nop(entry);
+	entry->flags = IOSQE_CQE_SKIP_SUCCESS;
+	io_uring_submit(&ring->uring);
+	io_uring_register_iowq_aff(&ring->uring, sizeof(ring->worker_cpus), &ring->worker_cpus);
+	ring->workers_placed = true;
+}
+
+static void describe(struct io_uring_sqe *entry, struct file_request *request)
 {
 	const struct bdev_io *io = bdev_io_of_scratch(request);
-	struct io_uring_sqe *entry = io_uring_get_sqe(uring_of(ring));
 	const struct iovec *iov = io->data.iov;
 	bool read = io->op == BDEV_READ;
 
@@ -58,25 +72,22 @@ static void stage(struct file_ring *ring, struct file_request *request)
 	io_uring_sqe_set_data(entry, request);
 }
 
-/* On the cores of our own workers, away from reactors. Only a thread that has submitted may ask. */
-static COLD void place_workers(struct uring_ring *ring)
+static void stage(struct file_ring *common, struct file_request *request)
 {
-	ring->workers_placed = true;
-	io_uring_register_iowq_aff(&ring->uring, sizeof(ring->worker_cpus), &ring->worker_cpus);
+	struct uring_ring *ring = container_of(common, struct uring_ring, common);
+
+	if (unlikely(!ring->workers_placed))
+		place_workers(ring);
+	describe(io_uring_get_sqe(&ring->uring), request);
 }
 
 /* Also lets the kernel post completions. What it does not take waits for the next pass. */
-static void submit(struct file_ring *common)
+static void submit(struct file_ring *ring)
 {
-	struct uring_ring *ring = container_of(common, struct uring_ring, common);
-	struct io_uring *uring = &ring->uring;
+	struct io_uring *uring = uring_of(ring);
 
-	if (!io_uring_sq_ready(uring) &&
-	    !(IO_URING_READ_ONCE(*uring->sq.kflags) & IORING_SQ_TASKRUN))
-		return;
-	io_uring_submit(uring);
-	if (unlikely(!ring->workers_placed))
-		place_workers(ring);
+	if (io_uring_sq_ready(uring) || IO_URING_READ_ONCE(*uring->sq.kflags) & IORING_SQ_TASKRUN)
+		io_uring_submit(uring);
 }
 
 static bool reap(struct file_ring *ring)
