@@ -232,7 +232,7 @@ static enum scsi_verdict leave_as_it_is(struct scsi_change *change)
 
 void scsi_lu_reload(struct scsi_lu *lu)
 {
-	control_poll_until(!lu->busy); /* now, so that no VM stops before the change begins */
+	/* If the last VM stops meanwhile, its departure queues for `file_lock` behind this. */
 	scsi_lu_change(lu, &(struct scsi_change){ .edit = leave_as_it_is,
 						  .initiator = "",
 						  .arrives = lu->running_count });

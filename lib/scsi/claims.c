@@ -138,8 +138,6 @@ static void note_aborted(struct search *search, struct scsi_claim *claim)
 
 void scsi_await_aborted(struct scsi_lu *lu, const struct scsi_selection *which)
 {
-	unsigned round = 0;
-
-	while (run_search(&(struct search){ .lu = lu, .which = which, .visit = note_aborted }))
-		control_pause(&round);
+	control_poll_until(
+		!run_search(&(struct search){ .lu = lu, .which = which, .visit = note_aborted }));
 }

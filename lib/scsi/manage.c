@@ -15,7 +15,7 @@ static void visit_nexus(struct scsi_nexus *nexus, void (*run)(const struct visit
 {
 	struct visit visit = { nexus->port, nexus->lu, nexus->id };
 
-	visit.lu->references++;
+	refcount_get(&visit.lu->refs);
 	run(&visit);
 	scsi_lu_put(visit.lu);
 }
@@ -118,7 +118,7 @@ void scsi_port_suspend(struct scsi_port *port)
 	uint64_t deadline_ns = monotonic_ns() + DEPARTURE_PATIENCE_NS;
 
 	set_running(port, false);
-	control_wait_until(has_departed(port) || monotonic_ns() > deadline_ns);
+	control_wait_deadline(&scsi_departures, has_departed(port), deadline_ns);
 }
 
 void scsi_port_migrating(struct scsi_port *port)
@@ -202,7 +202,7 @@ void scsi_port_disconnect(struct scsi_port *port)
 static void abort_and_wait(struct scsi_lu *lu, const struct scsi_selection *which,
 			   enum scsi_outcome fate)
 {
-	lu->references++;
+	refcount_get(&lu->refs);
 	scsi_abort(lu, which, fate);
 	scsi_await_aborted(lu, which);
 	scsi_lu_put(lu);

@@ -13,7 +13,14 @@ struct scsi_port *scsi_port_create(const char *name, scsi_event_fn *on_event, vo
 	port->on_event = on_event;
 	port->arg = arg;
 	TAILQ_INIT(&port->nexuses);
+	refcount_get(&port->refs);
 	return port;
+}
+
+static void put_port(struct scsi_port *port)
+{
+	if (refcount_put(&port->refs))
+		free(port);
 }
 
 void scsi_port_keep_notes(struct scsi_port *port, scsi_note_fn *note_of)
@@ -210,10 +217,9 @@ int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config, 
 
 	if (rc)
 		return rc;
-	port->adding_count++;
+	refcount_get(&port->refs);
 	rc = scsi_lu_open(config->bdev, &identity, &lu, error) ?: add_unit(port, lu, config, error);
-	if (--port->adding_count == 0 && port->abandoned)
-		free(port);
+	put_port(port);
 	return rc;
 }
 
@@ -225,7 +231,7 @@ static void withdraw(struct scsi_nexus *nexus, struct scsi_nexus_list *withdrawn
 	struct scsi_target *target = port->targets[nexus->config.target];
 
 	nexus->leaving = true;
-	port->leaving_count++;
+	refcount_get(&port->leaving);
 	TAILQ_REMOVE(&port->nexuses, nexus, port_link);
 	TAILQ_INSERT_TAIL(withdrawn, nexus, port_link);
 	if (--target->lun_count == 0)
@@ -262,7 +268,7 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 		scsi_set_running(nexus, false);
 		if (nexus->port->connected)
 			scsi_lu_leave(lu, nexus->port);
-		nexus->port->leaving_count--;
+		refcount_put(&nexus->port->leaving);
 		free((void *)nexus->config.serial);
 		free((void *)nexus->config.wwn);
 		free(nexus);
@@ -312,13 +318,11 @@ void scsi_port_free(struct scsi_port *port)
 
 	port->deleted = true;
 	port->on_event = NULL;
-	port->connected =
-		false; /* if it still was, its VM outlives us, and keeps what it has set */
+	/* A VM that is still connected outlives the daemon, and keeps its settings. */
+	port->connected = false;
 	while (!TAILQ_EMPTY(&port->nexuses))
 		withdraw(TAILQ_FIRST(&port->nexuses), &withdrawn);
 	drain_and_free(&withdrawn);
-	control_wait_until(port->leaving_count == 0); /* others may be removing some too */
-	port->abandoned = true;
-	if (port->adding_count == 0)
-		free(port);
+	refcount_drain(&port->leaving); /* others may be removing some too */
+	put_port(port);
 }

@@ -60,15 +60,14 @@ void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state)
 
 void scsi_lu_begin_blocking(struct scsi_lu *lu)
 {
-	control_wait_until(!lu->busy);
-	lu->busy = true;
+	object_lock(&lu->file_lock);
 	control_unlock();
 }
 
 void scsi_lu_end_blocking(struct scsi_lu *lu)
 {
 	control_lock();
-	lu->busy = false;
+	object_unlock(&lu->file_lock);
 }
 
 static void retry(void *arg)
@@ -89,23 +88,27 @@ void scsi_lu_keep_retrying(struct scsi_lu *lu)
 
 /* ---- Presence ---- */
 
+const char scsi_departures;
+
 /* On the workqueue, so that a VM can stop while the state folder hangs. */
 static void depart(struct message *message)
 {
 	struct scsi_lu *lu = container_of(message, struct scsi_lu, departure);
 
 	control_lock();
-	for (unsigned round = 0; !lu->running_count && (lu->busy || lu->present);) {
-		if (lu->busy) {
-			control_pause(&round);
-			continue;
-		}
-		scsi_lu_begin_blocking(lu);
-		scsi_state_set_present(lu->bdev->uuid, false, NULL);
+	object_lock(&lu->file_lock);
+	if (!lu->running_count && lu->present) {
+		WITHOUT_CONTROL_LOCK(scsi_state_set_present(lu->bdev->uuid, false, NULL));
 		lu->present = false;
-		scsi_lu_end_blocking(lu);
 	}
-	lu->departing = false;
+	object_unlock(&lu->file_lock);
+	/* A VM may have come and gone meanwhile, and be queued to make the unit present again. */
+	if (!lu->running_count && object_is_locked(&lu->file_lock)) {
+		workqueue_post(&lu->workqueue, &lu->departure, depart);
+	} else {
+		lu->departing = false;
+		control_wake(&scsi_departures);
+	}
 	control_unlock();
 }
 
@@ -144,9 +147,10 @@ static void evict(struct bdev_holder *holder)
 {
 	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
 
+	control_wake(lu->bdev); /* for scsi_lu_open() */
 	if (!lu->usable)
-		return; /* whoever is opening or closing it lets go */
-	lu->references++;
+		return; /* the thread that is opening or closing it releases the device */
+	refcount_get(&lu->refs);
 	scsi_remove_everywhere(lu);
 	scsi_lu_put(lu);
 }
@@ -178,6 +182,7 @@ static void destroy(struct scsi_lu *lu)
 	bdev_release(lu->bdev);
 	free(lu->user);
 	free_state(lu->state);
+	control_wake(lu->bdev);
 	free(lu);
 }
 
@@ -214,7 +219,8 @@ static int open_anew(struct bdev *bdev, const struct scsi_identity *identity,
 	scsi_lu_end_blocking(lu);
 	scsi_storage_join(lu);
 	lu->usable = true;
-	lu->references = 1;
+	refcount_get(&lu->refs);
+	control_wake(bdev);
 	*opened = lu;
 	return 0;
 }
@@ -246,11 +252,12 @@ int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct
 	char name[NAME_BYTES];
 
 	memcpy(name, bdev->name, NAME_BYTES);
-	for (unsigned round = 0; (*lu = unit_of(bdev)) && !(*lu)->usable;) {
-		control_pause(&round);
-		if (check_listed(bdev, name, error))
-			return -ENODEV;
-	}
+	/* Another thread may be opening or closing its unit. */
+	control_wait(bdev,
+		     bdev_find(name, NULL) != bdev || !unit_of(bdev) || unit_of(bdev)->usable);
+	if (check_listed(bdev, name, error))
+		return -ENODEV;
+	*lu = unit_of(bdev);
 	if (!*lu)
 		return open_anew(bdev, identity, lu, error);
 	if (memcmp(&(*lu)->identity, identity, sizeof(*identity)) != 0)
@@ -259,13 +266,13 @@ int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct
 			"'%s' is already served with another serial number or WWN, and every VM "
 			"must see the same. Give the same ones here.",
 			name);
-	(*lu)->references++;
+	refcount_get(&(*lu)->refs);
 	return 0;
 }
 
 void scsi_lu_put(struct scsi_lu *lu)
 {
-	if (--lu->references)
+	if (!refcount_put(&lu->refs))
 		return;
 	lu->usable = false;
 	workqueue_drain(&lu->workqueue);

@@ -80,17 +80,17 @@ struct scsi_lu {
 	struct bdev_holder holder;
 	const struct scsi_state *state; /* replaced, never edited */
 	LIST_HEAD(, scsi_nexus) nexuses;
-	unsigned references;
-	unsigned running_count; /* of nexuses */
-	bool usable;		/* neither opening nor closing */
-	bool busy;		/* see scsi_lu_begin_blocking() */
-	bool departing;		/* `departure` is on its way */
+	struct refcount refs;
+	unsigned running_count;	      /* of nexuses */
+	bool usable;		      /* neither opening nor closing */
+	struct object_lock file_lock; /* see scsi_lu_begin_blocking() */
+	bool departing;		      /* `departure` is on its way */
 	struct message departure;
 	unsigned storage_gate;	  /* the GATE_ bits that other users of the storage close to all */
 	bool stale;		  /* the state file could not be read when a VM arrived */
 	struct periodic *retrier; /* of both; see scsi_lu_keep_retrying() */
 
-	/* Whoever has made it busy. */
+	/* Under `file_lock`. */
 	struct bdev_user *user;
 	bool has_group;
 	bool present; /* to the daemons that share the state folder */
@@ -138,10 +138,9 @@ struct scsi_port {
 	scsi_event_fn *on_event;
 	void *arg;
 	TAILQ_HEAD(scsi_nexus_list, scsi_nexus) nexuses; /* in order, without those leaving */
-	unsigned leaving_count;
-	unsigned adding_count;
+	struct refcount leaving;			 /* nexuses that are being removed */
+	struct refcount refs; /* one for its owner, and one for each scsi_port_add() that waits */
 	bool deleted;
-	bool abandoned; /* by its owner: the last of those who are adding frees it */
 	bool connected;
 	bool running; /* its commands may come */
 
@@ -204,6 +203,7 @@ void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state); /* takes i
  */
 void scsi_set_running(struct scsi_nexus *nexus, bool running);
 void scsi_lu_count_running(struct scsi_lu *lu, int step);
+extern const char scsi_departures; /* the key to wait on for any unit's `departing` to end */
 
 /* On the path's reactor, for a caller that has the control lock. */
 void scsi_path_refresh(struct scsi_path *path);
