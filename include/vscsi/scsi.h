@@ -53,7 +53,7 @@ int scsi_port_remove(struct scsi_port *port, unsigned target, int lun,
 const struct scsi_lun_config *scsi_port_next(struct scsi_port *port,
 					     const struct scsi_lun_config *previous);
 
-/* How many of its commands have failed, not counting those that a guest expects to. */
+/* How many of its commands have failed, apart from failures that guests expect. */
 uint64_t scsi_port_failures(const struct scsi_port *port);
 
 /* Waits. The initiator is about to send commands, perhaps having migrated from another daemon. */
@@ -86,19 +86,19 @@ enum scsi_outcome {
 	SCSI_CANCELLED, /* by scsi_cancel(): not to be answered, but to be run again */
 };
 
-/* private: how resets, removal and range locks find a command that did not end at once. */
-struct scsi_claim {
+/* private: a command in the task set, where aborts, LUN removal and range locks find it. */
+struct scsi_task_entry {
 	struct tracked_request request;
-	uint8_t fate; /* SCSI_COMPLETED, or the outcome that an abort asks for */
-	bool has_job; /* `request.io` is the job's, not the task's */
+	uint8_t abort_outcome; /* SCSI_COMPLETED, or the outcome that an abort asks for */
+	bool has_job;	       /* `request.io` is the job's, not the task's */
 	bool on_workqueue;
 	bool cancelled; /* by scsi_cancel() */
 	bool parked;
-	uint8_t wait; /* what for, if it is parked */
+	uint8_t wait; /* an enum scsi_wait, if it is parked */
 };
 
 struct scsi_task {
-	/* From the transport. The CDB is a private copy; the vectors may be truncated in place. */
+	/* From the transport. The CDB must be a copy. The vectors may be shortened in place. */
 	uint8_t cdb[SCSI_CDB_BYTES];
 	uint64_t tag;
 	struct io_vec data;
@@ -113,17 +113,17 @@ struct scsi_task {
 	uint32_t residual_bytes; /* of `data` */
 
 	/* private, and not zeroed between commands */
-	struct scsi_path *path;
-	struct scsi_claim claim;
+	struct scsi_chan *chan;
+	struct scsi_task_entry entry;
 	struct bdev_io io;
 
 	uint8_t sense[SCSI_SENSE_BYTES];
 };
 
 /*
- * A transport that sends unanswered commands again after a crash keeps a note for each, which is 0
- * in a new command and outlasts the daemon. UINT16_MAX says that it was not kept. The few commands
- * that need theirs ask for it, from any thread. Control; before the first command.
+ * Control; before the first command. A transport that resubmits unanswered commands after a crash
+ * must keep a 16-bit note for each, in memory that outlasts the daemon. The note is 0 for a new
+ * command, and UINT16_MAX if it was lost. `note_of` may be called from any thread.
  */
 typedef volatile uint16_t *scsi_note_fn(struct scsi_task *task);
 void scsi_port_keep_notes(struct scsi_port *port, scsi_note_fn *note_of);

@@ -1,4 +1,4 @@
-/* Commands that no other may be seen to interrupt. Each runs under the unit's range lock. */
+/* COMPARE AND WRITE, ORWRITE and WRITE ATOMIC, which run under the unit's range lock. */
 #include "job.h"
 #include "journal.h"
 
@@ -11,7 +11,7 @@ struct attempt {
 
 static struct attempt *attempt_of(struct scsi_job *job)
 {
-	return scsi_job_locals(job, struct attempt);
+	return scsi_job_data(job, struct attempt);
 }
 
 uint32_t scsi_max_compare_blocks(const struct bdev *bdev)
@@ -29,7 +29,7 @@ static scsi_step take_lock;
 static void retry_later(struct scsi_job *job)
 {
 	bdev_job_unlock(&job->base);
-	if (job->task->claim.cancelled) {
+	if (job->task->entry.cancelled) {
 		scsi_abandon(job->task, SCSI_CANCELLED);
 		scsi_job_finish(job);
 	} else {
@@ -41,7 +41,8 @@ static void lock_answered(struct bdev_job *base)
 {
 	struct scsi_job *job = scsi_job_from(base);
 	/* A reservation may have changed hands while it waited. */
-	enum scsi_verdict verdict = scsi_gate_verdict(job->task->path->gate & HEED_AS_WRITE);
+	enum scsi_verdict verdict =
+		scsi_condition_verdict(job->task->chan->conditions & CHECKS_FOR_WRITE);
 
 	if (verdict)
 		scsi_job_end(job, verdict);
@@ -54,7 +55,7 @@ static void lock_answered(struct bdev_job *base)
 static void take_lock(struct scsi_job *job)
 {
 	job->rest = cdb_range(job->task->cdb);
-	bdev_job_lock(&job->base, job->task->path->nexus->lu->lock, job->rest, lock_answered);
+	bdev_job_lock(&job->base, job->task->chan->nexus->lu->lock, job->rest, lock_answered);
 }
 
 static void lock_then(struct scsi_job *job, scsi_step *first)
@@ -75,26 +76,26 @@ static void write_buffer(struct scsi_job *job, struct block_range range, scsi_st
 {
 	struct scsi_task *task = job->task;
 
-	job->io_flags = (task->cdb[1] & CDB_FUA ? BDEV_FUA : 0) | task->path->write_flags;
-	scsi_job_transfer(job, task->path, BDEV_WRITE, range, 0, next);
+	job->io_flags = (task->cdb[1] & CDB_FUA ? BDEV_FUA : 0) | task->chan->write_flags;
+	scsi_job_transfer(job, task->chan, BDEV_WRITE, range, 0, next);
 }
 
 static void read_piece(struct scsi_job *job, scsi_step *next)
 {
 	job->io_flags = 0;
-	scsi_job_transfer(job, job->task->path, BDEV_READ,
+	scsi_job_transfer(job, job->task->chan, BDEV_READ,
 			  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), 0, next);
 }
 
 static uint64_t checksum_of_last_read(const struct scsi_job *job)
 {
 	return scsi_checksum(job->base.buffer,
-			     job->base.io.nblocks << job->task->path->block_shift);
+			     job->base.io.nblocks << job->task->chan->block_shift);
 }
 
 static void end_note(struct scsi_task *task, enum scsi_effect effect)
 {
-	if (task->path->nexus->lu->shared)
+	if (task->chan->nexus->lu->shared)
 		scsi_note_effect(task, effect);
 	else
 		scsi_journal_end(task, INTENT_WRITE, effect);
@@ -137,7 +138,7 @@ static void note_result(struct scsi_job *job)
 /* Where another host may write meanwhile, the blocks cannot show whether this write landed. */
 static void note_write(struct scsi_job *job, struct scsi_intent intent)
 {
-	if (job->task->path->nexus->lu->shared)
+	if (job->task->chan->nexus->lu->shared)
 		scsi_note_effect(job->task, EFFECT_UNKNOWN);
 	else
 		scsi_journal_begin(job->task, INTENT_WRITE, intent);
@@ -147,7 +148,7 @@ static void note_write(struct scsi_job *job, struct scsi_intent intent)
 static void compare_then_write(struct scsi_job *job)
 {
 	struct block_range range = cdb_range(job->task->cdb);
-	uint32_t bytes = range.nblocks << job->task->path->block_shift;
+	uint32_t bytes = range.nblocks << job->task->chan->block_shift;
 	struct scsi_intent intent = { .range = range };
 
 	if (!scsi_job_matches(job, job->base.buffer, 0, bytes)) {
@@ -176,7 +177,7 @@ static void lock_to_compare(struct scsi_job *job)
 static void compare_on_device(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
-	uint32_t bytes = 2U << task->path->block_shift;
+	uint32_t bytes = 2U << task->chan->block_shift;
 
 	io_vec_read(&task->data, 0, job->base.buffer, bytes);
 	job->base.io = (struct bdev_io){ .op = BDEV_COMPARE_AND_WRITE,
@@ -185,13 +186,13 @@ static void compare_on_device(struct scsi_job *job)
 					 .data = io_vec_over(&job->base.segment, job->base.buffer,
 							     bytes) };
 	note_write(job, (struct scsi_intent){ 0 });
-	scsi_job_submit(job, task->path, scsi_job_finish);
+	scsi_job_submit(job, task->chan, scsi_job_finish);
 }
 
 bool scsi_compare_and_write(struct scsi_task *task)
 {
 	struct block_range range = cdb_range(task->cdb);
-	uint32_t bytes = 2 * range.nblocks << task->path->block_shift;
+	uint32_t bytes = 2 * range.nblocks << task->chan->block_shift;
 
 	/* In a buffer of any other size, the two halves are not where the guest meant. */
 	if (range.nblocks > scsi_max_compare_blocks(scsi_bdev(task)) ||
@@ -220,7 +221,7 @@ static void or_then_write(struct scsi_job *job)
 		attempt_of(job)->before = checksum_of_last_read(job);
 	io_cursor_skip(&cursor, scsi_job_guest_offset(job));
 	for (uint8_t *ours = job->base.buffer,
-		     *end = ours + (io->nblocks << job->task->path->block_shift);
+		     *end = ours + (io->nblocks << job->task->chan->block_shift);
 	     ours < end;) {
 		struct iovec piece = io_cursor_next(&cursor, end - ours);
 
@@ -249,7 +250,7 @@ bool scsi_orwrite(struct scsi_task *task)
 
 	return !scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
 	       range.nblocks == 0 ||
-	       !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->path->block_shift) ||
+	       !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->chan->block_shift) ||
 	       start_locked(task, lock_to_or);
 }
 
@@ -276,7 +277,7 @@ static void write_whole(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
 
-	io_vec_read(&task->data, 0, job->base.buffer, job->rest.nblocks << task->path->block_shift);
+	io_vec_read(&task->data, 0, job->base.buffer, job->rest.nblocks << task->chan->block_shift);
 	job->on_no_space = retry_later; /* the device writes all of it or none */
 	write_buffer(job, job->rest, scsi_job_finish);
 }
@@ -296,6 +297,6 @@ bool scsi_write_atomic(struct scsi_task *task)
 	if (!scsi_bdev(task)->atomic_unaligned &&
 	    (range.lba & (most_blocks - 1)) + range.nblocks > most_blocks)
 		return scsi_bad_cdb_field(task, 2);
-	return !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->path->block_shift) ||
+	return !scsi_use_buffer(task, SCSI_TO_DEVICE, range.nblocks << task->chan->block_shift) ||
 	       start_locked(task, lock_to_write);
 }

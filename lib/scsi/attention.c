@@ -1,4 +1,4 @@
-/* Unit attentions: a bit each on the nexus, announced to reactors through the gate. */
+/* Unit attentions: each is a bit in the nexus. COND_ATTENTION tells reactors to look. */
 #include "unit.h"
 
 /* In the order that they are reported. */
@@ -26,14 +26,14 @@ void scsi_drop_attention(struct scsi_nexus *nexus, enum scsi_verdict attention)
 	atomic_fetch_and(&nexus->attentions, ~bit_of(attention));
 }
 
-enum scsi_verdict scsi_take_attention(struct scsi_path *path)
+enum scsi_verdict scsi_take_attention(struct scsi_chan *chan)
 {
-	unsigned pending = path->nexus->attentions;
+	unsigned pending = chan->nexus->attentions;
 
 	while (pending)
-		if (atomic_compare_exchange_weak(&path->nexus->attentions, &pending,
+		if (atomic_compare_exchange_weak(&chan->nexus->attentions, &pending,
 						 pending & (pending - 1)))
 			return attentions[__builtin_ctz(pending)];
-	path->gate &= ~GATE_ATTENTION;
+	chan->conditions &= ~COND_ATTENTION;
 	return GOOD;
 }

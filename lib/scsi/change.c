@@ -1,10 +1,10 @@
-/* The one way that a unit's state changes: read the file, edit, save, then tell the reactors. */
+/* Every change to a unit's state: read the file, edit it, save it, then tell the reactors. */
 #include <stdlib.h>
 
 #include "job.h"
 #include "journal.h"
 
-/* A change in the making. Nothing here needs the control lock. */
+/* A change that is not yet in force. Nothing here needs the control lock. */
 struct draft {
 	struct scsi_lu *lu;
 	struct scsi_change *change;
@@ -31,10 +31,11 @@ static enum scsi_verdict load_and_edit(struct draft *draft)
 	change->notices = (struct scsi_notices){ 0 };
 	if (draft->unreadable)
 		return INTERNAL_TARGET_FAILURE;
-	/* The command passed the gate, but another change may have got here first. */
-	verdict = scsi_gate_verdict((scsi_reservation_gate(change->state, change->initiator) |
-				     draft->lu->storage_gate) &
-				    change->heeds);
+	/* Another change may have been made since the command's conditions were checked. */
+	verdict = scsi_condition_verdict(
+		(scsi_reservation_conditions(change->state, change->initiator) |
+		 draft->lu->storage_conditions) &
+		change->checks);
 	if (verdict == GOOD)
 		verdict = change->edit(change);
 	return verdict == GOOD && change->read_only && has_changed(draft) ? WRITE_PROTECTED
@@ -44,8 +45,8 @@ static enum scsi_verdict load_and_edit(struct draft *draft)
 static bool loses_access(const struct draft *draft, const char *initiator)
 {
 	return strcmp(initiator, draft->change->initiator) != 0 &&
-	       (scsi_reservation_gate(draft->change->state, initiator) &
-		~scsi_reservation_gate(&draft->before, initiator));
+	       (scsi_reservation_conditions(draft->change->state, initiator) &
+		~scsi_reservation_conditions(&draft->before, initiator));
 }
 
 static bool is_fence(const struct draft *draft)
@@ -61,7 +62,7 @@ static bool is_fence(const struct draft *draft)
 	return fences;
 }
 
-/* Fails unless all who could get past the fence are kept away. */
+/* Fails if another daemon or host could ignore the fence. */
 static int prepare_fence(struct draft *draft)
 {
 	const unsigned char *disk = draft->lu->bdev->uuid;
@@ -165,7 +166,7 @@ static void raise_attentions(struct scsi_lu *lu, const struct draft *draft)
 static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
 {
 	const struct scsi_change *change = draft->change;
-	struct scsi_selection which = { .spare_workqueue = true };
+	struct scsi_selection which = { .skip_workqueue = true };
 	struct scsi_nexus *nexus;
 
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
@@ -179,7 +180,7 @@ static void abort_preempted(struct scsi_lu *lu, const struct draft *draft)
 	}
 }
 
-/* Another daemon may have fenced while no VM ran here, so none writes until the file says. */
+/* Another daemon may have fenced while no VM ran here, so refuse writes until the file is read. */
 static void set_stale(struct scsi_lu *lu, bool stale)
 {
 	if (lu->stale == stale)
@@ -220,7 +221,7 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 	set_stale(lu, stale);
 	if (verdict == GOOD && change->notices.abort_unregistered) {
 		abort_preempted(lu, &draft);
-		scsi_await_aborted(lu, &(struct scsi_selection){ .spare_workqueue = true });
+		scsi_await_aborted(lu, &(struct scsi_selection){ .skip_workqueue = true });
 	}
 	return verdict;
 }
@@ -242,14 +243,14 @@ void scsi_lu_reload(struct scsi_lu *lu)
 
 static void make_change(struct scsi_job *job)
 {
-	struct scsi_job_change *request = scsi_job_locals(job, struct scsi_job_change);
+	struct scsi_job_change *request = scsi_job_data(job, struct scsi_job_change);
 
-	request->verdict = scsi_lu_change(job->task->path->nexus->lu, &request->change);
+	request->verdict = scsi_lu_change(job->task->chan->nexus->lu, &request->change);
 }
 
 static void change_made(struct scsi_job *job)
 {
-	struct scsi_job_change *request = scsi_job_locals(job, struct scsi_job_change);
+	struct scsi_job_change *request = scsi_job_data(job, struct scsi_job_change);
 
 	if (request->verdict)
 		scsi_job_end(job, request->verdict);
@@ -258,10 +259,10 @@ static void change_made(struct scsi_job *job)
 }
 
 void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi_change *change),
-		     unsigned heeds, scsi_step *next)
+		     unsigned checks, scsi_step *next)
 {
-	struct scsi_job_change *request = scsi_job_locals(job, struct scsi_job_change);
-	const struct scsi_nexus *nexus = job->task->path->nexus;
+	struct scsi_job_change *request = scsi_job_data(job, struct scsi_job_change);
+	const struct scsi_nexus *nexus = job->task->chan->nexus;
 
 	/* A VM that may only read a disk must not be able to keep others from it. */
 	*request = (struct scsi_job_change){
@@ -269,7 +270,7 @@ void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi
 			    .initiator = nexus->port->name,
 			    .read_only = scsi_is_read_only(nexus),
 			    .task = job->task,
-			    .heeds = heeds },
+			    .checks = checks },
 		.job = job,
 		.next = next,
 	};

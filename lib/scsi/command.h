@@ -9,15 +9,15 @@
 #define RELATIVE_TARGET_PORT  1
 #define NAA_DESIGNATOR	      0x0103 /* binary; names the logical unit */
 
-/* Returns true if the command is over; false if it is parked or has a claim. */
+/* Returns true if the command is over; false if it has joined the task set. */
 typedef bool scsi_handler(struct scsi_task *task);
 
 struct scsi_command {
 	scsi_handler *run;
-	uint16_t heeds;
+	uint16_t checks;
 	bool has_service_action;
 	bool keeps_note;	       /* see journal.h */
-	bool needs_examining;	       /* for either of those, or as not every disk offers it */
+	bool needs_examining;	       /* either of those is set, or `offered` is */
 	uint64_t reserved[2];	       /* bits of the CDB that must be zero; made from `usage` */
 	uint8_t usage[SCSI_CDB_BYTES]; /* opcode, service action, and the bits that may be set */
 	bool (*offered)(const struct bdev *bdev); /* NULL for always */
@@ -34,17 +34,17 @@ const struct scsi_command *scsi_find_action(const struct scsi_command *first, un
 
 bool scsi_dispatch(struct scsi_task *task);
 
-/* Why a gate turns a command away, attentions aside. */
-enum scsi_verdict scsi_gate_verdict(unsigned closed);
+/* How a command fails under these conditions, or GOOD. Ignores unit attentions. */
+enum scsi_verdict scsi_condition_verdict(unsigned conditions);
 
 static inline struct bdev *scsi_bdev(const struct scsi_task *task)
 {
-	return task->path->nexus->lu->bdev;
+	return task->chan->nexus->lu->bdev;
 }
 
 static inline const struct scsi_state *scsi_state(const struct scsi_task *task)
 {
-	return task->path->local->state;
+	return task->chan->lu_chan->state;
 }
 
 static inline bool scsi_in_range(const struct bdev *bdev, struct block_range range)
@@ -56,7 +56,7 @@ static inline bool scsi_in_range(const struct bdev *bdev, struct block_range ran
 
 static inline uint32_t scsi_max_transfer_blocks(const struct scsi_task *task)
 {
-	return SCSI_MAX_TRANSFER_BYTES >> task->path->block_shift;
+	return SCSI_MAX_TRANSFER_BYTES >> task->chan->block_shift;
 }
 
 static inline uint32_t scsi_blocks_per_physical(const struct bdev *bdev)
@@ -121,7 +121,7 @@ bool scsi_prepare_write(struct scsi_task *task);
 /* ---- protection.c ---- */
 
 /* Has `io` make and check tuples for its blocks, as a CDB's PROTECT field of `code` asks. */
-void scsi_protect(struct bdev_io *io, const struct scsi_path *path, unsigned code);
+void scsi_protect(struct bdev_io *io, const struct scsi_chan *chan, unsigned code);
 
 /* Is `code` valid for this disk? If not, ends the command. */
 bool scsi_check_protect_code(struct scsi_task *task, unsigned code);

@@ -16,17 +16,17 @@
 
 #define COMMAND(handler, gates, ...)                                                               \
 	{                                                                                          \
-		.run = (handler), .heeds = (gates), .usage = { __VA_ARGS__ }                       \
+		.run = (handler), .checks = (gates), .usage = { __VA_ARGS__ }                      \
 	}
 #define ACTION(handler, gates, ...)                                                                \
 	{                                                                                          \
-		.run = (handler), .heeds = (gates), .has_service_action = true, .usage = {         \
+		.run = (handler), .checks = (gates), .has_service_action = true, .usage = {        \
 			__VA_ARGS__                                                                \
 		}                                                                                  \
 	}
 #define OPTION(condition, handler, gates, ...)                                                     \
 	{                                                                                          \
-		.run = (handler), .heeds = (gates), .offered = (condition), .usage = {             \
+		.run = (handler), .checks = (gates), .offered = (condition), .usage = {            \
 			__VA_ARGS__                                                                \
 		}                                                                                  \
 	}
@@ -51,81 +51,82 @@ static bool can_write_atomically(const struct bdev *bdev)
 /* In order of opcode and service action. */
 static struct scsi_command commands[] = {
 	/* TEST UNIT READY */
-	COMMAND(scsi_do_nothing, HEED_RESERVE | GATE_STOPPED, 0x00),
+	COMMAND(scsi_do_nothing, CHECKS_FOR_RESERVE | COND_STOPPED, 0x00),
 	COMMAND(scsi_request_sense, 0, 0x03, 0x01, 0, 0, 0xff),
-	COMMAND(scsi_read, HEED_AS_READ, 0x08, 0x1f, ANY16, 0xff),
-	COMMAND(scsi_write, HEED_AS_WRITE, 0x0a, 0x1f, ANY16, 0xff),
+	COMMAND(scsi_read, CHECKS_FOR_READ, 0x08, 0x1f, ANY16, 0xff),
+	COMMAND(scsi_write, CHECKS_FOR_WRITE, 0x0a, 0x1f, ANY16, 0xff),
 	COMMAND(scsi_inquiry, 0, 0x12, 0x01, 0xff, ANY16),
-	COMMAND(scsi_mode_select, HEED_AS_CHANGE, 0x15, 0x10, 0, 0, 0xff),
-	COMMAND(scsi_reserve, GATE_ATTENTION, 0x16),
-	COMMAND(scsi_release, GATE_ATTENTION, 0x17),
-	COMMAND(scsi_mode_sense, HEED_AS_QUERY, 0x1a, 0x08, 0xff, 0xff, 0xff),
-	COMMAND(scsi_start_stop_unit, HEED_RESERVE, 0x1b, 0x01, 0, 0x0f, 0xf7),
+	COMMAND(scsi_mode_select, CHECKS_FOR_CHANGE, 0x15, 0x10, 0, 0, 0xff),
+	COMMAND(scsi_reserve, COND_ATTENTION, 0x16),
+	COMMAND(scsi_release, COND_ATTENTION, 0x17),
+	COMMAND(scsi_mode_sense, CHECKS_FOR_QUERY, 0x1a, 0x08, 0xff, 0xff, 0xff),
+	COMMAND(scsi_start_stop_unit, CHECKS_FOR_RESERVE, 0x1b, 0x01, 0, 0x0f, 0xf7),
 	/* SEND DIAGNOSTIC, for the default self-test; PREVENT ALLOW MEDIUM REMOVAL */
-	COMMAND(scsi_do_nothing, HEED_AS_CHANGE, 0x1d, 0x17),
-	COMMAND(scsi_do_nothing, HEED_RESERVE, 0x1e, 0, 0, 0, 0x01),
+	COMMAND(scsi_do_nothing, CHECKS_FOR_CHANGE, 0x1d, 0x17),
+	COMMAND(scsi_do_nothing, CHECKS_FOR_RESERVE, 0x1e, 0, 0, 0, 0x01),
 
-	COMMAND(scsi_read_capacity_10, HEED_RESERVE, 0x25, 0, ANY32, 0, 0, 0x01),
-	COMMAND(scsi_read, HEED_AS_READ, 0x28, 0xfe, BLOCKS_10),
-	COMMAND(scsi_write, HEED_AS_WRITE, 0x2a, 0xfa, BLOCKS_10),
-	COMMAND(scsi_write_and_verify, HEED_AS_WRITE, 0x2e, 0xf2, BLOCKS_10),
-	COMMAND(scsi_verify, HEED_AS_READ, 0x2f, 0xf6, BLOCKS_10),
-	COMMAND(scsi_prefetch, HEED_AS_READ, 0x34, 0x02, BLOCKS_10),
-	COMMAND(scsi_synchronize_cache, HEED_AS_CHANGE, 0x35, 0x06, BLOCKS_10),
-	COMMAND(scsi_read_defect_data, HEED_AS_READ, 0x37, 0, 0x1f, 0, 0, 0, 0, ANY16),
-	COMMAND(scsi_write_same, HEED_AS_WRITE, 0x41, 0x08, BLOCKS_10),
-	OPTION(can_unmap, scsi_unmap, HEED_AS_WRITE, 0x42, 0, 0, 0, 0, 0, GROUP, ANY16),
-	COMMAND(scsi_log_sense, GATE_ATTENTION, 0x4d, 0, 0xff, 0xff, 0, ANY16, ANY16),
-	COMMAND(scsi_mode_select, HEED_AS_CHANGE, 0x55, 0x10, 0, 0, 0, 0, 0, ANY16),
-	COMMAND(scsi_reserve, GATE_ATTENTION, 0x56),
-	COMMAND(scsi_release, GATE_ATTENTION, 0x57),
-	COMMAND(scsi_mode_sense, HEED_AS_QUERY, 0x5a, 0x18, 0xff, 0xff, 0, 0, 0, ANY16),
-	ACTION(scsi_persistent_reserve_in, HEED_RESERVE, 0x5e, 0, 0, 0, 0, 0, 0, ANY16),
-	ACTION(scsi_persistent_reserve_in, HEED_RESERVE, 0x5e, 1, 0, 0, 0, 0, 0, ANY16),
-	ACTION(scsi_persistent_reserve_in, HEED_RESERVE, 0x5e, 2, 0, 0, 0, 0, 0, ANY16),
-	ACTION(scsi_persistent_reserve_in, HEED_RESERVE, 0x5e, 3, 0, 0, 0, 0, 0, ANY16),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 0, 0xff, 0, 0, ANY32),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 1, 0x0f, 0, 0, ANY32),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 2, 0x0f, 0, 0, ANY32),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 3, 0xff, 0, 0, ANY32),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 4, 0x0f, 0, 0, ANY32),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 5, 0x0f, 0, 0, ANY32),
-	ACTION(scsi_persistent_reserve_out, HEED_RESERVE, 0x5f, 6, 0xff, 0, 0, ANY32),
+	COMMAND(scsi_read_capacity_10, CHECKS_FOR_RESERVE, 0x25, 0, ANY32, 0, 0, 0x01),
+	COMMAND(scsi_read, CHECKS_FOR_READ, 0x28, 0xfe, BLOCKS_10),
+	COMMAND(scsi_write, CHECKS_FOR_WRITE, 0x2a, 0xfa, BLOCKS_10),
+	COMMAND(scsi_write_and_verify, CHECKS_FOR_WRITE, 0x2e, 0xf2, BLOCKS_10),
+	COMMAND(scsi_verify, CHECKS_FOR_READ, 0x2f, 0xf6, BLOCKS_10),
+	COMMAND(scsi_prefetch, CHECKS_FOR_READ, 0x34, 0x02, BLOCKS_10),
+	COMMAND(scsi_synchronize_cache, CHECKS_FOR_CHANGE, 0x35, 0x06, BLOCKS_10),
+	COMMAND(scsi_read_defect_data, CHECKS_FOR_READ, 0x37, 0, 0x1f, 0, 0, 0, 0, ANY16),
+	COMMAND(scsi_write_same, CHECKS_FOR_WRITE, 0x41, 0x08, BLOCKS_10),
+	OPTION(can_unmap, scsi_unmap, CHECKS_FOR_WRITE, 0x42, 0, 0, 0, 0, 0, GROUP, ANY16),
+	COMMAND(scsi_log_sense, COND_ATTENTION, 0x4d, 0, 0xff, 0xff, 0, ANY16, ANY16),
+	COMMAND(scsi_mode_select, CHECKS_FOR_CHANGE, 0x55, 0x10, 0, 0, 0, 0, 0, ANY16),
+	COMMAND(scsi_reserve, COND_ATTENTION, 0x56),
+	COMMAND(scsi_release, COND_ATTENTION, 0x57),
+	COMMAND(scsi_mode_sense, CHECKS_FOR_QUERY, 0x5a, 0x18, 0xff, 0xff, 0, 0, 0, ANY16),
+	ACTION(scsi_persistent_reserve_in, CHECKS_FOR_RESERVE, 0x5e, 0, 0, 0, 0, 0, 0, ANY16),
+	ACTION(scsi_persistent_reserve_in, CHECKS_FOR_RESERVE, 0x5e, 1, 0, 0, 0, 0, 0, ANY16),
+	ACTION(scsi_persistent_reserve_in, CHECKS_FOR_RESERVE, 0x5e, 2, 0, 0, 0, 0, 0, ANY16),
+	ACTION(scsi_persistent_reserve_in, CHECKS_FOR_RESERVE, 0x5e, 3, 0, 0, 0, 0, 0, ANY16),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 0, 0xff, 0, 0, ANY32),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 1, 0x0f, 0, 0, ANY32),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 2, 0x0f, 0, 0, ANY32),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 3, 0xff, 0, 0, ANY32),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 4, 0x0f, 0, 0, ANY32),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 5, 0x0f, 0, 0, ANY32),
+	ACTION(scsi_persistent_reserve_out, CHECKS_FOR_RESERVE, 0x5f, 6, 0xff, 0, 0, ANY32),
 
-	ACTION(scsi_extended_copy, HEED_AS_CHANGE, 0x83, 0, 0, 0, 0, 0, 0, 0, 0, 0, ANY32),
-	ACTION(scsi_receive_copy_status, HEED_AS_CHANGE, 0x84, 0, 0xff, 0, 0, 0, 0, 0, 0, 0, ANY32),
-	ACTION(scsi_receive_copy_parameters, HEED_AS_QUERY, 0x84, 3, 0xff, 0, 0, 0, 0, 0, 0, 0,
+	ACTION(scsi_extended_copy, CHECKS_FOR_CHANGE, 0x83, 0, 0, 0, 0, 0, 0, 0, 0, 0, ANY32),
+	ACTION(scsi_receive_copy_status, CHECKS_FOR_CHANGE, 0x84, 0, 0xff, 0, 0, 0, 0, 0, 0, 0,
 	       ANY32),
-	COMMAND(scsi_read, HEED_AS_READ, 0x88, 0xfe, BLOCKS_16),
-	OPTION(can_compare, scsi_compare_and_write, HEED_AS_WRITE, 0x89, 0x1a, ANY64, 0, 0, 0, 0xff,
-	       GROUP),
-	COMMAND(scsi_write, HEED_AS_WRITE, 0x8a, 0xfa, BLOCKS_16),
-	COMMAND(scsi_orwrite, HEED_AS_WRITE, 0x8b, 0x1a, BLOCKS_16),
-	COMMAND(scsi_write_and_verify, HEED_AS_WRITE, 0x8e, 0xf2, BLOCKS_16),
-	COMMAND(scsi_verify, HEED_AS_READ, 0x8f, 0xf6, BLOCKS_16),
-	COMMAND(scsi_prefetch, HEED_AS_READ, 0x90, 0x02, BLOCKS_16),
-	COMMAND(scsi_synchronize_cache, HEED_AS_CHANGE, 0x91, 0x06, BLOCKS_16),
-	COMMAND(scsi_write_same, HEED_AS_WRITE, 0x93, 0x09, BLOCKS_16),
-	OPTION(can_write_atomically, scsi_write_atomic, HEED_AS_WRITE, 0x9c, 0x18, ANY64, 0, 0,
+	ACTION(scsi_receive_copy_parameters, CHECKS_FOR_QUERY, 0x84, 3, 0xff, 0, 0, 0, 0, 0, 0, 0,
+	       ANY32),
+	COMMAND(scsi_read, CHECKS_FOR_READ, 0x88, 0xfe, BLOCKS_16),
+	OPTION(can_compare, scsi_compare_and_write, CHECKS_FOR_WRITE, 0x89, 0x1a, ANY64, 0, 0, 0,
+	       0xff, GROUP),
+	COMMAND(scsi_write, CHECKS_FOR_WRITE, 0x8a, 0xfa, BLOCKS_16),
+	COMMAND(scsi_orwrite, CHECKS_FOR_WRITE, 0x8b, 0x1a, BLOCKS_16),
+	COMMAND(scsi_write_and_verify, CHECKS_FOR_WRITE, 0x8e, 0xf2, BLOCKS_16),
+	COMMAND(scsi_verify, CHECKS_FOR_READ, 0x8f, 0xf6, BLOCKS_16),
+	COMMAND(scsi_prefetch, CHECKS_FOR_READ, 0x90, 0x02, BLOCKS_16),
+	COMMAND(scsi_synchronize_cache, CHECKS_FOR_CHANGE, 0x91, 0x06, BLOCKS_16),
+	COMMAND(scsi_write_same, CHECKS_FOR_WRITE, 0x93, 0x09, BLOCKS_16),
+	OPTION(can_write_atomically, scsi_write_atomic, CHECKS_FOR_WRITE, 0x9c, 0x18, ANY64, 0, 0,
 	       ANY16, GROUP),
-	ACTION(scsi_read_capacity_16, HEED_RESERVE, 0x9e, 0x10, ANY64, ANY32, 0x01),
-	ACTION(scsi_get_lba_status, HEED_AS_READ, 0x9e, 0x12, ANY64, ANY32),
+	ACTION(scsi_read_capacity_16, CHECKS_FOR_RESERVE, 0x9e, 0x10, ANY64, ANY32, 0x01),
+	ACTION(scsi_get_lba_status, CHECKS_FOR_READ, 0x9e, 0x12, ANY64, ANY32),
 
 	COMMAND(scsi_report_luns, 0, 0xa0, 0, 0xff, 0, 0, 0, ANY32),
-	ACTION(report_opcodes, HEED_AS_QUERY, 0xa3, 0x0c, 0x87, 0xff, ANY16, ANY32),
-	ACTION(scsi_report_task_management, HEED_AS_QUERY, 0xa3, 0x0d, 0x80, 0, 0, 0, ANY32),
-	COMMAND(scsi_read, HEED_AS_READ, 0xa8, 0xfe, BLOCKS_12),
-	COMMAND(scsi_write, HEED_AS_WRITE, 0xaa, 0xfa, BLOCKS_12),
-	COMMAND(scsi_write_and_verify, HEED_AS_WRITE, 0xae, 0xf2, BLOCKS_12),
-	COMMAND(scsi_verify, HEED_AS_READ, 0xaf, 0xf6, BLOCKS_12),
-	COMMAND(scsi_read_defect_data, HEED_AS_READ, 0xb7, 0x1f, ANY32, ANY32),
+	ACTION(report_opcodes, CHECKS_FOR_QUERY, 0xa3, 0x0c, 0x87, 0xff, ANY16, ANY32),
+	ACTION(scsi_report_task_management, CHECKS_FOR_QUERY, 0xa3, 0x0d, 0x80, 0, 0, 0, ANY32),
+	COMMAND(scsi_read, CHECKS_FOR_READ, 0xa8, 0xfe, BLOCKS_12),
+	COMMAND(scsi_write, CHECKS_FOR_WRITE, 0xaa, 0xfa, BLOCKS_12),
+	COMMAND(scsi_write_and_verify, CHECKS_FOR_WRITE, 0xae, 0xf2, BLOCKS_12),
+	COMMAND(scsi_verify, CHECKS_FOR_READ, 0xaf, 0xf6, BLOCKS_12),
+	COMMAND(scsi_read_defect_data, CHECKS_FOR_READ, 0xb7, 0x1f, ANY32, ANY32),
 };
 
 #define COMMANDS_END (commands + ARRAY_SIZE(commands))
 
 const struct scsi_command *scsi_commands_by_opcode[256];
 
-/* A second run of any other command has the same effect and result as the first. */
+/* All other commands are idempotent. */
 static bool keeps_note(scsi_handler *run)
 {
 	return run == scsi_compare_and_write || run == scsi_persistent_reserve_out ||

@@ -1,6 +1,6 @@
 /*
- * EXTENDED COPY (LID1) and RECEIVE COPY RESULTS. A copy goes piece by piece. For each it finds both
- * disks again, passes their gates, and has a claim on each, as a READ and a WRITE would.
+ * EXTENDED COPY (LID1) and RECEIVE COPY RESULTS. A copy goes piece by piece. For each piece it
+ * looks both disks up again, checks their conditions, and joins both task sets.
  */
 #include "copy_list.h"
 #include "job.h"
@@ -26,16 +26,16 @@ struct copy {
 	uint64_t bytes_done;
 	bool offload_failed;
 
-	/* The piece in hand. */
-	bool claimed;
+	/* The current piece. */
+	bool in_task_sets;
 	uint32_t piece_bytes;
-	struct scsi_path *paths[SIDE_COUNT];
-	struct scsi_claim claims[SIDE_COUNT];
+	struct scsi_chan *chans[SIDE_COUNT];
+	struct scsi_task_entry entries[SIDE_COUNT];
 };
 
 static struct copy *copy_of(struct scsi_job *job)
 {
-	return scsi_job_locals(job, struct copy);
+	return scsi_job_data(job, struct copy);
 }
 
 static void report(struct scsi_job *job, enum copy_status status)
@@ -44,15 +44,15 @@ static void report(struct scsi_job *job, enum copy_status status)
 	uint64_t segments = MIN(copy->segment + 1, copy->list.segment_count);
 
 	if (copy->list.has_id)
-		job->task->path->nexus->copy_results[copy->list.id] =
+		job->task->chan->nexus->copy_results[copy->list.id] =
 			status == NO_COPY ? 0 : copy->bytes_done << 24 | segments << 8 | status;
 }
 
-static void drop_claims(struct copy *copy)
+static void leave_task_sets(struct copy *copy)
 {
-	for (enum copy_side side = SOURCE; copy->claimed && side < SIDE_COUNT; side++)
-		scsi_claim_remove(copy->paths[side], &copy->claims[side]);
-	copy->claimed = false;
+	for (enum copy_side side = SOURCE; copy->in_task_sets && side < SIDE_COUNT; side++)
+		scsi_task_set_remove(copy->chans[side], &copy->entries[side]);
+	copy->in_task_sets = false;
 }
 
 static void clean_up(struct scsi_job *job)
@@ -60,7 +60,7 @@ static void clean_up(struct scsi_job *job)
 	struct copy *copy = copy_of(job);
 	bool complete = copy->segment == copy->list.segment_count;
 
-	drop_claims(copy);
+	leave_task_sets(copy);
 	report(job, !copy->list.holds_result ? NO_COPY : complete ? COPY_SUCCEEDED : COPY_FAILED);
 }
 
@@ -71,9 +71,9 @@ static bool end_if_disturbed(struct scsi_job *job)
 {
 	const struct copy *copy = copy_of(job);
 
-	if (job->task->claim.fate != SCSI_COMPLETED ||
-	    (copy->claims[SOURCE].fate == SCSI_COMPLETED &&
-	     copy->claims[DESTINATION].fate == SCSI_COMPLETED))
+	if (job->task->entry.abort_outcome != SCSI_COMPLETED ||
+	    (copy->entries[SOURCE].abort_outcome == SCSI_COMPLETED &&
+	     copy->entries[DESTINATION].abort_outcome == SCSI_COMPLETED))
 		return false;
 	scsi_job_end(job, COPY_ABORTED);
 	return true;
@@ -87,7 +87,7 @@ static void piece_done(struct scsi_job *job)
 	copy->bytes_done += copy->piece_bytes;
 	if (end_if_disturbed(job))
 		return;
-	drop_claims(copy);
+	leave_task_sets(copy);
 	start_piece(job);
 }
 
@@ -97,9 +97,9 @@ static void write_piece(struct scsi_job *job)
 
 	if (end_if_disturbed(job))
 		return;
-	job->io_flags = copy->paths[DESTINATION]->write_flags;
-	scsi_job_transfer(job, copy->paths[DESTINATION], BDEV_WRITE,
-			  copy->claims[DESTINATION].request.range, 0, piece_done);
+	job->io_flags = copy->chans[DESTINATION]->write_flags;
+	scsi_job_transfer(job, copy->chans[DESTINATION], BDEV_WRITE,
+			  copy->entries[DESTINATION].request.range, 0, piece_done);
 }
 
 static void offload_ended(struct scsi_job *job)
@@ -110,8 +110,8 @@ static void offload_ended(struct scsi_job *job)
 		copy->offload_failed = true;
 		copy->piece_bytes = 0;
 		piece_done(job);
-	} else if (copy->paths[DESTINATION]->write_flags & BDEV_FUA) {
-		scsi_job_flush(job, copy->paths[DESTINATION], piece_done);
+	} else if (copy->chans[DESTINATION]->write_flags & BDEV_FUA) {
+		scsi_job_flush(job, copy->chans[DESTINATION], piece_done);
 	} else {
 		piece_done(job);
 	}
@@ -120,26 +120,26 @@ static void offload_ended(struct scsi_job *job)
 static void move_piece(struct scsi_job *job, bool offload)
 {
 	struct copy *copy = copy_of(job);
-	struct block_range from = copy->claims[SOURCE].request.range,
-			   to = copy->claims[DESTINATION].request.range;
+	struct block_range from = copy->entries[SOURCE].request.range,
+			   to = copy->entries[DESTINATION].request.range;
 
 	if (offload) {
 		job->base.io = (struct bdev_io){
 			.op = BDEV_COPY,
 			.lba = to.lba,
 			.nblocks = to.nblocks,
-			.source = { copy->paths[SOURCE]->nexus->lu->bdev, from.lba },
+			.source = { copy->chans[SOURCE]->nexus->lu->bdev, from.lba },
 		};
-		scsi_job_submit(job, copy->paths[DESTINATION], offload_ended);
+		scsi_job_submit(job, copy->chans[DESTINATION], offload_ended);
 	} else {
 		job->io_flags = 0;
-		scsi_job_transfer(job, copy->paths[SOURCE], BDEV_READ, from, 0, write_piece);
+		scsi_job_transfer(job, copy->chans[SOURCE], BDEV_READ, from, 0, write_piece);
 	}
 }
 
-static enum scsi_verdict find_paths(struct scsi_job *job, const struct copy_segment *segment)
+static enum scsi_verdict find_chans(struct scsi_job *job, const struct copy_segment *segment)
 {
-	struct scsi_port *port = job->task->path->nexus->port;
+	struct scsi_port *port = job->task->chan->nexus->port;
 	struct copy *copy = copy_of(job);
 	enum scsi_verdict verdict = GOOD;
 
@@ -150,40 +150,40 @@ static enum scsi_verdict find_paths(struct scsi_job *job, const struct copy_segm
 
 		if (!nexus || nexus->id != place->nexus_id)
 			return UNREACHABLE_COPY_TARGET;
-		copy->paths[side] = &nexus->paths[reactor_self()];
-		verdict = copy_verdict(copy->paths[side], side);
+		copy->chans[side] = &nexus->chans[reactor_self()];
+		verdict = copy_verdict(copy->chans[side], side);
 	}
 	return verdict;
 }
 
 static struct block_range next_piece(const struct copy *copy, enum copy_side side, uint32_t bytes)
 {
-	unsigned shift = copy->paths[side]->block_shift;
+	unsigned shift = copy->chans[side]->block_shift;
 
 	return (struct block_range){ copy->list.segments[copy->segment].places[side].lba +
 					     (copy->segment_bytes_done >> shift),
 				     bytes >> shift };
 }
 
-static void claim_and_move(struct scsi_job *job, const struct copy_segment *segment)
+static void join_and_move(struct scsi_job *job, const struct copy_segment *segment)
 {
 	struct copy *copy = copy_of(job);
-	const struct scsi_path *from = copy->paths[SOURCE], *to = copy->paths[DESTINATION];
+	const struct scsi_chan *from = copy->chans[SOURCE], *to = copy->chans[DESTINATION];
 	bool offload = !copy->offload_failed && from->block_shift == to->block_shift &&
 		       !from->pi_type && !to->pi_type;
 	uint32_t left = segment->bytes - copy->segment_bytes_done;
 	uint32_t bytes = MIN(left, offload ? JOB_OFFLOAD_BYTES : BDEV_JOB_BUFFER_BYTES);
 
-	/* Both or neither: a claim held while waiting could be what the lock waits for. */
+	/* Join both task sets or neither, as the lock could be waiting for the first entry. */
 	if (range_is_locked(&from->tracker, next_piece(copy, SOURCE, bytes)) ||
 	    range_is_locked(&to->tracker, next_piece(copy, DESTINATION, bytes))) {
 		scsi_job_sleep(job, RETRY_LOCKED_NS, start_piece);
 		return;
 	}
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++)
-		scsi_job_track(job, copy->paths[side], &copy->claims[side],
+		scsi_job_track(job, copy->chans[side], &copy->entries[side],
 			       next_piece(copy, side, bytes));
-	copy->claimed = true;
+	copy->in_task_sets = true;
 	copy->piece_bytes = bytes;
 	move_piece(job, offload);
 }
@@ -205,11 +205,11 @@ static void start_piece(struct scsi_job *job)
 		return;
 	}
 	report(job, COPY_RUNNING);
-	verdict = find_paths(job, &list->segments[copy->segment]);
+	verdict = find_chans(job, &list->segments[copy->segment]);
 	if (verdict)
 		scsi_job_end(job, verdict);
 	else
-		claim_and_move(job, &list->segments[copy->segment]);
+		join_and_move(job, &list->segments[copy->segment]);
 }
 
 /* Forgets the result of the last copy with this identifier, unless that is still running. */
@@ -225,7 +225,7 @@ static bool reuse_id(struct scsi_nexus *nexus, uint8_t id, enum copy_status stat
 
 static void start_copy(struct scsi_job *job)
 {
-	struct scsi_nexus *nexus = job->task->path->nexus;
+	struct scsi_nexus *nexus = job->task->chan->nexus;
 	struct copy *copy = copy_of(job);
 	bool refused;
 
@@ -259,7 +259,7 @@ void scsi_forget_copies(struct scsi_nexus *nexus)
 
 bool scsi_receive_copy_status(struct scsi_task *task)
 {
-	_Atomic uint64_t *result = &task->path->nexus->copy_results[task->cdb[2]];
+	_Atomic uint64_t *result = &task->chan->nexus->copy_results[task->cdb[2]];
 	uint64_t word = *result, bytes = RESULT_BYTES(word);
 	bool in_kib = bytes > UINT32_MAX;
 	uint8_t data[12] = { [3] = sizeof(data) - 4, [4] = RESULT_STATUS(word) - 1, [7] = in_kib };
@@ -281,8 +281,8 @@ bool scsi_receive_copy_parameters(struct scsi_task *task)
 	uint8_t data[46] = {
 		[3] = sizeof(data) - 4,
 		[4] = 0x01, /* lists need no identifier */
-		[36] = GENERAL_JOBS_PER_PATH,
-		[37] = task->path->block_shift,
+		[36] = GENERAL_JOBS_PER_CHAN,
+		[37] = task->chan->block_shift,
 		[43] = 2,
 		[44] = COPY_BLOCK_TO_BLOCK,
 		[45] = COPY_BY_IDENTIFIER,
@@ -291,7 +291,7 @@ bool scsi_receive_copy_parameters(struct scsi_task *task)
 	put16(data + 8, MAX_COPY_DISKS);
 	put16(data + 10, MAX_COPY_SEGMENTS);
 	put32(data + 12, MAX_COPY_DESCRIPTOR_BYTES);
-	put32(data + 16, UINT16_MAX << task->path->block_shift);
-	put16(data + 34, GENERAL_JOBS_PER_PATH);
+	put32(data + 16, UINT16_MAX << task->chan->block_shift);
+	put16(data + 34, GENERAL_JOBS_PER_CHAN);
 	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
 }

@@ -59,7 +59,7 @@ static bool take_disks(struct parser *parser, unsigned bytes)
 		if (descriptor[1] & 0x1f)
 			return scsi_end(task, INCORRECT_COPY_TARGET_TYPE);
 		nexus = descriptor[1] & 0x20 /* NUL */ ? NULL
-						       : find_disk(task->path->nexus,
+						       : find_disk(task->chan->nexus,
 								   descriptor + 4);
 		block_size = get32(descriptor + 28) & 0xffffff;
 		if (nexus && block_size && block_size != nexus->lu->bdev->block_size)
@@ -89,7 +89,7 @@ static enum scsi_verdict take_segment(const struct parser *parser, const uint8_t
 		const struct bdev *bdev = nexus->lu->bdev;
 		struct block_range range = { get64(descriptor + 12 + 8 * side),
 					     segment->bytes / bdev->block_size };
-		enum scsi_verdict verdict = copy_verdict(&nexus->paths[reactor_self()], side);
+		enum scsi_verdict verdict = copy_verdict(&nexus->chans[reactor_self()], side);
 
 		if (verdict)
 			return verdict;
@@ -104,7 +104,7 @@ static enum scsi_verdict take_segment(const struct parser *parser, const uint8_t
 	return GOOD;
 }
 
-/* After a crash the whole list runs again, so it must leave alone whatever it has read. */
+/* After a crash the whole list runs again, so it must not overwrite what it has read. */
 static bool last_overwrites_a_source(const struct copy_list *list, uint32_t block_size)
 {
 	const struct copy_segment *last = &list->segments[list->segment_count - 1];

@@ -44,8 +44,9 @@ struct copy_list {
 /* Returns true if the list is at fault, which ends the command. */
 bool scsi_take_copy_list(struct scsi_task *task, struct copy_list *list);
 
-/* Why the initiator may not use `path` for that side now, or GOOD. */
-static inline enum scsi_verdict copy_verdict(const struct scsi_path *path, enum copy_side side)
+/* Why the initiator may not use `chan` for that side now, or GOOD. */
+static inline enum scsi_verdict copy_verdict(const struct scsi_chan *chan, enum copy_side side)
 {
-	return scsi_gate_verdict(path->gate & (side == SOURCE ? HEED_AS_READ : HEED_AS_WRITE));
+	return scsi_condition_verdict(chan->conditions &
+				      (side == SOURCE ? CHECKS_FOR_READ : CHECKS_FOR_WRITE));
 }

@@ -6,17 +6,17 @@
 #define OPCODE_INQUIRY	     0x12
 #define OPCODE_REPORT_LUNS   0xa0
 
-enum scsi_verdict scsi_gate_verdict(unsigned closed)
+enum scsi_verdict scsi_condition_verdict(unsigned conditions)
 {
-	if (closed & (GATE_RESERVED | GATE_NO_READS | GATE_NO_WRITES))
+	if (conditions & (COND_RESERVED | COND_NO_READS | COND_NO_WRITES))
 		return RESERVATION_CONFLICT;
-	if (closed & GATE_STOPPED)
+	if (conditions & COND_STOPPED)
 		return NOT_READY_START_NEEDED;
-	if (closed & GATE_READ_ONLY)
+	if (conditions & COND_READ_ONLY)
 		return WRITE_PROTECTED;
-	if (closed & GATE_WRITE_PROTECT)
+	if (conditions & COND_WRITE_PROTECT)
 		return SOFTWARE_WRITE_PROTECTED;
-	return closed & GATE_UNSURE ? BUSY : GOOD;
+	return conditions & COND_UNSURE ? BUSY : GOOD;
 }
 
 static bool sets_reserved_bits(const struct scsi_command *command, const uint8_t *cdb)
@@ -39,10 +39,10 @@ static bool refuse_reserved_bits(const struct scsi_command *command, struct scsi
 
 static void flush_and_finish(struct scsi_job *job)
 {
-	scsi_job_flush(job, job->task->path, scsi_job_finish);
+	scsi_job_flush(job, job->task->chan, scsi_job_finish);
 }
 
-/* Whatever has closed the gate since then came after this command. */
+/* Skips the conditions, because any that is set now arose after the command first ran. */
 static bool answer_again(const struct scsi_command *command, struct scsi_task *task,
 			 enum scsi_effect effect)
 {
@@ -51,31 +51,31 @@ static bool answer_again(const struct scsi_command *command, struct scsi_task *t
 	if (effect == EFFECT_UNKNOWN) {
 		log_error("%s: disk %s: command 0x%02x was under way at a crash, and nothing can "
 			  "show whether it took effect",
-			  task->path->nexus->port->name, scsi_bdev(task)->name, task->cdb[0]);
+			  task->chan->nexus->port->name, scsi_bdev(task)->name, task->cdb[0]);
 		return scsi_end(task, INTERNAL_TARGET_FAILURE);
 	}
 	task->residual_bytes = command->run == scsi_compare_and_write
 				       ? 0
 				       : bytes - MIN(bytes, cdb_length(task->cdb));
-	/* These two flush after their change. The others must not wait, or a stop could put them
-	 * back. */
+	/* These two flush after their change. The others must not wait, or they could be cancelled.
+	 */
 	if (command->run == scsi_mode_select || command->run == scsi_start_stop_unit)
 		return scsi_job_start(task, NO_BLOCKS, flush_and_finish);
 	return true;
 }
 
-/* Finds out which of the things that stopped scsi_dispatch() matter, in the standard's order. */
+/* The slow half of scsi_dispatch(). It makes each check in the order that the standard gives. */
 static COLD bool examine(const struct scsi_command *command, struct scsi_task *task)
 {
-	struct scsi_path *path = task->path;
+	struct scsi_chan *chan = task->chan;
 	enum scsi_effect earlier =
 		command && command->keeps_note ? scsi_earlier_effect(task) : EFFECT_NONE;
 	enum scsi_verdict verdict = GOOD;
 
 	if (earlier != EFFECT_NONE)
 		return answer_again(command, task, earlier);
-	if (path->gate & (command ? command->heeds : GATE_ATTENTION) & GATE_ATTENTION)
-		verdict = scsi_take_attention(path);
+	if (chan->conditions & (command ? command->checks : COND_ATTENTION) & COND_ATTENTION)
+		verdict = scsi_take_attention(chan);
 	if (verdict)
 		return scsi_end(task, verdict);
 	if (!command || (command->offered && !command->offered(scsi_bdev(task))))
@@ -86,7 +86,7 @@ static COLD bool examine(const struct scsi_command *command, struct scsi_task *t
 		return scsi_bad_cdb_field(task, 1);
 	if (sets_reserved_bits(command, task->cdb))
 		return refuse_reserved_bits(command, task);
-	verdict = scsi_gate_verdict(path->gate & command->heeds);
+	verdict = scsi_condition_verdict(chan->conditions & command->checks);
 	return verdict ? scsi_end(task, verdict) : command->run(task);
 }
 
@@ -94,7 +94,8 @@ bool scsi_dispatch(struct scsi_task *task)
 {
 	const struct scsi_command *command = scsi_commands_by_opcode[task->cdb[0]];
 
-	if (unlikely(!command || command->needs_examining || task->path->gate & command->heeds ||
+	if (unlikely(!command || command->needs_examining ||
+		     task->chan->conditions & command->checks ||
 		     sets_reserved_bits(command, task->cdb)))
 		return examine(command, task);
 	return command->run(task);
@@ -103,7 +104,7 @@ bool scsi_dispatch(struct scsi_task *task)
 /* A target answers for the LUNs that it lacks, so that a scan finds those that it has. */
 static COLD bool execute_without_lun(struct scsi_target *target, struct scsi_task *task)
 {
-	task->path = NULL;
+	task->chan = NULL;
 	if (!target)
 		return scsi_abandon(task, SCSI_NO_TARGET);
 	switch (task->cdb[0]) {
@@ -131,6 +132,6 @@ bool scsi_execute(struct scsi_port *port, unsigned target, unsigned lun, struct 
 		scsi_report_absent(port, target, lun, task);
 		return execute_without_lun(found, task);
 	}
-	task->path = &nexus->paths[reactor_self()];
+	task->chan = &nexus->chans[reactor_self()];
 	return scsi_dispatch(task);
 }

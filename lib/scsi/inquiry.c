@@ -133,7 +133,7 @@ static bool reply_page(struct scsi_task *task)
 	for (unsigned i = 0; i < ARRAY_SIZE(pages); i++) {
 		if (pages[i].code == task->cdb[2]) {
 			uint8_t page[PAGE_BUFFER] = { [1] = pages[i].code };
-			unsigned bytes = pages[i].fill(task->path->nexus->lu, page);
+			unsigned bytes = pages[i].fill(task->chan->nexus->lu, page);
 
 			put16(page + 2, bytes - 4);
 			return scsi_reply(task, get16(task->cdb + 3), page, bytes);
@@ -151,7 +151,7 @@ bool scsi_inquiry(struct scsi_task *task)
 	if (task->cdb[2])
 		return scsi_bad_cdb_field(task, 2);
 	describe_product(data);
-	data[5] = 0x08 /* 3PC */ | (task->path->pi_type ? 0x01 : 0);
+	data[5] = 0x08 /* 3PC */ | (task->chan->pi_type ? 0x01 : 0);
 	return scsi_reply(task, get16(task->cdb + 3), data, sizeof(data));
 }
 

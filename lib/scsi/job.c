@@ -3,32 +3,32 @@
 
 #define OPCODE_UNMAP 0x42
 
-static bool has_free_job(const struct scsi_path *path, enum scsi_wait wait)
+static bool has_free_job(const struct scsi_chan *chan, enum scsi_wait wait)
 {
-	return path->job_count <
-	       (wait == WAIT_FOR_UNMAP_JOB ? JOBS_PER_PATH : GENERAL_JOBS_PER_PATH);
+	return chan->job_count <
+	       (wait == WAIT_FOR_UNMAP_JOB ? JOBS_PER_CHAN : GENERAL_JOBS_PER_CHAN);
 }
 
-static void wake_for_job(struct scsi_path *path, enum scsi_wait wait)
+static void wake_for_job(struct scsi_chan *chan, enum scsi_wait wait)
 {
-	while (has_free_job(path, wait) && !TAILQ_EMPTY(&path->parked[wait]))
-		scsi_wake_first(&path->parked[wait]);
+	while (has_free_job(chan, wait) && !TAILQ_EMPTY(&chan->parked[wait]))
+		scsi_wake_first(&chan->parked[wait]);
 }
 
 void scsi_job_finish(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
-	struct scsi_path *path = task->path;
+	struct scsi_chan *chan = task->chan;
 
 	if (job->cleanup)
 		job->cleanup(job);
 	bdev_job_unlock(&job->base);
-	scsi_claim_remove(path, &task->claim);
-	task->claim.has_job = false;
+	scsi_task_set_remove(chan, &task->entry);
+	task->entry.has_job = false;
 	bdev_job_free(&job->base);
-	path->job_count--;
-	wake_for_job(path, WAIT_FOR_JOB);
-	wake_for_job(path, WAIT_FOR_UNMAP_JOB);
+	chan->job_count--;
+	wake_for_job(chan, WAIT_FOR_JOB);
+	wake_for_job(chan, WAIT_FOR_UNMAP_JOB);
 	task->done(task);
 }
 
@@ -41,11 +41,11 @@ void scsi_job_end(struct scsi_job *job, enum scsi_verdict verdict)
 /* Checked only before more work starts, so a job that has done it all reports its real result. */
 static bool finish_if_aborted(struct scsi_job *job)
 {
-	enum scsi_outcome fate = job->task->claim.fate;
+	enum scsi_outcome abort_outcome = job->task->entry.abort_outcome;
 
-	if (fate == SCSI_COMPLETED)
+	if (abort_outcome == SCSI_COMPLETED)
 		return false;
-	scsi_abandon(job->task, fate);
+	scsi_abandon(job->task, abort_outcome);
 	scsi_job_finish(job);
 	return true;
 }
@@ -67,12 +67,12 @@ void scsi_job_sleep(struct scsi_job *job, uint64_t delay_ns, scsi_step *next)
 bool scsi_job_start(struct scsi_task *task, struct block_range range, scsi_step *first)
 {
 	enum scsi_wait wait = task->cdb[0] == OPCODE_UNMAP ? WAIT_FOR_UNMAP_JOB : WAIT_FOR_JOB;
-	struct scsi_path *path = task->path;
+	struct scsi_chan *chan = task->chan;
 	struct scsi_job *job;
 
-	if (range_is_locked(&path->tracker, range))
+	if (range_is_locked(&chan->tracker, range))
 		return scsi_park(task, WAIT_FOR_LOCK);
-	if (!has_free_job(path, wait))
+	if (!has_free_job(chan, wait))
 		return scsi_park(task, wait);
 
 	job = scsi_job_from(bdev_job_alloc());
@@ -80,8 +80,8 @@ bool scsi_job_start(struct scsi_task *task, struct block_range range, scsi_step 
 	job->rest = range;
 	job->cleanup = job->on_no_space = NULL;
 	job->io_flags = 0;
-	path->job_count++;
-	scsi_job_track(job, path, &task->claim, range);
+	chan->job_count++;
+	scsi_job_track(job, chan, &task->entry, range);
 	scsi_job_sleep(job, 0, first);
 	return false;
 }
@@ -107,34 +107,34 @@ static void request_ended(struct bdev_job *base)
 		scsi_job_fail_io(job);
 }
 
-void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *next)
+void scsi_job_submit(struct scsi_job *job, struct scsi_chan *chan, scsi_step *next)
 {
 	if (finish_if_aborted(job))
 		return;
 	job->next = next;
-	bdev_job_submit(&job->base, path->chan, request_ended);
+	bdev_job_submit(&job->base, chan->bdev_chan, request_ended);
 }
 
-void scsi_job_transfer(struct scsi_job *job, struct scsi_path *path, enum bdev_op op,
+void scsi_job_transfer(struct scsi_job *job, struct scsi_chan *chan, enum bdev_op op,
 		       struct block_range range, unsigned protect_code, scsi_step *next)
 {
-	bdev_job_prepare(&job->base, path->chan, op, range);
+	bdev_job_prepare(&job->base, chan->bdev_chan, op, range);
 	job->base.io.flags = job->io_flags;
-	if (path->pi_type)
-		scsi_protect(&job->base.io, path, protect_code);
-	scsi_job_submit(job, path, next);
+	if (chan->pi_type)
+		scsi_protect(&job->base.io, chan, protect_code);
+	scsi_job_submit(job, chan, next);
 }
 
-void scsi_job_flush(struct scsi_job *job, struct scsi_path *path, scsi_step *next)
+void scsi_job_flush(struct scsi_job *job, struct scsi_chan *chan, scsi_step *next)
 {
 	job->base.io = (struct bdev_io){ .op = BDEV_FLUSH };
-	scsi_job_submit(job, path, next);
+	scsi_job_submit(job, chan, next);
 }
 
 void scsi_job_finish_write(struct scsi_job *job)
 {
-	if (job->task->path->write_flags & BDEV_FUA)
-		scsi_job_flush(job, job->task->path, scsi_job_finish);
+	if (job->task->chan->write_flags & BDEV_FUA)
+		scsi_job_flush(job, job->task->chan, scsi_job_finish);
 	else
 		scsi_job_finish(job);
 }
@@ -145,7 +145,7 @@ static void back_from_workqueue(struct bdev_job *base)
 {
 	struct scsi_job *job = scsi_job_from(base);
 
-	job->task->claim.on_workqueue = false;
+	job->task->entry.on_workqueue = false;
 	job->next(job);
 }
 
@@ -163,7 +163,7 @@ void scsi_job_on_workqueue(struct scsi_job *job, scsi_step *work, scsi_step *nex
 {
 	job->work = work;
 	job->next = next;
-	job->task->claim.on_workqueue = true;
-	bdev_job_call(&job->base, &job->task->path->nexus->lu->workqueue, run_on_workqueue,
+	job->task->entry.on_workqueue = true;
+	bdev_job_call(&job->base, &job->task->chan->nexus->lu->workqueue, run_on_workqueue,
 		      back_from_workqueue);
 }

@@ -4,7 +4,7 @@
 #include "command.h"
 #include "vscsi/bdev/job.h"
 
-#define JOB_LOCALS_BYTES (7 * KiB)
+#define JOB_DATA_BYTES (7 * KiB)
 
 /* Zeroing, unmapping and offloaded copies move no data through us, so their steps are longer. */
 #define JOB_OFFLOAD_BYTES (64 * MiB)
@@ -23,7 +23,7 @@ struct scsi_job {
 	/* private */
 	scsi_step *next, *work;
 
-	alignas(max_align_t) uint8_t locals[JOB_LOCALS_BYTES]; /* as the last job left them */
+	alignas(max_align_t) uint8_t data[JOB_DATA_BYTES]; /* as the last job left them */
 };
 
 _Static_assert(sizeof(struct scsi_job) <= BDEV_JOB_BYTES, "too big for a job");
@@ -33,10 +33,10 @@ static inline struct scsi_job *scsi_job_from(struct bdev_job *base)
 	return container_of(base, struct scsi_job, base);
 }
 
-#define scsi_job_locals(job, type)                                                                 \
+#define scsi_job_data(job, type)                                                                   \
 	({                                                                                         \
-		_Static_assert(sizeof(type) <= JOB_LOCALS_BYTES, "too big for a job");             \
-		(type *)(job)->locals;                                                             \
+		_Static_assert(sizeof(type) <= JOB_DATA_BYTES, "too big for a job");               \
+		(type *)(job)->data;                                                               \
 	})
 
 /* For a handler to return. `range` is what the job will touch, and becomes `rest`. */
@@ -49,13 +49,13 @@ void scsi_job_end(struct scsi_job *job, enum scsi_verdict verdict);
 void scsi_job_fail_io(struct scsi_job *job); /* by the status of `base.io` */
 void scsi_job_sleep(struct scsi_job *job, uint64_t delay_ns, scsi_step *next);
 
-/* Submits `base.io` to the disk of `path`. A COPY that is unsupported does not count as failed. */
-void scsi_job_submit(struct scsi_job *job, struct scsi_path *path, scsi_step *next);
+/* Submits `base.io` to the disk of `chan`. A COPY that is unsupported does not count as failed. */
+void scsi_job_submit(struct scsi_job *job, struct scsi_chan *chan, scsi_step *next);
 
 /* A READ into the buffer, or a WRITE from it. */
-void scsi_job_transfer(struct scsi_job *job, struct scsi_path *path, enum bdev_op op,
+void scsi_job_transfer(struct scsi_job *job, struct scsi_chan *chan, enum bdev_op op,
 		       struct block_range range, unsigned protect_code, scsi_step *next);
-void scsi_job_flush(struct scsi_job *job, struct scsi_path *path, scsi_step *next);
+void scsi_job_flush(struct scsi_job *job, struct scsi_chan *chan, scsi_step *next);
 
 /* Finishes a job that has written, flushing first if the guest has the cache off. */
 void scsi_job_finish_write(struct scsi_job *job);
@@ -63,7 +63,7 @@ void scsi_job_finish_write(struct scsi_job *job);
 /* Runs `work` on the unit's workqueue, under the control lock, and then `next` here. */
 void scsi_job_on_workqueue(struct scsi_job *job, scsi_step *work, scsi_step *next);
 
-/* change.c. A change that a command asks for; it takes up the job's locals. */
+/* change.c. A change that a command asks for; it is kept in the job's `data`. */
 struct scsi_job_change {
 	struct scsi_change change;
 	struct scsi_job *job;
@@ -72,7 +72,7 @@ struct scsi_job_change {
 };
 
 void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi_change *change),
-		     unsigned heeds, scsi_step *next);
+		     unsigned checks, scsi_step *next);
 
 static inline struct scsi_job *scsi_job_of(struct scsi_change *change)
 {
@@ -81,18 +81,18 @@ static inline struct scsi_job *scsi_job_of(struct scsi_change *change)
 
 /* ---- Helpers ---- */
 
-static inline void scsi_job_track(struct scsi_job *job, struct scsi_path *path,
-				  struct scsi_claim *claim, struct block_range range)
+static inline void scsi_job_track(struct scsi_job *job, struct scsi_chan *chan,
+				  struct scsi_task_entry *entry, struct block_range range)
 {
-	scsi_claim_add(path, claim, &job->base.io, range);
-	claim->has_job = true;
+	scsi_task_set_add(chan, entry, &job->base.io, range);
+	entry->has_job = true;
 }
 
 /* Takes up to `most_bytes` off the front of `rest`. */
 static inline struct block_range scsi_job_take(struct scsi_job *job, uint64_t most_bytes)
 {
 	struct block_range piece = {
-		job->rest.lba, MIN(job->rest.nblocks, most_bytes >> job->task->path->block_shift)
+		job->rest.lba, MIN(job->rest.nblocks, most_bytes >> job->task->chan->block_shift)
 	};
 
 	job->rest.lba += piece.nblocks;
@@ -103,7 +103,7 @@ static inline struct block_range scsi_job_take(struct scsi_job *job, uint64_t mo
 /* Where the guest's buffer has the blocks of the job's last request. */
 static inline uint32_t scsi_job_guest_offset(const struct scsi_job *job)
 {
-	return (job->base.io.lba - cdb_range(job->task->cdb).lba) << job->task->path->block_shift;
+	return (job->base.io.lba - cdb_range(job->task->cdb).lba) << job->task->chan->block_shift;
 }
 
 /*

@@ -32,7 +32,8 @@ struct entry {
 	struct scsi_intent intent;
 };
 
-/* A run ends with a crash that leaves something pending. Its entries stay until they are asked for.
+/* Each crash that leaves an entry pending starts a new run. An old run's entries stay until their
+ * commands are resubmitted.
  */
 struct journal {
 	uint32_t version;
@@ -57,7 +58,7 @@ uint64_t scsi_checksum(const void *data, size_t bytes)
 
 static volatile uint16_t *note_of(struct scsi_task *task)
 {
-	const struct scsi_port *port = task->path->nexus->port;
+	const struct scsi_port *port = task->chan->nexus->port;
 
 	return port->note_of ? port->note_of(task) : NULL;
 }
@@ -78,7 +79,7 @@ void scsi_note_effect(struct scsi_task *task, enum scsi_effect effect)
 void scsi_journal_begin(struct scsi_task *task, enum scsi_intent_kind kind,
 			struct scsi_intent intent)
 {
-	struct journal *journal = task->path->nexus->lu->journal;
+	struct journal *journal = task->chan->nexus->lu->journal;
 	volatile struct entry *entry;
 
 	if (!journal) {
@@ -94,7 +95,7 @@ void scsi_journal_begin(struct scsi_task *task, enum scsi_intent_kind kind,
 
 void scsi_journal_end(struct scsi_task *task, enum scsi_intent_kind kind, enum scsi_effect effect)
 {
-	struct journal *journal = task->path->nexus->lu->journal;
+	struct journal *journal = task->chan->nexus->lu->journal;
 
 	set_note(task, effect);
 	if (journal)
@@ -103,7 +104,7 @@ void scsi_journal_end(struct scsi_task *task, enum scsi_intent_kind kind, enum s
 
 enum scsi_effect scsi_earlier_effect(struct scsi_task *task)
 {
-	struct journal *journal = task->path->nexus->lu->journal;
+	struct journal *journal = task->chan->nexus->lu->journal;
 	volatile uint16_t *place = note_of(task);
 	unsigned note = place ? *place : EFFECT_NONE;
 	unsigned run = (note - FIRST_ENTRY_NOTE) / INTENT_KINDS;

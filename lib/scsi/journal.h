@@ -1,10 +1,10 @@
 /*
  * Commands that must not take effect twice, though the transport sends them again after a crash.
  *
- * Each leaves a note with the transport: nothing done, done, or "see the journal". The unit's
- * journal says what was about to change, and from what to what. It is in shared memory, so it
- * outlasts the daemon. The next daemon looks at what is there before any VM can touch it, and so
- * learns whether the change landed. If it cannot tell, the command fails.
+ * Each leaves a note with the transport: not done, done, or "see the journal". The unit's journal,
+ * in shared memory, has checksums of the data before and after the change. The next daemon compares
+ * the data with them before any VM can write, and so learns whether the change was made. If neither
+ * matches, the command fails.
  */
 #pragma once
 
@@ -41,7 +41,7 @@ void scsi_journal_begin(struct scsi_task *task, enum scsi_intent_kind kind,
 			struct scsi_intent intent);
 void scsi_journal_end(struct scsi_task *task, enum scsi_intent_kind kind, enum scsi_effect effect);
 
-/* The same for a step that no journal could settle, as other hosts write the storage too. */
+/* The same for a step on storage that other hosts write, where checksums prove nothing. */
 void scsi_note_effect(struct scsi_task *task, enum scsi_effect effect);
 
 /* What the command did before a crash, if it is being sent again. */

@@ -37,7 +37,7 @@ static void add_parameter(struct scsi_reply *reply, uint16_t code, const uint64_
 static void add_counters(struct scsi_reply *reply, const struct bdev_op_stats *stats,
 			 uint64_t errors)
 {
-	uint64_t bytes = stats->blocks << reply->task->path->block_shift;
+	uint64_t bytes = stats->blocks << reply->task->chan->block_shift;
 
 	add_parameter(reply, 0x0005, &bytes, 1);
 	add_parameter(reply, 0x0006, &errors, 1);
@@ -56,9 +56,9 @@ static void add_statistics(struct scsi_reply *reply, const struct bdev_op_stats 
 
 static void reply_counters(struct scsi_job *job)
 {
-	const struct bdev_op_stats *stats = scsi_job_locals(job, struct bdev_stats)->op;
+	const struct bdev_op_stats *stats = scsi_job_data(job, struct bdev_stats)->op;
 	struct scsi_task *task = job->task;
-	struct scsi_lu *lu = task->path->nexus->lu;
+	struct scsi_lu *lu = task->chan->nexus->lu;
 	uint8_t code = task->cdb[2] & PAGE_CODE, header[4] = { 0x80 /* not saved */ | code };
 	struct scsi_reply reply = scsi_reply_start(task, cdb_length(task->cdb), sizeof(header));
 
@@ -78,7 +78,7 @@ static void reply_counters(struct scsi_job *job)
 
 static void gather_counters(struct scsi_job *job)
 {
-	bdev_get_stats(scsi_bdev(job->task), -1, scsi_job_locals(job, struct bdev_stats));
+	bdev_get_stats(scsi_bdev(job->task), -1, scsi_job_data(job, struct bdev_stats));
 }
 
 static void ask_for_counters(struct scsi_job *job)

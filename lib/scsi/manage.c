@@ -1,4 +1,4 @@
-/* What befalls a nexus from outside its commands: resets, aborts, and its initiator's moves. */
+/* Task management, and what happens when an initiator connects, migrates or disconnects. */
 #include "command.h"
 
 #define DEPARTURE_PATIENCE_NS NS_PER_S
@@ -67,7 +67,7 @@ static enum scsi_verdict drop_own(struct scsi_change *change)
 
 /* ---- The initiator comes and goes ---- */
 
-/* From now on the daemon that a VM has migrated from leaves its settings alone. */
+/* After a migration, this keeps the source daemon from clearing the VM's settings. */
 static enum scsi_verdict take_over(struct scsi_change *change)
 {
 	if (has_settings(change->state) || !strcmp(change->state->reserver, change->initiator))
@@ -165,7 +165,7 @@ void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port)
 	change_if_needed(lu, port, last ? leave_last : leave);
 }
 
-/* The end of a VM that has migrated while paused looks like any other, so none goes unsaid. */
+/* Always logs what is lost, since a VM that migrated while paused looks like one that ended. */
 static void disconnect(const struct visit *visit)
 {
 	const char *vm = visit->port->name, *disk = visit->lu->bdev->name;
@@ -200,10 +200,10 @@ void scsi_port_disconnect(struct scsi_port *port)
 /* ---- Task management ---- */
 
 static void abort_and_wait(struct scsi_lu *lu, const struct scsi_selection *which,
-			   enum scsi_outcome fate)
+			   enum scsi_outcome abort_outcome)
 {
 	refcount_get(&lu->refs);
-	scsi_abort(lu, which, fate);
+	scsi_abort(lu, which, abort_outcome);
 	scsi_await_aborted(lu, which);
 	scsi_lu_put(lu);
 }

@@ -152,7 +152,7 @@ static unsigned add_block_descriptor(struct scsi_reply *reply, const struct bdev
 static bool end_with_header(struct scsi_reply *reply, unsigned descriptor_bytes)
 {
 	const struct scsi_task *task = reply->task;
-	bool is_protected = task->path->gate & (GATE_READ_ONLY | GATE_WRITE_PROTECT);
+	bool is_protected = task->chan->conditions & (COND_READ_ONLY | COND_WRITE_PROTECT);
 	uint8_t traits = is_protected << 7 | 0x10 /* DPOFUA */;
 	uint8_t short_header[4] = { reply->bytes - 1, 0, traits, descriptor_bytes };
 	uint8_t long_header[8] = { 0, reply->bytes - 2, 0, traits, descriptor_bytes == 16, 0,
@@ -303,8 +303,8 @@ static enum scsi_verdict apply_list(struct scsi_change *change)
 /* With the cache off or the disk protected, the guest will not flush what it wrote before. */
 static void flush_if_needed(struct scsi_job *job)
 {
-	if (job->task->path->gate & GATE_WRITE_PROTECT)
-		scsi_job_flush(job, job->task->path, scsi_job_finish);
+	if (job->task->chan->conditions & COND_WRITE_PROTECT)
+		scsi_job_flush(job, job->task->chan, scsi_job_finish);
 	else
 		scsi_job_finish_write(job);
 }
@@ -319,7 +319,7 @@ static void select_modes(struct scsi_job *job)
 	io_vec_read(&task->data, 0, job->base.buffer, cdb_length(task->cdb));
 	verdict = take_list(job, &trial, &fault);
 	if (verdict == GOOD) {
-		scsi_job_change(job, apply_list, HEED_AS_CHANGE, flush_if_needed);
+		scsi_job_change(job, apply_list, CHECKS_FOR_CHANGE, flush_if_needed);
 		return;
 	}
 	if (verdict == INVALID_FIELD_IN_PARAMETER_LIST)

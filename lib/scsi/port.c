@@ -1,4 +1,4 @@
-/* Ports, and the coming and going of their LUNs. */
+/* Ports, and adding and removing their LUNs. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -110,22 +110,22 @@ static int check_distinct(struct scsi_port *port, const struct bdev *bdev,
 	return 0;
 }
 
-static void open_path(void *arg)
+static void open_chan(void *arg)
 {
 	struct scsi_nexus *nexus = arg;
-	struct scsi_path *path = &nexus->paths[reactor_self()];
+	struct scsi_chan *chan = &nexus->chans[reactor_self()];
 	struct bdev *bdev = nexus->lu->bdev;
 
-	path->block_shift = __builtin_ctz(bdev->block_size);
-	path->pi_type = bdev->pi_type;
-	path->chan = bdev_channel(bdev, reactor_self());
-	path->nexus = nexus;
-	path->local = &nexus->lu->locals[reactor_self()];
-	range_tracker_open(&path->tracker, nexus->lu->lock, scsi_wake_unlocked);
+	chan->block_shift = __builtin_ctz(bdev->block_size);
+	chan->pi_type = bdev->pi_type;
+	chan->bdev_chan = bdev_channel(bdev, reactor_self());
+	chan->nexus = nexus;
+	chan->lu_chan = &nexus->lu->chans[reactor_self()];
+	range_tracker_open(&chan->tracker, nexus->lu->lock, scsi_wake_unlocked);
 	for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
-		TAILQ_INIT(&path->parked[wait]);
-	LIST_INSERT_HEAD(&path->local->paths, path, link);
-	scsi_path_refresh(path);
+		TAILQ_INIT(&chan->parked[wait]);
+	LIST_INSERT_HEAD(&chan->lu_chan->nexus_chans, chan, link);
+	scsi_chan_refresh(chan);
 }
 
 static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *lu,
@@ -133,7 +133,7 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 {
 	static uint64_t last_id;
 	struct scsi_nexus *nexus =
-		xalloc(sizeof(*nexus) + reactor_count() * sizeof(nexus->paths[0]));
+		xalloc(sizeof(*nexus) + reactor_count() * sizeof(nexus->chans[0]));
 
 	nexus->config = *config;
 	nexus->config.serial = config->serial ? xstrdup(config->serial) : NULL;
@@ -142,7 +142,7 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 	nexus->lu = lu;
 	nexus->id = ++last_id;
 	LIST_INSERT_HEAD(&lu->nexuses, nexus, lu_link);
-	reactors_call(open_path, nexus);
+	reactors_call(open_chan, nexus);
 	scsi_set_running(nexus, port->running);
 	return nexus;
 }
@@ -198,7 +198,7 @@ static int add_unit(struct scsi_port *port, struct scsi_lu *lu,
 	}
 	rc = scsi_lu_check_alive(lu, error);
 	rc = rc ?: check_room(port, config, &lu->identity, error);
-	rc = rc ?: bdev_jobs_reserve(JOBS_PER_PATH, error);
+	rc = rc ?: bdev_jobs_reserve(JOBS_PER_CHAN, error);
 	if (rc == 0)
 		publish(port, create_nexus(port, lu, config));
 	if (arrives)
@@ -223,7 +223,7 @@ int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config, 
 	return rc;
 }
 
-/* ---- Removing: first all at once and without waiting, then the wait for each ---- */
+/* ---- Removing: first unpublish all the LUNs, then wait for each one's commands ---- */
 
 static void withdraw(struct scsi_nexus *nexus, struct scsi_nexus_list *withdrawn)
 {
@@ -238,7 +238,7 @@ static void withdraw(struct scsi_nexus *nexus, struct scsi_nexus_list *withdrawn
 		port->targets[nexus->config.target] = NULL;
 	target->luns[nexus->config.lun] = NULL;
 
-	/* This visits every reactor, so afterwards none has the target or the nexus in hand. */
+	/* This visits every reactor, so afterwards none is using the target or the nexus. */
 	scsi_abort(nexus->lu, &(struct scsi_selection){ .nexus_id = nexus->id }, SCSI_NO_TARGET);
 	if (target->lun_count == 0)
 		free(target);
@@ -246,13 +246,13 @@ static void withdraw(struct scsi_nexus *nexus, struct scsi_nexus_list *withdrawn
 	scsi_announce(nexus, SCSI_LUN_REMOVED);
 }
 
-static void close_path(void *arg)
+static void close_chan(void *arg)
 {
 	struct scsi_nexus *nexus = arg;
-	struct scsi_path *path = &nexus->paths[reactor_self()];
+	struct scsi_chan *chan = &nexus->chans[reactor_self()];
 
-	range_tracker_close(&path->tracker);
-	LIST_REMOVE(path, link);
+	range_tracker_close(&chan->tracker);
+	LIST_REMOVE(chan, link);
 }
 
 static void drain_and_free(struct scsi_nexus_list *withdrawn)
@@ -262,8 +262,8 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 
 		next = TAILQ_NEXT(nexus, port_link);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
-		reactors_call(close_path, nexus);
-		bdev_jobs_unreserve(JOBS_PER_PATH);
+		reactors_call(close_chan, nexus);
+		bdev_jobs_unreserve(JOBS_PER_CHAN);
 		LIST_REMOVE(nexus, lu_link);
 		scsi_set_running(nexus, false);
 		if (nexus->port->connected)

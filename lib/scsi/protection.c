@@ -10,14 +10,14 @@ static const uint8_t checks[] = {
 	CHECK_ALL, CHECK_ALL, CHECK_TAGS, 0, BDEV_CHECK_GUARD, CHECK_ALL
 };
 
-void scsi_protect(struct bdev_io *io, const struct scsi_path *path, unsigned code)
+void scsi_protect(struct bdev_io *io, const struct scsi_chan *chan, unsigned code)
 {
-	const struct scsi_settings *settings = &path->local->state->settings;
+	const struct scsi_settings *settings = &chan->lu_chan->state->settings;
 	bool has_app_tag = settings->check_app_tag && settings->app_tag != ANY_APP_TAG;
 
 	/* A tag can be checked only against a known value. */
 	io->flags |= checks[code] & ~(has_app_tag ? 0 : BDEV_CHECK_APP_TAG) &
-		     ~(path->pi_type == 1 ? 0 : BDEV_CHECK_REF_TAG);
+		     ~(chan->pi_type == 1 ? 0 : BDEV_CHECK_REF_TAG);
 	io->pi.tuples = (struct io_vec){ 0 };
 	io->pi.ref_tag = io->lba;
 	io->pi.app_tag = has_app_tag ? settings->app_tag : 0;
@@ -26,7 +26,7 @@ void scsi_protect(struct bdev_io *io, const struct scsi_path *path, unsigned cod
 
 bool scsi_check_protect_code(struct scsi_task *task, unsigned code)
 {
-	if (code >= (task->path->pi_type ? ARRAY_SIZE(checks) : 1))
+	if (code >= (task->chan->pi_type ? ARRAY_SIZE(checks) : 1))
 		return !scsi_bad_cdb_field(task, 1);
 	return true;
 }
@@ -38,9 +38,9 @@ bool scsi_protect_transfer(struct scsi_task *task, unsigned code)
 
 	if (!scsi_check_protect_code(task, code))
 		return false;
-	if (!task->path->pi_type)
+	if (!task->chan->pi_type)
 		return !scsi_bad_cdb_field(task, 1);
-	scsi_protect(io, task->path, code);
+	scsi_protect(io, task->chan, code);
 
 	if (task->pi.count == 0) {
 		/* Spare room suggests tuples between the blocks, which we would take for data. */

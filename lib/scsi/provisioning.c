@@ -12,7 +12,7 @@ static void clear_piece(struct scsi_job *job, enum bdev_op op, unsigned flags, s
 	job->base.io = (struct bdev_io){
 		.op = op, .flags = flags, .lba = piece.lba, .nblocks = piece.nblocks
 	};
-	scsi_job_submit(job, job->task->path, next);
+	scsi_job_submit(job, job->task->chan, next);
 }
 
 /* ---- UNMAP ---- */
@@ -25,7 +25,7 @@ struct unmap_list {
 
 static void unmap_more(struct scsi_job *job)
 {
-	struct unmap_list *list = scsi_job_locals(job, struct unmap_list);
+	struct unmap_list *list = scsi_job_data(job, struct unmap_list);
 
 	while (job->rest.nblocks == 0 && list->next < list->count)
 		job->rest = list->ranges[list->next++];
@@ -64,7 +64,7 @@ static bool take_unmap_list(struct scsi_task *task, struct unmap_list *list)
 static void start_unmap(struct scsi_job *job)
 {
 	job->rest = NO_BLOCKS;
-	if (take_unmap_list(job->task, scsi_job_locals(job, struct unmap_list)))
+	if (take_unmap_list(job->task, scsi_job_data(job, struct unmap_list)))
 		scsi_job_finish(job);
 	else
 		unmap_more(job);
@@ -99,7 +99,7 @@ static void zero_more(struct scsi_job *job)
 static void repeat_more(struct scsi_job *job)
 {
 	if (job->rest.nblocks)
-		scsi_job_transfer(job, job->task->path, BDEV_WRITE,
+		scsi_job_transfer(job, job->task->chan, BDEV_WRITE,
 				  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), 0, repeat_more);
 	else
 		scsi_job_finish_write(job);
@@ -115,16 +115,16 @@ static void repeat_on_device(struct scsi_job *job)
 		.lba = piece.lba,
 		.nblocks = piece.nblocks,
 		.data = io_vec_over(&job->base.segment, job->base.buffer,
-				    1U << task->path->block_shift),
+				    1U << task->chan->block_shift),
 	};
-	scsi_job_submit(job, task->path,
+	scsi_job_submit(job, task->chan,
 			job->rest.nblocks ? repeat_on_device : scsi_job_finish_write);
 }
 
 static void start_write_same(struct scsi_job *job)
 {
 	struct scsi_task *task = job->task;
-	uint32_t block_bytes = 1U << task->path->block_shift;
+	uint32_t block_bytes = 1U << task->chan->block_shift;
 	uint64_t fill_bytes = MIN(job->rest.nblocks * block_bytes, BDEV_JOB_BUFFER_BYTES);
 
 	if (!(task->cdb[1] & NO_BUFFER))
@@ -194,7 +194,7 @@ static void query_extent(struct scsi_job *job)
 	job->base.io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
 					 .lba = job->rest.lba,
 					 .nblocks = MIN(job->rest.nblocks, BIT(31)) };
-	scsi_job_submit(job, job->task->path, add_extent);
+	scsi_job_submit(job, job->task->chan, add_extent);
 }
 
 static void start_lba_status(struct scsi_job *job)

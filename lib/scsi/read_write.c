@@ -1,4 +1,4 @@
-/* READ and WRITE, which is the path that must be fast, and the commands about the cache. */
+/* READ and WRITE, which must be fast, and SYNCHRONIZE CACHE and PRE-FETCH. */
 #include "command.h"
 
 bool scsi_check_range(struct scsi_task *task, struct block_range range, uint32_t max_blocks)
@@ -14,7 +14,7 @@ bool scsi_check_range(struct scsi_task *task, struct block_range range, uint32_t
 static COLD bool fit_buffer(struct scsi_task *task, enum scsi_direction way)
 {
 	struct block_range range = cdb_range(task->cdb);
-	uint32_t bytes = range.nblocks << task->path->block_shift;
+	uint32_t bytes = range.nblocks << task->chan->block_shift;
 
 	if (!scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
 	    !scsi_use_buffer(task, way, bytes) || bytes == 0)
@@ -27,15 +27,15 @@ static COLD bool fit_buffer(struct scsi_task *task, enum scsi_direction way)
 /* The block layer checks the range. Returns false if the command is over. */
 static inline __attribute__((always_inline)) bool prepare(struct scsi_task *task, enum bdev_op op)
 {
-	const struct scsi_path *path = task->path;
+	const struct scsi_chan *chan = task->chan;
 	enum scsi_direction way = op == BDEV_READ ? SCSI_FROM_DEVICE : SCSI_TO_DEVICE;
 	struct block_range range = cdb_range(task->cdb);
-	uint64_t bytes = range.nblocks << path->block_shift;
+	uint64_t bytes = range.nblocks << chan->block_shift;
 	uint8_t options = likely(task->cdb[0] >= 0x20) ? task->cdb[1] : 0;
 	struct bdev_io *io = &task->io;
 
 	io->op = op;
-	io->flags = (options & CDB_FUA ? BDEV_FUA : 0) | (op == BDEV_WRITE ? path->write_flags : 0);
+	io->flags = (options & CDB_FUA ? BDEV_FUA : 0) | (op == BDEV_WRITE ? chan->write_flags : 0);
 	io->lba = range.lba;
 	io->nblocks = range.nblocks;
 	/* Field by field, as they were just stored: a wider load would wait for those stores. */
@@ -45,7 +45,7 @@ static inline __attribute__((always_inline)) bool prepare(struct scsi_task *task
 		     bytes - 1 >= SCSI_MAX_TRANSFER_BYTES) &&
 	    !fit_buffer(task, way))
 		return false;
-	if (unlikely(path->pi_type | (options & CDB_PROTECT) | task->pi.count))
+	if (unlikely(chan->pi_type | (options & CDB_PROTECT) | task->pi.count))
 		return scsi_protect_transfer(task, options >> 5);
 	return true;
 }
@@ -64,21 +64,21 @@ static void request_ended(struct bdev_io *io)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 
-	scsi_claim_remove(task->path, &task->claim);
+	scsi_task_set_remove(task->chan, &task->entry);
 	take_result(task);
 	task->done(task);
 }
 
 static inline bool submit(struct scsi_task *task, struct block_range range)
 {
-	struct scsi_path *path = task->path;
+	struct scsi_chan *chan = task->chan;
 
-	if (range_is_locked(&path->tracker, range))
+	if (range_is_locked(&chan->tracker, range))
 		return scsi_park(task, WAIT_FOR_LOCK);
 	task->io.done = request_ended;
-	if (bdev_submit(path->chan, &task->io) == BDEV_DONE)
+	if (bdev_submit(chan->bdev_chan, &task->io) == BDEV_DONE)
 		return take_result(task);
-	scsi_claim_add(path, &task->claim, &task->io, range);
+	scsi_task_set_add(chan, &task->entry, &task->io, range);
 	return false;
 }
 

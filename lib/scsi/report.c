@@ -13,7 +13,7 @@ struct cause {
 	const char *words;
 };
 
-/* Guests probe, lock and hear of changes by failing, so those ends are only information. */
+/* Probes, lock attempts and unit attentions fail in normal use, so those are only information. */
 static const struct cause causes[] = {
 	{ UNRECOVERED_READ_ERROR, LOG_LEVEL_ERROR, "the storage cannot be read" },
 	{ WRITE_ERROR, LOG_LEVEL_ERROR, "the storage cannot be written" },
@@ -103,7 +103,7 @@ void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict
 	if (transfer_name(task->cdb[0]) && (verdict | ANY_CODE) == (INVALID_OPCODE | ANY_CODE))
 		level = LOG_LEVEL_WARNING;
 	if (is_failure(task->cdb, verdict, level))
-		task->path->nexus->port->failures++;
+		task->chan->nexus->port->failures++;
 	if (log_get_level() < level) {
 		if (!log_flag_is_set(LOG_SCSI))
 			return;
@@ -111,14 +111,14 @@ void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict
 	}
 	log_line(&sites[level], level,
 		 "%s: disk %s: %s failed: %s (status 0x%02x, sense %x/%02x/%02x)",
-		 task->path->nexus->port->name, scsi_bdev(task)->name, describe(task->cdb).text,
+		 task->chan->nexus->port->name, scsi_bdev(task)->name, describe(task->cdb).text,
 		 cause->words, verdict >> 24, verdict >> 16 & 0x0f, verdict >> 8 & 0xff,
 		 verdict & 0xff);
 }
 
 void scsi_report_abandoned(const struct scsi_task *task)
 {
-	struct scsi_port *port = task->path->nexus->port;
+	struct scsi_port *port = task->chan->nexus->port;
 
 	if (task->outcome == SCSI_OVERRUN || task->outcome == SCSI_NO_TARGET)
 		port->failures++;

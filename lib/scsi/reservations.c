@@ -55,13 +55,13 @@ static bool is_admitted(const struct scsi_state *state, const char *initiator)
 	       (admits_registrants(state->type) && scsi_find_registrant(state, initiator));
 }
 
-unsigned scsi_reservation_gate(const struct scsi_state *state, const char *initiator)
+unsigned scsi_reservation_conditions(const struct scsi_state *state, const char *initiator)
 {
 	if (state->reserver[0] && strcmp(state->reserver, initiator) != 0)
-		return GATE_RESERVED;
+		return COND_RESERVED;
 	if (state->type == NOT_RESERVED || is_admitted(state, initiator))
 		return 0;
-	return GATE_NO_WRITES | (excludes_readers(state->type) ? GATE_NO_READS : 0);
+	return COND_NO_WRITES | (excludes_readers(state->type) ? COND_NO_READS : 0);
 }
 
 /* ---- RESERVE and RELEASE, which give way to registrations ---- */
@@ -94,7 +94,7 @@ static enum scsi_verdict release_unit(struct scsi_change *change)
 
 static void start_reserve(struct scsi_job *job)
 {
-	scsi_job_change(job, reserve_unit, HEED_RESERVE, scsi_job_finish);
+	scsi_job_change(job, reserve_unit, CHECKS_FOR_RESERVE, scsi_job_finish);
 }
 
 static void start_release(struct scsi_job *job)
@@ -295,7 +295,7 @@ static void start_request(struct scsi_job *job)
 	} else if (get32(task->cdb + 5) != PARAMETER_BYTES) {
 		scsi_job_end(job, PARAMETER_LIST_LENGTH_ERROR);
 	} else {
-		scsi_job_change(job, apply_request, HEED_RESERVE, scsi_job_finish);
+		scsi_job_change(job, apply_request, CHECKS_FOR_RESERVE, scsi_job_finish);
 	}
 }
 

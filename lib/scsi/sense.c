@@ -27,7 +27,7 @@ static unsigned format_sense(uint8_t sense[SCSI_SENSE_BYTES], enum scsi_verdict 
 
 static bool wants_descriptors(const struct scsi_task *task)
 {
-	return task->path && scsi_state(task)->settings.descriptor_sense;
+	return task->chan && scsi_state(task)->settings.descriptor_sense;
 }
 
 static uint8_t *add_descriptor(struct scsi_task *task, uint8_t type, uint8_t bytes)
@@ -49,7 +49,7 @@ bool scsi_end(struct scsi_task *task, enum scsi_verdict verdict)
 	task->residual_bytes = task->data.bytes;
 	if (verdict != BUSY && verdict != RESERVATION_CONFLICT)
 		task->sense_bytes = format_sense(task->sense, verdict, wants_descriptors(task));
-	if (task->path)
+	if (task->chan)
 		scsi_report_verdict(task, verdict);
 	return true;
 }
@@ -93,17 +93,17 @@ bool scsi_bad_parameter(struct scsi_task *task, unsigned byte)
 
 static bool end_cancelled(struct scsi_task *task)
 {
-	if (task->claim.fate != SCSI_COMPLETED)
-		return scsi_abandon(task, task->claim.fate);
-	if (task->claim.cancelled)
+	if (task->entry.abort_outcome != SCSI_COMPLETED)
+		return scsi_abandon(task, task->entry.abort_outcome);
+	if (task->entry.cancelled)
 		return scsi_abandon(task, SCSI_CANCELLED);
-	/* What was aborted is a copy's claim on its source or its destination. */
+	/* A copy was aborted through its source or destination disk. */
 	return scsi_end(task, COPY_ABORTED);
 }
 
 COLD bool scsi_fail_io(struct scsi_task *task, const struct bdev_io *io)
 {
-	struct scsi_lu *lu = task->path->nexus->lu;
+	struct scsi_lu *lu = task->chan->nexus->lu;
 	bool reading = io->op == BDEV_READ || io->op == BDEV_QUERY_EXTENT;
 
 	switch (io->status) {
@@ -140,7 +140,7 @@ COLD bool scsi_fail_io(struct scsi_task *task, const struct bdev_io *io)
 bool scsi_abandon(struct scsi_task *task, enum scsi_outcome outcome)
 {
 	task->outcome = outcome;
-	if (task->path)
+	if (task->chan)
 		scsi_report_abandoned(task);
 	task->residual_bytes = task->data.bytes;
 	return true;

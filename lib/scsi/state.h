@@ -91,10 +91,11 @@ int scsi_state_lock(const uuid_t disk, struct scsi_state_lock *lock, struct erro
 void scsi_state_unlock(struct scsi_state_lock *lock);
 
 /*
- * A daemon does not watch the file, so while it runs a VM on a disk, no other may fence there. One
- * that arrives sets its presence, awaits saves, then loads. One that fences locks, sees to it that
- * the disk has a file, checks that it is alone, then saves. So either the fence fails or the
- * newcomer reads it, and a newcomer that finds no file need not wait.
+ * Daemons do not watch the file, so while one runs a VM on a disk, no other may fence that disk.
+ * To start a VM, a daemon marks itself present, waits for saves in progress, and loads the file. To
+ * fence, it takes the lock, creates the file if need be, checks that no other is present, and
+ * saves. So either the fence fails or the newcomer reads it. A newcomer that finds no file need not
+ * wait.
  */
 int scsi_state_set_present(const uuid_t disk, bool present, struct error *error);
 void scsi_state_await_saves(const uuid_t disk);
@@ -112,10 +113,10 @@ const struct scsi_registrant *scsi_find_registrant(const struct scsi_state *stat
 						   const char *initiator);
 bool scsi_holds_reservation(const struct scsi_state *state, const char *initiator);
 
-/* The GATE_ bits that reservations of either kind close to an initiator. */
-unsigned scsi_reservation_gate(const struct scsi_state *state, const char *initiator);
+/* The COND_ bits that reservations of either kind set for an initiator. */
+unsigned scsi_reservation_conditions(const struct scsi_state *state, const char *initiator);
 
-/* True if it keeps anything from an initiator that it does not know. */
+/* True if it denies any access to an initiator that is not registered. */
 static inline bool scsi_state_excludes(const struct scsi_state *state)
 {
 	return state->type || state->reserver[0] || state->settings.write_protect;

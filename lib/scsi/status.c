@@ -1,7 +1,7 @@
-/* Small commands that tell how the unit is. */
+/* Small commands that report the unit's status and size. */
 #include "command.h"
 
-/* For commands that passing the gate answers. */
+/* For commands such as TEST UNIT READY, which only check the conditions. */
 bool scsi_do_nothing(struct scsi_task *task)
 {
 	return true;
@@ -14,9 +14,10 @@ bool scsi_request_sense(struct scsi_task *task)
 	/* First, so that an attention is not taken and then lost. */
 	if (!scsi_use_buffer(task, SCSI_FROM_DEVICE, cdb_length(task->cdb)))
 		return true;
-	verdict = scsi_take_attention(task->path);
-	return scsi_reply_sense(task, verdict ? verdict
-					      : scsi_gate_verdict(task->path->gate & GATE_STOPPED));
+	verdict = scsi_take_attention(task->chan);
+	return scsi_reply_sense(
+		task,
+		verdict ? verdict : scsi_condition_verdict(task->chan->conditions & COND_STOPPED));
 }
 
 bool scsi_list_luns(struct scsi_task *task, struct scsi_target *target)
@@ -43,7 +44,7 @@ bool scsi_list_luns(struct scsi_task *task, struct scsi_target *target)
 
 bool scsi_report_luns(struct scsi_task *task)
 {
-	struct scsi_nexus *nexus = task->path->nexus;
+	struct scsi_nexus *nexus = task->chan->nexus;
 
 	return scsi_list_luns(task, scsi_find_target(nexus->port, nexus->config.target));
 }

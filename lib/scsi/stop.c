@@ -69,15 +69,15 @@ static void flush_stopped(struct scsi_job *job)
 	if (job->task->cdb[4] & NO_FLUSH)
 		scsi_job_finish(job);
 	else
-		scsi_job_flush(job, job->task->path, scsi_job_finish);
+		scsi_job_flush(job, job->task->chan, scsi_job_finish);
 }
 
 static void start_or_stop(struct scsi_job *job)
 {
 	if (job->task->cdb[4] & START)
-		scsi_job_change(job, start, HEED_RESERVE, scsi_job_finish);
+		scsi_job_change(job, start, CHECKS_FOR_RESERVE, scsi_job_finish);
 	else
-		scsi_job_change(job, stop, HEED_AS_CHANGE, flush_stopped);
+		scsi_job_change(job, stop, CHECKS_FOR_CHANGE, flush_stopped);
 }
 
 bool scsi_start_stop_unit(struct scsi_task *task)

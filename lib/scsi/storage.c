@@ -1,7 +1,7 @@
 /*
- * A unit among the other users of its storage. The daemons of one state folder are one group there,
- * as the folder's locks make their fences hold. The storage is marked as fenced for as long as the
- * unit's state excludes anybody.
+ * Sharing a unit's storage with other daemons. Those with the same state folder count as one group,
+ * because the folder's locks make them obey each other's fences. The storage is marked as fenced
+ * for as long as the unit's state excludes anybody.
  */
 #include <stdlib.h>
 
@@ -27,12 +27,12 @@ int scsi_storage_fence(struct scsi_lu *lu, struct error *error)
 			error, EIO,
 			"No link could be made in the state folder when the disk was added. Mend "
 			"the folder, and restart the daemon.");
-	if (lu->storage_gate)
+	if (lu->storage_conditions)
 		return fail(error, EBUSY, "The daemon has yet to mark its storage as in use.");
 	return bdev_fence(lu->user, error);
 }
 
-/* They differ after an upgrade, a reboot, or a kill between the two. */
+/* The fence and the state differ after an upgrade, a reboot, or a kill between their updates. */
 static void match_fence_to_state(struct scsi_lu *lu)
 {
 	struct scsi_state *state = xalloc(sizeof(*state));
@@ -54,14 +54,14 @@ static void match_fence_to_state(struct scsi_lu *lu)
 	free(state);
 }
 
-/* Returns the gate. */
+/* Returns the new `storage_conditions`. */
 static unsigned try_to_join(struct scsi_lu *lu, struct error *error)
 {
 	bool has_fence = false;
 	int rc = bdev_join(lu->user, &has_fence, error);
 
 	if (rc)
-		return rc == -EBUSY ? GATE_RESERVED : GATE_UNSURE;
+		return rc == -EBUSY ? COND_RESERVED : COND_UNSURE;
 	if (lu->has_group && has_fence != scsi_state_excludes(lu->state))
 		match_fence_to_state(lu);
 	return 0;
@@ -70,24 +70,24 @@ static unsigned try_to_join(struct scsi_lu *lu, struct error *error)
 void scsi_storage_join(struct scsi_lu *lu)
 {
 	struct error error;
-	unsigned gate;
+	unsigned conditions;
 
 	if (!bdev_user_needs_marks(lu->user))
 		return;
 	scsi_lu_begin_blocking(lu);
 	if (!lu->has_group)
 		take_group(lu);
-	gate = try_to_join(lu, &error);
+	conditions = try_to_join(lu, &error);
 	scsi_lu_end_blocking(lu);
-	if (gate == lu->storage_gate)
+	if (conditions == lu->storage_conditions)
 		return;
-	if (gate)
+	if (conditions)
 		log_error("%s: its VMs %s for now. %s", lu->bdev->name,
-			  gate == GATE_RESERVED ? "get RESERVATION CONFLICT" : "cannot write",
+			  conditions == COND_RESERVED ? "get RESERVATION CONFLICT" : "cannot write",
 			  error.text);
 	else
 		log_notice("%s: its VMs are no longer shut out", lu->bdev->name);
-	lu->storage_gate = gate;
+	lu->storage_conditions = conditions;
 	scsi_lu_publish(lu);
 	scsi_lu_keep_retrying(lu);
 }

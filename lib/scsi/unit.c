@@ -1,4 +1,4 @@
-/* A logical unit's life, and how reactors learn of its state. */
+/* Opening and closing a logical unit, and publishing its state to the reactors. */
 #include "unit.h"
 
 #include <stdlib.h>
@@ -7,40 +7,41 @@
 
 #define RETRY_MS 1000
 
-/* Most units never have another. Not const, so that it takes no room in the program's file. */
+/* Most units keep this state. Not const, so that it takes no room in the program's file. */
 static struct scsi_state blank_state;
 
-static unsigned gate_for(const struct scsi_nexus *nexus, const struct scsi_state *state)
+static unsigned conditions_for(const struct scsi_nexus *nexus, const struct scsi_state *state)
 {
-	return scsi_reservation_gate(state, nexus->port->name) | nexus->lu->storage_gate |
-	       (nexus->lu->stale ? GATE_UNSURE : 0) | (nexus->attentions ? GATE_ATTENTION : 0) |
-	       (scsi_is_stopped(state, nexus->port->name) ? GATE_STOPPED : 0) |
-	       (state->settings.write_protect ? GATE_WRITE_PROTECT : 0) |
-	       (scsi_is_read_only(nexus) ? GATE_READ_ONLY : 0);
+	return scsi_reservation_conditions(state, nexus->port->name) |
+	       nexus->lu->storage_conditions | (nexus->lu->stale ? COND_UNSURE : 0) |
+	       (nexus->attentions ? COND_ATTENTION : 0) |
+	       (scsi_is_stopped(state, nexus->port->name) ? COND_STOPPED : 0) |
+	       (state->settings.write_protect ? COND_WRITE_PROTECT : 0) |
+	       (scsi_is_read_only(nexus) ? COND_READ_ONLY : 0);
 }
 
-void scsi_path_refresh(struct scsi_path *path)
+void scsi_chan_refresh(struct scsi_chan *chan)
 {
-	const struct scsi_state *state = path->local->state;
+	const struct scsi_state *state = chan->lu_chan->state;
 
-	path->gate = gate_for(path->nexus, state);
-	path->write_flags = state->settings.cache_mode == CACHE_WRITE_THROUGH ? BDEV_FUA : 0;
+	chan->conditions = conditions_for(chan->nexus, state);
+	chan->write_flags = state->settings.cache_mode == CACHE_WRITE_THROUGH ? BDEV_FUA : 0;
 }
 
-static void refresh_paths(void *arg)
+static void refresh_chans(void *arg)
 {
 	struct scsi_lu *lu = arg;
-	struct scsi_local *local = &lu->locals[reactor_self()];
-	struct scsi_path *path;
+	struct scsi_lu_chan *lu_chan = &lu->chans[reactor_self()];
+	struct scsi_chan *chan;
 
-	local->state = lu->state;
-	LIST_FOREACH(path, &local->paths, link)
-		scsi_path_refresh(path);
+	lu_chan->state = lu->state;
+	LIST_FOREACH(chan, &lu_chan->nexus_chans, link)
+		scsi_chan_refresh(chan);
 }
 
 void scsi_lu_publish(struct scsi_lu *lu)
 {
-	reactors_call(refresh_paths, lu);
+	reactors_call(refresh_chans, lu);
 }
 
 static void free_state(const struct scsi_state *state)
@@ -74,7 +75,7 @@ static void retry(void *arg)
 {
 	struct scsi_lu *lu = arg;
 
-	if (lu->storage_gate)
+	if (lu->storage_conditions)
 		scsi_storage_join(lu);
 	if (lu->stale)
 		scsi_lu_reload(lu);
@@ -158,7 +159,7 @@ static void evict(struct bdev_holder *holder)
 static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *identity,
 			      struct error *error)
 {
-	struct scsi_lu *lu = xalloc(sizeof(*lu) + reactor_count() * sizeof(lu->locals[0]));
+	struct scsi_lu *lu = xalloc(sizeof(*lu) + reactor_count() * sizeof(lu->chans[0]));
 
 	lu->bdev = bdev;
 	lu->identity = *identity;
@@ -172,7 +173,7 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	lu->shared = bdev_user_shares(lu->user);
 	lu->lock = range_lock_create();
 	for (unsigned i = 0; i < reactor_count(); i++)
-		lu->locals[i].state = lu->state;
+		lu->chans[i].state = lu->state;
 	return lu;
 }
 

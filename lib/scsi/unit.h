@@ -1,6 +1,6 @@
 /*
- * The objects. A logical unit holds a block device. A nexus joins it to one port, and has a path
- * for each reactor: all that an ordinary command needs, written by that reactor alone.
+ * A logical unit holds a block device. An I_T_L nexus joins it to one port. The nexus has a channel
+ * for each reactor, which holds all that an ordinary command needs. Only that reactor writes it.
  */
 #pragma once
 
@@ -10,23 +10,23 @@
 #define SERIAL_BYTES 65
 #define NAA_BYTES    16
 
-/* Reasons to hold a command back. Each command names those that it heeds. */
-enum scsi_gate {
-	GATE_ATTENTION = 1 << 0,
-	GATE_RESERVED = 1 << 1, /* by another's RESERVE(6) or (10), or a fence on the storage */
-	GATE_NO_READS = 1 << 2, /* these two by a persistent reservation */
-	GATE_NO_WRITES = 1 << 3,
-	GATE_STOPPED = 1 << 4,
-	GATE_READ_ONLY = 1 << 5,
-	GATE_WRITE_PROTECT = 1 << 6,
-	GATE_UNSURE = 1 << 7, /* another daemon may have a fence that we have not seen */
+/* Conditions that make commands fail. The table of commands says which ones each checks. */
+enum scsi_condition {
+	COND_ATTENTION = 1 << 0,
+	COND_RESERVED = 1 << 1, /* by another's RESERVE(6) or (10), or a fence on the storage */
+	COND_NO_READS = 1 << 2, /* these two by a persistent reservation */
+	COND_NO_WRITES = 1 << 3,
+	COND_STOPPED = 1 << 4,
+	COND_READ_ONLY = 1 << 5,
+	COND_WRITE_PROTECT = 1 << 6,
+	COND_UNSURE = 1 << 7, /* another daemon may have a fence that we have not seen */
 
-	HEED_RESERVE = GATE_ATTENTION | GATE_RESERVED,
-	HEED_AS_QUERY = HEED_RESERVE | GATE_NO_READS,
-	HEED_AS_CHANGE = HEED_RESERVE | GATE_NO_WRITES,
-	HEED_AS_READ = HEED_AS_QUERY | GATE_STOPPED,
-	HEED_AS_WRITE =
-		HEED_AS_CHANGE | GATE_STOPPED | GATE_READ_ONLY | GATE_WRITE_PROTECT | GATE_UNSURE,
+	CHECKS_FOR_RESERVE = COND_ATTENTION | COND_RESERVED,
+	CHECKS_FOR_QUERY = CHECKS_FOR_RESERVE | COND_NO_READS,
+	CHECKS_FOR_CHANGE = CHECKS_FOR_RESERVE | COND_NO_WRITES,
+	CHECKS_FOR_READ = CHECKS_FOR_QUERY | COND_STOPPED,
+	CHECKS_FOR_WRITE = CHECKS_FOR_CHANGE | COND_STOPPED | COND_READ_ONLY | COND_WRITE_PROTECT |
+			   COND_UNSURE,
 };
 
 enum scsi_wait {
@@ -36,30 +36,31 @@ enum scsi_wait {
 	WAIT_COUNT,
 };
 
-/* The limit is for each path, so a disk that hangs or a guest that floods starves no other. */
-#define GENERAL_JOBS_PER_PATH 4
+/* The limit is per channel, so a hung disk or a busy guest cannot starve any other. */
+#define GENERAL_JOBS_PER_CHAN 4
 /* One more for UNMAP, since the others may all be waiting for the room that it makes. */
-#define JOBS_PER_PATH (GENERAL_JOBS_PER_PATH + 1)
+#define JOBS_PER_CHAN (GENERAL_JOBS_PER_CHAN + 1)
 
-struct scsi_path {
-	alignas(CACHE_LINE) uint16_t gate;
+/* A nexus as one reactor sees it. */
+struct scsi_chan {
+	alignas(CACHE_LINE) uint16_t conditions;
 	uint8_t block_shift;
 	uint8_t write_flags; /* BDEV_FUA while the guest has the cache off */
 	uint8_t pi_type;
 	uint8_t job_count;
-	struct bdev_chan *chan;
+	struct bdev_chan *bdev_chan;
 	struct scsi_nexus *nexus;
-	struct scsi_local *local;
+	struct scsi_lu_chan *lu_chan;
 	struct range_tracker tracker; /* of the commands that are running */
 
 	struct tracked_requests parked[WAIT_COUNT];
-	LIST_ENTRY(scsi_path) link;
+	LIST_ENTRY(scsi_chan) link;
 };
 
 /* A logical unit as one reactor sees it. */
-struct scsi_local {
+struct scsi_lu_chan {
 	alignas(CACHE_LINE) const struct scsi_state *state;
-	LIST_HEAD(, scsi_path) paths;
+	LIST_HEAD(, scsi_chan) nexus_chans;
 };
 
 struct scsi_identity {
@@ -86,9 +87,9 @@ struct scsi_lu {
 	struct object_lock file_lock; /* see scsi_lu_begin_blocking() */
 	bool departing;		      /* `departure` is on its way */
 	struct message departure;
-	unsigned storage_gate;	  /* the GATE_ bits that other users of the storage close to all */
-	bool stale;		  /* the state file could not be read when a VM arrived */
-	struct periodic *retrier; /* of both; see scsi_lu_keep_retrying() */
+	unsigned storage_conditions; /* COND_ bits caused by the storage's other users */
+	bool stale;		     /* the state file could not be read when a VM arrived */
+	struct periodic *retrier;    /* see scsi_lu_keep_retrying() */
 
 	/* Under `file_lock`. */
 	struct bdev_user *user;
@@ -99,7 +100,7 @@ struct scsi_lu {
 	struct workqueue workqueue;
 	_Atomic uint64_t read_errors, write_errors;
 
-	struct scsi_local locals[];
+	struct scsi_lu_chan chans[];
 };
 
 struct scsi_nexus {
@@ -119,10 +120,10 @@ struct scsi_nexus {
 	_Atomic unsigned attentions;
 	_Atomic uint64_t copy_results[256]; /* by list identifier; see copy.c */
 
-	struct scsi_path paths[];
+	struct scsi_chan chans[];
 };
 
-/* Control writes these pointers. What a reactor finds through them lasts until its pass ends. */
+/* Control code writes these pointers. A reactor may use what it finds until its pass ends. */
 struct scsi_target {
 	_Atomic unsigned lun_limit; /* above every LUN that it has had */
 	unsigned lun_count;
@@ -180,37 +181,39 @@ int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct
 		 struct error *error);
 void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
 
-/* From now on, tries every second to open `storage_gate` and to end `stale`. */
+/* From now on, tries every second to clear `storage_conditions` and `stale`. */
 void scsi_lu_keep_retrying(struct scsi_lu *lu);
 
 /* Fails if its device is being deleted. */
 int scsi_lu_check_alive(const struct scsi_lu *lu, struct error *error);
 
 /*
- * Between these the caller is without the control lock, and the only one that uses the unit's
- * files and marks. `state` and `storage_gate` do not change meanwhile. The first waits.
+ * Between these two, the caller has `file_lock` in place of the control lock, and may use the
+ * unit's files and marks. `state` and `storage_conditions` do not change meanwhile. The first
+ * waits.
  */
 void scsi_lu_begin_blocking(struct scsi_lu *lu);
 void scsi_lu_end_blocking(struct scsi_lu *lu);
 
-/* Brings every path's gate up to date with the unit's state and attentions. */
+/* Updates every channel's conditions from the unit's state and unit attentions. */
 void scsi_lu_publish(struct scsi_lu *lu);
 void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state); /* takes it, and publishes */
 
 /*
- * Other daemons see whether any of a unit's nexuses is running. They learn of the first from a
- * change that `arrives`, and of the last soon after this call.
+ * Other daemons can see whether a VM is running on a unit. They learn that the first has started
+ * from a change with `arrives` set, and that the last has stopped soon after this call.
  */
 void scsi_set_running(struct scsi_nexus *nexus, bool running);
 void scsi_lu_count_running(struct scsi_lu *lu, int step);
 extern const char scsi_departures; /* the key to wait on for any unit's `departing` to end */
 
-/* On the path's reactor, for a caller that has the control lock. */
-void scsi_path_refresh(struct scsi_path *path);
+/* On the channel's reactor, for a caller that has the control lock. */
+void scsi_chan_refresh(struct scsi_chan *chan);
 
 /* ---- storage.c: the other users of the storage ---- */
 
-/* Control, waits. Sets `storage_gate`, which shuts VMs out while another user's fence stands. */
+/* Control, waits. Sets `storage_conditions`, which shuts VMs out while another user's fence stands.
+ */
 void scsi_storage_join(struct scsi_lu *lu);
 void scsi_storage_leave(struct scsi_lu *lu);
 
@@ -226,7 +229,7 @@ void scsi_remove_everywhere(struct scsi_lu *lu);
 
 /* ---- manage.c ---- */
 
-/* Control, waits; hold a reference. Takes up what other daemons have saved, for a port that runs.
+/* Control, waits; hold a reference. Loads what other daemons have saved.
  */
 void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port);
 
@@ -250,7 +253,7 @@ struct scsi_change {
 	bool read_only;		/* refuse the edit unless it leaves all as it is */
 	struct scsi_task *task; /* the command that asks for it, if one does */
 	bool arrives;		/* first make the unit present to other daemons */
-	unsigned heeds;
+	unsigned checks;
 
 	struct scsi_state *state;
 	struct scsi_notices notices;
@@ -267,23 +270,23 @@ void scsi_lu_reload(struct scsi_lu *lu);
 /* Control. Takes effect with the next scsi_lu_publish(). */
 void scsi_raise_attention(struct scsi_nexus *nexus, enum scsi_verdict attention);
 
-/* GOOD if there is none. Only one reactor gets each. */
-enum scsi_verdict scsi_take_attention(struct scsi_path *path);
+/* GOOD if there is none. Each is reported on one reactor only. */
+enum scsi_verdict scsi_take_attention(struct scsi_chan *chan);
 void scsi_drop_attention(struct scsi_nexus *nexus, enum scsi_verdict attention);
 
-/* ---- claims.c ---- */
+/* ---- task_set.c ---- */
 
-static inline void scsi_claim_add(struct scsi_path *path, struct scsi_claim *claim,
-				  struct bdev_io *io, struct block_range range)
+static inline void scsi_task_set_add(struct scsi_chan *chan, struct scsi_task_entry *entry,
+				     struct bdev_io *io, struct block_range range)
 {
-	*claim = (struct scsi_claim){ .request = { .io = io, .range = range },
-				      .fate = SCSI_COMPLETED };
-	range_track(&path->tracker, &claim->request);
+	*entry = (struct scsi_task_entry){ .request = { .io = io, .range = range },
+					   .abort_outcome = SCSI_COMPLETED };
+	range_track(&chan->tracker, &entry->request);
 }
 
-static inline void scsi_claim_remove(struct scsi_path *path, struct scsi_claim *claim)
+static inline void scsi_task_set_remove(struct scsi_chan *chan, struct scsi_task_entry *entry)
 {
-	range_untrack(&path->tracker, &claim->request);
+	range_untrack(&chan->tracker, &entry->request);
 }
 
 /* The command starts again from its CDB when it is woken. Returns false, for a handler. */
@@ -295,11 +298,12 @@ struct scsi_selection {
 	uint64_t nexus_id; /* 0 for all */
 	bool by_tag;
 	uint64_t tag;
-	bool spare_workqueue; /* for a caller on the workqueue, whom those behind it wait for */
+	bool skip_workqueue; /* skip commands on the workqueue, as the caller blocks it */
 };
 
-/* Control. Parked commands end now, and the others as soon as the device lets go of them. */
-void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which, enum scsi_outcome fate);
+/* Control. Parked commands end now, and the others when their requests do. */
+void scsi_abort(struct scsi_lu *lu, const struct scsi_selection *which,
+		enum scsi_outcome abort_outcome);
 bool scsi_has_commands(struct scsi_lu *lu, const struct scsi_selection *which);
 
 /* Control, waits; hold a reference. */

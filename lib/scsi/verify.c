@@ -39,7 +39,7 @@ bool scsi_job_matches(struct scsi_job *job, const uint8_t *ours, uint32_t guest_
 static bool piece_matches(struct scsi_job *job)
 {
 	const struct scsi_task *task = job->task;
-	unsigned shift = task->path->block_shift;
+	unsigned shift = task->chan->block_shift;
 
 	if (byte_check_of(task) == COMPARE_ALL)
 		return scsi_job_matches(job, job->base.buffer, scsi_job_guest_offset(job),
@@ -65,7 +65,7 @@ static void check_piece(struct scsi_job *job)
 static void read_piece(struct scsi_job *job)
 {
 	job->io_flags = BDEV_FUA; /* from the medium, not from a cache */
-	scsi_job_transfer(job, job->task->path, BDEV_READ,
+	scsi_job_transfer(job, job->task->chan, BDEV_READ,
 			  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), job->task->cdb[1] >> 5,
 			  check_piece);
 }
@@ -83,7 +83,7 @@ bool scsi_verify(struct scsi_task *task)
 	return !scsi_check_protect_code(task, protect_code) ||
 	       !scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
 	       range.nblocks == 0 ||
-	       !scsi_use_buffer(task, SCSI_TO_DEVICE, guest_blocks << task->path->block_shift) ||
+	       !scsi_use_buffer(task, SCSI_TO_DEVICE, guest_blocks << task->chan->block_shift) ||
 	       scsi_job_start(task, range, read_piece);
 }
 
@@ -91,7 +91,7 @@ static void write_first(struct scsi_job *job)
 {
 	job->base.io = job->task->io;
 	job->base.io.flags |= BDEV_FUA;
-	scsi_job_submit(job, job->task->path, read_piece);
+	scsi_job_submit(job, job->task->chan, read_piece);
 }
 
 bool scsi_write_and_verify(struct scsi_task *task)
