@@ -1,7 +1,7 @@
 """Whatever calls the daemon has accepted or refused, what it keeps starts again."""
 
 import pytest
-from support.kept import KEEP, kept_calls, troubles, visit
+from support.kept import KEEP, kept_calls, troubles, visit, wait_for_troubles
 from support.storage import serve
 
 ADD = "vhost_scsi_controller_add_target"
@@ -61,3 +61,23 @@ def test_what_turns_out_not_to_fit_stops_no_other_vm(start_daemon, misfit):
     with visit(daemon.start(), "other") as vm:
         assert vm.read(0, 1) == bytes(512)
     assert troubles(daemon).get("vm") == (None if misfit == "setting" else "waiting")
+
+
+@pytest.mark.parametrize("through", ["disk", None])
+def test_a_group_has_one_limit_whichever_member_comes_last(start_daemon, through):
+    daemon = start_daemon(*KEEP)
+    serve(daemon, "aio", daemon.image("disk", 1))
+    daemon.rpc("bdev_set_qos_limit", name="disk", group="g", rw_ios_per_sec=2000)
+    daemon.stop()
+    (daemon.dir / "disk").rename(daemon.dir / "away")
+    daemon.start().rpc("bdev_set_qos_limit", name=daemon.malloc("ram", 1), group="g")
+    limit = 7000 if through else 2000
+    if through:
+        daemon.rpc("bdev_set_qos_limit", name=through, group="g", rw_ios_per_sec=limit)
+    assert daemon.bdevs()["ram"]["qos_group"]["rw_ios_per_sec"] == limit
+    settings = [call["params"] for call in kept_calls(daemon) if "group" in call["params"]]
+    assert {params["rw_ios_per_sec"] for params in settings} == {limit}
+
+    (daemon.dir / "away").rename(daemon.dir / "disk")
+    wait_for_troubles(daemon)
+    assert daemon.bdevs()["disk"]["qos_group"]["rw_ios_per_sec"] == limit

@@ -224,8 +224,12 @@ static int run_and_refresh(struct rpc_call *call, json_object *names)
 	const char *set = config_set_disk(call);
 	int rc;
 
-	if (set && disk_find_waiting(set) && !call->undo)
-		return rpc_fail(call, disk_defer_setting(set, call));
+	if (set && disk_find_waiting(set) && !call->undo) {
+		rc = rpc_fail(call, disk_defer_setting(set, call));
+		if (!rc)
+			device_note_deferred_setting(call->params);
+		return rc;
+	}
 	rc = rpc_run(call);
 	RPC_FOREACH(name, names) {
 		struct declared_disk *disk = disk_lookup(json_object_get_string(name));

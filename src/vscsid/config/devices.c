@@ -246,3 +246,12 @@ void device_save_settings(struct bdev *bdev, json_object *calls)
 	SLIST_FOREACH(setting, &settings, link)
 		setting->save(bdev, calls);
 }
+
+void device_note_deferred_setting(json_object *params)
+{
+	const struct device_setting *setting;
+
+	SLIST_FOREACH(setting, &settings, link)
+		if (setting->note_deferred)
+			setting->note_deferred(params);
+}

@@ -173,3 +173,6 @@ struct config_entry *disk_maker(const char *name); /* NULL if there is none */
 
 /* Copies `changes` into every disk's saved setting whose parameter `key` has this value. */
 void disks_change_settings(const char *key, const char *value, json_object *changes);
+
+/* The parameters of the first such setting, or NULL. */
+json_object *disks_find_setting(const char *key, const char *value);

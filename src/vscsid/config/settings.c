@@ -97,3 +97,19 @@ void disks_change_settings(const char *key, const char *value, json_object *chan
 		}
 	}
 }
+
+json_object *disks_find_setting(const char *key, const char *value)
+{
+	/* The call that is being applied has it all. */
+	if (applying)
+		return NULL;
+	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_SETTINGS, entry));) {
+		RPC_FOREACH(setting, entry->params) {
+			json_object *params = rpc_member(setting, "params");
+
+			if (strcmp(rpc_string(params, key) ?: "", value) == 0)
+				return params;
+		}
+	}
+	return NULL;
+}

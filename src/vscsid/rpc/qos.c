@@ -148,6 +148,35 @@ static void save_group_rates(const char *group, const struct bdev_budget *budget
 	json_object_put(changes);
 }
 
+/* What it sets on a group takes effect at once, so that all members' saved calls agree. */
+static void note_deferred(json_object *params)
+{
+	const char *name = rpc_string(params, "group");
+	struct qos_group **group;
+	json_object *changes;
+
+	if (!name || !*name)
+		return;
+	changes = json_object_new_object();
+	rpc_add_copies(changes, params);
+	json_object_object_del(changes, "name");
+	disks_change_settings("group", name, changes);
+	json_object_put(changes);
+	group = tfind(name, &groups, compare_names);
+	if (group)
+		set_rates((*group)->budget, params);
+}
+
+/* A group whose members all wait has its rates only in their saved calls. */
+static void join_group(struct bdev *bdev, const char *name)
+{
+	struct qos_group *group = find_or_create_group(name);
+
+	if (!group->members)
+		set_rates(group->budget, disks_find_setting("group", name));
+	move_to_group(bdev, group);
+}
+
 static int set_qos_limit(struct rpc_call *call)
 {
 	struct bdev *bdev = device_named(call, "name", NULL);
@@ -163,15 +192,19 @@ static int set_qos_limit(struct rpc_call *call)
 		return -EINVAL;
 	if (call->undo)
 		note_undo(bdev, group, call->undo);
-	if (group)
-		move_to_group(bdev, *group ? find_or_create_group(group) : NULL);
+	if (group && *group)
+		join_group(bdev, group);
+	else if (group)
+		leave_group(bdev);
 	budget = group && *group ? bdev_group_budget(bdev) : bdev_own_budget(bdev);
 	if (set_rates(budget, call->params) && group && *group)
 		save_group_rates(group, budget);
 	return 0;
 }
 
-static struct device_setting setting = { .save = save, .forget = leave_group };
+static struct device_setting setting = { .save = save,
+					 .forget = leave_group,
+					 .note_deferred = note_deferred };
 DEVICE_SETTING_REGISTER(setting)
 
 static const struct rpc_handler handlers[] = {
