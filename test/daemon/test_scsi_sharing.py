@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from support import scsi
+from support.daemon import wait_until
 from support.frontend import ScsiFrontend, wait_all
 from support.scsi import is_fenced
 from support.vhost import leaving_nothing
@@ -257,3 +258,21 @@ def test_a_copy_from_a_null_disk_shows_nothing_of_earlier_commands(start_daemon)
         scsi.write_same(a, 0, 64, BLOCK).wait().check()
         scsi.copy(b, scsi.designator(b), 0, scsi.designator(b, target=1), 0, 64).wait().check()
         assert b.read(0, 64, target=1) == bytes(64 * 512)
+
+
+def test_a_fence_also_sees_a_daemon_that_runs_over_a_thousand_disks(start_daemon):
+    calls = [("vhost_create_scsi_controller", {"ctrlr": "b"})]
+    for n in range(1100):
+        disk = {"name": f"N{n}", "num_blocks": 8, "block_size": 512}
+        place = {"ctrlr": "b", "scsi_target_num": n // 256, "lun": n % 256, "bdev_name": f"N{n}"}
+        calls += [("bdev_null_create", disk), ("vhost_scsi_controller_add_target", place)]
+    there = start_daemon(config=calls, reactors=1)
+    here = start_daemon("--state-dir", there.state_dir)
+    disks = there.bdevs()
+    here.controller("a", *(here.malloc(name, uuid=disks[name]["uuid"]) for name in ["N0", "N1099"]))
+    with ScsiFrontend(here.socket("a")) as a:
+        with ScsiFrontend(there.socket("b")) as b:
+            b.clear_unit_attentions()
+            assert [a.command("16", target=n).sense_code for n in range(2)] == [(4, 0x44, 0)] * 2
+        for target in range(2):
+            wait_until(lambda target=target: a.command("16", target=target).ok)
