@@ -473,7 +473,8 @@ static void finish_job(struct job *job, const struct options *options)
 	if (config->request_bytes > MAX_REQUEST_BYTES)
 		refuse("--size can be at most %lum", MAX_REQUEST_BYTES / MiB);
 	if (config->depth && options->scatter_bytes)
-		config->scatter_bytes = howmany(options->scatter_bytes, count_loaded_vms(options));
+		config->scatter_bytes =
+			MAX(options->scatter_bytes / MAX(count_loaded_vms(options), 1), 1);
 	if (!config->segments)
 		config->segments = config->scatter_bytes ? scattered_segments(job) : 1;
 	if (config->spare_buffers && config->protection)
