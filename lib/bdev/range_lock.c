@@ -113,9 +113,11 @@ static void reply(struct range_lock_chan *chan)
 	reactor_post(chan->lock->home, &chan->message, take_reply);
 }
 
-void range_lock_conflict_ended(struct range_lock_chan *chan)
+void range_lock_request_ended(struct range_tracker *tracker, struct tracked_request *request)
 {
-	if (chan->conflicts && --chan->conflicts == 0)
+	struct range_lock_chan *chan = tracker->chan;
+
+	if (chan->conflicts && range_is_locked(tracker, request->range) && --chan->conflicts == 0)
 		reply(chan);
 }
 

@@ -184,6 +184,7 @@ static void jobs_under_a_lock_lose_no_update(void)
 	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(JOBS_EACH, NULL), 0);
 	reactors_call(start_adders, NULL);
 	refcount_drain(&running);
+	workqueue_drain(&workqueue);
 	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(disk, &read));
 	CU_ASSERT_EQUAL(read.status, BDEV_OK);
 	CU_ASSERT_EQUAL(block[0], 2 * JOBS_EACH * ADDITIONS);

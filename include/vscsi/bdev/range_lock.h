@@ -63,13 +63,14 @@ static inline void range_track(struct range_tracker *tracker, struct tracked_req
 	TAILQ_INSERT_TAIL(&tracker->running, request, link);
 }
 
-void range_lock_conflict_ended(struct range_lock_chan *chan); /* private */
+/* private */
+void range_lock_request_ended(struct range_tracker *tracker, struct tracked_request *request) COLD;
 
 static inline void range_untrack(struct range_tracker *tracker, struct tracked_request *request)
 {
 	TAILQ_REMOVE(&tracker->running, request, link);
-	if (range_is_locked(tracker, request->range))
-		range_lock_conflict_ended(tracker->chan);
+	if (unlikely(tracker->locked.nblocks))
+		range_lock_request_ended(tracker, request);
 }
 
 /* ---- Taking the lock. On any reactor. ---- */
