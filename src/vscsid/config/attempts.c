@@ -36,7 +36,7 @@ static bool on;
 
 /* ---- Queues ---- */
 
-static void move_to(struct config_entry *entry, struct entry_list *queue)
+void entry_move_to(struct config_entry *entry, struct entry_list *queue)
 {
 	if (entry->queue)
 		TAILQ_REMOVE(entry->queue, entry, queue_link);
@@ -49,7 +49,7 @@ static void move_to(struct config_entry *entry, struct entry_list *queue)
 
 void entry_cancel_attempts(struct config_entry *entry)
 {
-	move_to(entry, NULL);
+	entry_move_to(entry, NULL);
 	if (entry->attempt)
 		entry->attempt->entry = NULL;
 	entry->attempt = NULL;
@@ -59,7 +59,7 @@ static void supervise_soon(void);
 
 static void retry_later(struct config_entry *entry, const struct error *failure)
 {
-	move_to(entry, NULL);
+	entry_move_to(entry, NULL);
 	entry->failure = entry->failure ?: xalloc(sizeof(*entry->failure));
 	*entry->failure = *failure;
 	entry->retry_ns = monotonic_ns() +
@@ -67,7 +67,7 @@ static void retry_later(struct config_entry *entry, const struct error *failure)
 				   ? WITHHELD_RETRY_NS
 				   : FIRST_RETRY_NS << MIN(entry->failures, RETRY_DOUBLINGS));
 	entry->failures++;
-	move_to(entry, &failed);
+	entry_move_to(entry, &failed);
 	supervise_soon();
 }
 
@@ -91,7 +91,7 @@ static void succeed(struct config_entry *entry, struct rpc_call *call)
 
 	if (entry->failure)
 		log_notice("%.*s: no longer waiting", entry_name_length(entry), entry->key);
-	move_to(entry, NULL);
+	entry_move_to(entry, NULL);
 	free(entry->failure);
 	entry->failure = NULL;
 	entry->failures = 0;
@@ -200,7 +200,7 @@ static void work(struct message *message)
 
 	control_lock();
 	while (on && (entry = TAILQ_FIRST(&due))) {
-		move_to(entry, NULL);
+		entry_move_to(entry, NULL);
 		taken_this_tick++;
 		/* What blocks it will wake it. */
 		if (!entry_is_blocked(entry))
@@ -269,7 +269,7 @@ void entry_wake(struct config_entry *entry)
 {
 	if (!entry || entry->state != ENTRY_WAITING || entry->attempt || entry->queue == &due)
 		return;
-	move_to(entry, &due);
+	entry_move_to(entry, &due);
 	supervise_soon();
 }
 

@@ -26,9 +26,11 @@ static const struct entry_kind *kind_of(const struct bdev *bdev)
 
 struct device_record *device_record(struct bdev *bdev)
 {
-	if (!bdev->tag)
-		bdev->tag = xalloc(sizeof(struct device_record));
-	return bdev->tag;
+	struct device_record *record = bdev->tag ?: xalloc(sizeof(*record));
+
+	record->bdev = bdev;
+	bdev->tag = record;
+	return record;
 }
 
 void device_set_params(struct bdev *bdev, json_object *params)

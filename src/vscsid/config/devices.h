@@ -52,7 +52,9 @@ int device_delete(struct rpc_call *call, const char *driver);
 /* A device's `tag`. */
 struct device_record {
 	json_object *params; /* of the entry that made it */
+	struct bdev *bdev;
 	struct qos_group *qos_group;
+	LIST_ENTRY(device_record) qos_link;
 	json_object *histogram_params; /* of the last bdev_enable_histogram, if any */
 };
 

@@ -171,8 +171,11 @@ struct error disk_waiting_reason(const struct declared_disk *disk);
 bool disk_name_is_taken(const char *name);
 struct config_entry *disk_maker(const char *name); /* NULL if there is none */
 
-/* Copies `changes` into every disk's saved setting whose parameter `key` has this value. */
-void disks_change_settings(const char *key, const char *value, json_object *changes);
+/* Copies `changes` into each setting of a waiting disk whose parameter `key` has this value. */
+void disks_change_waiting_settings(const char *key, const char *value, json_object *changes);
 
 /* The parameters of the first such setting, or NULL. */
-json_object *disks_find_setting(const char *key, const char *value);
+json_object *disks_find_waiting_setting(const char *key, const char *value);
+
+/* For a running disk whose settings a call on another has changed. */
+void disk_refresh_settings(const char *name);

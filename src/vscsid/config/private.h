@@ -84,6 +84,8 @@ int disks_check_claims(const struct entry_kind *kind, json_object *params,
 /* Keeps a call that sets something on a disk until that disk is there. */
 int disk_defer_setting(const char *name, struct rpc_call *call);
 
+void disk_suspend_settings(const char *name); /* as its disk is not there */
+
 /* Makes those calls. */
 void disk_apply_settings(struct declared_disk *disk);
 
@@ -122,6 +124,7 @@ void attempt_end(struct attempt *attempt);
 /* Waits. As rpc_run(). If it succeeds, the entry is running, and has the call's parameters. */
 int attempt_run(struct attempt *attempt, struct rpc_call *call);
 
+void entry_move_to(struct config_entry *entry, struct entry_list *queue); /* which may be NULL */
 void entry_wake(struct config_entry *entry); /* tries it soon, if it waits */
 void entry_cancel_attempts(struct config_entry *entry);
 

@@ -5,6 +5,7 @@
 
 #define MAX_DEFERRED_CALLS 256
 
+static struct entry_list waiting = TAILQ_HEAD_INITIALIZER(waiting); /* for their disks */
 static bool applying;
 
 static struct config_entry *settings_of(const char *disk)
@@ -24,7 +25,16 @@ int disk_defer_setting(const char *name, struct rpc_call *call)
 			    "%d settings wait for '%.127s' already. Make more once it is there.",
 			    MAX_DEFERRED_CALLS, name);
 	rpc_add_copies(rpc_add_call(calls, call->method), call->params);
+	disk_suspend_settings(name);
 	return 0;
+}
+
+void disk_suspend_settings(const char *name)
+{
+	struct config_entry *entry = entry_lookup(ENTRY_SETTINGS, name);
+
+	if (entry)
+		entry_move_to(entry, &waiting);
 }
 
 static void apply_calls(const struct config_entry *entry)
@@ -50,6 +60,7 @@ void disk_apply_settings(struct declared_disk *disk)
 		next = TAILQ_NEXT(use, link);
 		if (use->user->kind->role != ENTRY_SETTINGS)
 			continue;
+		entry_move_to(use->user, NULL);
 		apply_calls(use->user);
 		if (strcmp(use->user->key, disk->name) != 0)
 			entry_remove(use->user);
@@ -71,6 +82,14 @@ static void refresh_settings(struct declared_disk *disk)
 	json_object_put(calls);
 }
 
+void disk_refresh_settings(const char *name)
+{
+	struct declared_disk *disk = disk_lookup(name);
+
+	if (disk->ready && disk->maker)
+		refresh_settings(disk);
+}
+
 void disk_refresh(struct declared_disk *disk)
 {
 	if (!disk->ready || !disk->maker)
@@ -81,12 +100,14 @@ void disk_refresh(struct declared_disk *disk)
 	refresh_settings(disk);
 }
 
-void disks_change_settings(const char *key, const char *value, json_object *changes)
+void disks_change_waiting_settings(const char *key, const char *value, json_object *changes)
 {
+	struct config_entry *entry;
+
 	/* A disk's own saved calls are not news to the others, which may have later ones. */
 	if (applying)
 		return;
-	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_SETTINGS, entry));) {
+	TAILQ_FOREACH(entry, &waiting, queue_link) {
 		RPC_FOREACH(setting, entry->params) {
 			json_object *params = rpc_member(setting, "params");
 
@@ -98,12 +119,14 @@ void disks_change_settings(const char *key, const char *value, json_object *chan
 	}
 }
 
-json_object *disks_find_setting(const char *key, const char *value)
+json_object *disks_find_waiting_setting(const char *key, const char *value)
 {
+	struct config_entry *entry;
+
 	/* The call that is being applied has it all. */
 	if (applying)
 		return NULL;
-	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_SETTINGS, entry));) {
+	TAILQ_FOREACH(entry, &waiting, queue_link) {
 		RPC_FOREACH(setting, entry->params) {
 			json_object *params = rpc_member(setting, "params");
 

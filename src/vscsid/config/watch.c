@@ -115,6 +115,7 @@ static void deleted(struct bdev *bdev)
 		log_error("%s: its storage has gone, so it waits for that to return", disk->name);
 	disk->bdev = NULL;
 	disk->ready = false;
+	disk_suspend_settings(disk->name);
 	TAILQ_FOREACH(use, &disk->uses, link)
 		if (use->user->kind->role != ENTRY_SETTINGS && use->user->state == ENTRY_RUNNING)
 			entry_set_state(use->user, ENTRY_WAITING);

@@ -8,7 +8,7 @@
 struct qos_group {
 	char name[NAME_BYTES]; /* first, so that a name serves as a key */
 	struct bdev_budget *budget;
-	unsigned members;
+	LIST_HEAD(, device_record) members;
 };
 
 static void *groups; /* a tsearch() tree */
@@ -51,9 +51,11 @@ static void move_to_group(struct bdev *bdev, struct qos_group *group)
 		return;
 	record->qos_group = group;
 	bdev_set_group_budget(bdev, group ? group->budget : NULL);
+	if (old)
+		LIST_REMOVE(record, qos_link);
 	if (group)
-		group->members++;
-	if (old && --old->members == 0) {
+		LIST_INSERT_HEAD(&group->members, record, qos_link);
+	if (old && LIST_EMPTY(&old->members)) {
 		tdelete(old, &groups, compare_names);
 		bdev_budget_free(old->budget);
 		free(old);
@@ -139,13 +141,16 @@ static bool set_rates(struct bdev_budget *budget, json_object *params)
 }
 
 /* Every member's saved call has the group's rates, also while that member waits for its storage. */
-static void save_group_rates(const char *group, const struct bdev_budget *budget)
+static void save_group_rates(const struct qos_group *group)
 {
 	json_object *changes = json_object_new_object();
+	const struct device_record *member;
 
-	add_rates(changes, budget);
-	disks_change_settings("group", group, changes);
+	add_rates(changes, group->budget);
+	disks_change_waiting_settings("group", group->name, changes);
 	json_object_put(changes);
+	LIST_FOREACH(member, &group->members, qos_link)
+		disk_refresh_settings(member->bdev->name);
 }
 
 /* What it sets on a group takes effect at once, so that all members' saved calls agree. */
@@ -160,11 +165,11 @@ static void note_deferred(json_object *params)
 	changes = json_object_new_object();
 	rpc_add_copies(changes, params);
 	json_object_object_del(changes, "name");
-	disks_change_settings("group", name, changes);
+	disks_change_waiting_settings("group", name, changes);
 	json_object_put(changes);
 	group = tfind(name, &groups, compare_names);
-	if (group)
-		set_rates((*group)->budget, params);
+	if (group && set_rates((*group)->budget, params))
+		save_group_rates(*group);
 }
 
 /* A group whose members all wait has its rates only in their saved calls. */
@@ -172,8 +177,8 @@ static void join_group(struct bdev *bdev, const char *name)
 {
 	struct qos_group *group = find_or_create_group(name);
 
-	if (!group->members)
-		set_rates(group->budget, disks_find_setting("group", name));
+	if (LIST_EMPTY(&group->members))
+		set_rates(group->budget, disks_find_waiting_setting("group", name));
 	move_to_group(bdev, group);
 }
 
@@ -198,7 +203,7 @@ static int set_qos_limit(struct rpc_call *call)
 		leave_group(bdev);
 	budget = group && *group ? bdev_group_budget(bdev) : bdev_own_budget(bdev);
 	if (set_rates(budget, call->params) && group && *group)
-		save_group_rates(group, budget);
+		save_group_rates(device_record(bdev)->qos_group);
 	return 0;
 }
 
