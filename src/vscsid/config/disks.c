@@ -173,7 +173,7 @@ struct declared_disk *disk_find_waiting(const char *name)
 
 	if (disk && is_waiting(disk))
 		return disk;
-	if (uuid_parse(name, uuid))
+	if (bdev_find(name, NULL) || uuid_parse(name, uuid))
 		return NULL;
 	for (disk = NULL; (disk = disk_next_waiting(disk));)
 		if (disk->record && uuid_compare(disk->record->uuid, uuid) == 0)
