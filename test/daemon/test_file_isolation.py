@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from support.daemon import frozen, wait_until
 from support.frontend import wait_all
+from support.perf import verified_load
 from support.storage import (
     KIB,
     MIB,
@@ -19,6 +20,7 @@ from support.storage import (
     overwrite,
     run,
     serve,
+    sysfs,
 )
 from support.usage import process_io, reactor_work
 
@@ -27,6 +29,16 @@ DATA = noise(4 * MIB)
 
 def state(daemon, name="disk"):
     return listing(daemon, name)["state"]
+
+
+def of_threads(daemon, name, read):
+    """`read(tid)` of each thread whose name begins so."""
+    found = []
+    for thread in Path(f"/proc/{daemon.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (thread / "comm").read_text().startswith(name):
+                found.append(read(int(thread.name)))
+    return found
 
 
 def filled(path):
@@ -71,6 +83,29 @@ def test_more_requests_than_a_hung_drive_takes(host, start_daemon, engine, mediu
         ]
 
 
+@pytest.mark.threads
+def test_a_drive_hangs_under_a_worker_that_shares_the_reactors_core(host, start_daemon, engine):
+    backing, server = host.fuse(mib=32)
+    device = host.loop(backing, "--direct-io=on")
+    depth = int(sysfs(device, "queue/nr_requests")) + 32
+    daemon = start_daemon(reactors=1)
+    serve(daemon, engine, filled(host.ext4(device) / "disk"))
+
+    flags = "--writes", 5, "--span", "4m", "--depth", depth
+
+    def bytes_read(tid):
+        return process_io(f"{daemon.pid}/task/{tid}")["read_bytes"]
+
+    with attach(daemon, daemon.malloc("ram")) as other:
+        with verified_load(*flags, daemon.controller("vm", "disk")) as load:
+            wait_until(lambda: any(of_threads(daemon, "bound_worker", bytes_read)))
+            with frozen(server):
+                for _ in range(50):
+                    other.write(0, DATA[:512])
+            load.finish()
+        wait_until(lambda: not of_threads(daemon, "bound_worker", int))
+
+
 @pytest.mark.parametrize("medium", ["ext4", "tmpfs", "device"])
 def test_the_reactor_leaves_huge_requests_to_other_threads(host, start_daemon, engine, medium):
     path = filled((host.ext4() if medium == "ext4" else host.memory) / "disk")
@@ -91,12 +126,7 @@ def test_the_kernels_workers_keep_off_the_reactors_core(host, start_daemon):
     with attach(daemon, serve(daemon, "uring", filled(host.ext4() / "disk"))) as vm:
         vm.write(0, DATA[:4096])
         core = daemon.rpc("framework_get_reactors")["reactors"][0]["lcore"]
-        threads = Path(f"/proc/{daemon.pid}/task").iterdir()
-        workers = []
-        for thread in threads:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if (thread / "comm").read_text().startswith("iou-wrk"):
-                    workers.append(os.sched_getaffinity(int(thread.name)))
+        workers = of_threads(daemon, "iou-wrk", os.sched_getaffinity)
     assert workers
     assert not any(core in cores for cores in workers)
 

@@ -45,7 +45,9 @@ static struct blocking_ops computing = { .work = compute, .done = note_return };
 static void offer(void *ops)
 {
 	returned = false;
-	accepted = bound_worker_offer(worker, &call, ops) || bound_worker_offer(worker, &call, ops);
+	accepted = bound_worker_offer(worker, &call, ops);
+	if (!accepted)
+		accepted = bound_worker_offer(worker, &call, ops);
 }
 
 static void offer_second(void *unused)
@@ -97,7 +99,7 @@ static bool runs_beside_reactor(void)
 static void begin(void)
 {
 	worker = xalloc(sizeof(*worker));
-	bound_worker_init(worker, 0);
+	bound_worker_init(worker, 0, NULL);
 }
 
 static void stop(void *unused)
@@ -117,7 +119,6 @@ static void it_shares_the_core_only_while_work_is_steady(void)
 	begin();
 	ASSERT_EVENTUALLY(runs_beside_reactor());
 	ASSERT_EVENTUALLY(worker->state == BOUND_ABSENT);
-	CU_ASSERT(has_cpus_of(ran_on, gettid()));
 	ASSERT_EVENTUALLY(runs_beside_reactor());
 	end();
 }

@@ -87,7 +87,7 @@ static void submit_blocks(io_context_t context, struct iocb **blocks, unsigned c
 		if (likely(taken > 0))
 			next += taken;
 		else
-			file_request_refused(blocks[next++]->data, -taken);
+			file_request_return(blocks[next++]->data, taken);
 	}
 }
 

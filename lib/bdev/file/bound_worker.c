@@ -3,7 +3,7 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Binding moves a thread twice, so only work that comes this often is worth it. */
+/* A stay starts a thread and moves it twice, so only work that comes this often is worth it. */
 #define STEADY_NS (2 * NS_PER_MS)
 /* More than a scheduler tick, so that the kernel need not set the hardware's timer for it. */
 #define LINGER_NS (20 * NS_PER_MS)
@@ -23,12 +23,17 @@
 
 static _Thread_local uint64_t long_yields_paid_ns; /* when the reactor will have made up for them */
 
-/* ---- On the worker ---- */
-
 static bool change_state(struct bound_worker *worker, enum bound_state from, enum bound_state to)
 {
 	return atomic_compare_exchange_strong(&worker->state, &from, to);
 }
+
+static void bar(struct bound_worker *worker)
+{
+	worker->barred_until_ns = monotonic_ns() + BARRED_NS;
+}
+
+/* ---- On the worker ---- */
 
 static bool wait_for_call(struct bound_worker *worker)
 {
@@ -37,11 +42,21 @@ static bool wait_for_call(struct bound_worker *worker)
 
 	if (sem_clockwait(&worker->woken, CLOCK_MONOTONIC, &deadline) == 0)
 		return true;
-	if (change_state(worker, BOUND_IDLE, BOUND_ABSENT))
+	if (change_state(worker, BOUND_IDLE, BOUND_LEAVING))
 		return false;
 	while (sem_wait(&worker->woken))
 		;
 	return true;
+}
+
+static void run_calls(struct bound_worker *worker)
+{
+	worker->state = BOUND_IDLE;
+	while (wait_for_call(worker)) {
+		blocking_call_run(worker->call);
+		if (!change_state(worker, BOUND_BUSY, BOUND_IDLE))
+			return;
+	}
 }
 
 static void set_tid(struct bound_worker *worker, pid_t tid)
@@ -51,9 +66,8 @@ static void set_tid(struct bound_worker *worker, pid_t tid)
 	pthread_mutex_unlock(&worker->lock);
 }
 
-static void stay_on_reactor_core(struct message *message)
+static void run_calls_on_reactor_core(struct bound_worker *worker)
 {
-	struct bound_worker *worker = container_of(message, struct bound_worker, stay);
 	struct reactor_info reactor;
 	cpu_set_t usual, bound;
 
@@ -63,24 +77,59 @@ static void stay_on_reactor_core(struct message *message)
 	set_tid(worker, gettid());
 	if (sched_getaffinity(0, sizeof(usual), &usual) == 0 &&
 	    sched_setaffinity(0, sizeof(bound), &bound) == 0) {
-		while (change_state(worker, BOUND_BUSY, BOUND_IDLE) && wait_for_call(worker))
-			blocking_call_run(worker->call);
+		run_calls(worker);
 		sched_setaffinity(0, sizeof(usual), &usual);
+	} else {
+		bar(worker);
 	}
 	set_tid(worker, 0);
+}
+
+static void *stay(void *opaque)
+{
+	struct bound_worker *worker = opaque;
+
+	pthread_setname_np(pthread_self(), "bound_worker");
+	if (worker->hooks && !worker->hooks->arrive(worker)) {
+		bar(worker);
+	} else {
+		run_calls_on_reactor_core(worker);
+		if (worker->hooks)
+			worker->hooks->depart(worker);
+	}
+	worker->state = BOUND_ABSENT; /* it may be freed now */
+	return NULL;
+}
+
+/* ---- On other threads, which have the usual cores ---- */
+
+/* Not a workqueue's thread: closing an io_uring interrupts its user's next system call. */
+static void start_thread(struct message *message)
+{
+	struct bound_worker *worker = container_of(message, struct bound_worker, start);
+	pthread_t thread;
+
+	if (pthread_create(&thread, NULL, stay, worker) == 0) {
+		pthread_detach(thread);
+		return;
+	}
+	bar(worker);
 	worker->state = BOUND_ABSENT;
 }
 
-/* On another worker, which has the usual cores. */
-static void evict(struct message *message)
+static void unbind(struct bound_worker *worker)
 {
-	struct bound_worker *worker = container_of(message, struct bound_worker, eviction);
 	cpu_set_t usual;
 
 	pthread_mutex_lock(&worker->lock);
 	if (worker->tid && sched_getaffinity(0, sizeof(usual), &usual) == 0)
 		sched_setaffinity(worker->tid, sizeof(usual), &usual);
 	pthread_mutex_unlock(&worker->lock);
+}
+
+static void evict(struct message *message)
+{
+	unbind(container_of(message, struct bound_worker, eviction));
 }
 
 /* ---- On the reactor ---- */
@@ -95,7 +144,7 @@ static void yield_to(struct bound_worker *worker, uint64_t since_ns)
 {
 	uint64_t away_ns;
 
-	if (worker->state == BOUND_BUSY)
+	if (bound_worker_is_busy(worker) && may_yield())
 		sched_yield();
 	worker->yielded_ns = monotonic_ns();
 	away_ns = worker->yielded_ns - since_ns;
@@ -109,7 +158,7 @@ static enum poll_result watch_call(struct poller *poller)
 	struct bound_worker *worker = container_of(poller, struct bound_worker, poller);
 	uint64_t now_ns = reactor_now_ns();
 
-	if (worker->state != BOUND_BUSY)
+	if (!bound_worker_is_busy(worker))
 		return POLL_DONE;
 	if (now_ns < worker->yielded_ns + YIELD_PERIOD_NS)
 		return POLL_WAITING;
@@ -117,22 +166,33 @@ static enum poll_result watch_call(struct poller *poller)
 		yield_to(worker, monotonic_ns());
 		return POLL_WAITING;
 	}
-	if (change_state(worker, BOUND_BUSY, BOUND_EVICTED)) {
-		worker->barred_until_ns = now_ns + BARRED_NS;
-		workqueue_post(&worker->evictor, &worker->eviction, evict);
+	if (change_state(worker, BOUND_BUSY, BOUND_LEAVING)) {
+		bar(worker);
+		workqueue_post(&worker->manager, &worker->eviction, evict);
 	}
 	return POLL_DONE;
 }
 
 static void invite(struct bound_worker *worker)
 {
-	if (reactor_now_ns() < worker->barred_until_ns || !workqueue_is_idle(&worker->host) ||
-	    !workqueue_is_idle(&worker->evictor))
-		return;
-	worker->state = BOUND_BUSY;
-	worker->started_ns = reactor_now_ns();
-	workqueue_post(&worker->host, &worker->stay, stay_on_reactor_core);
-	poller_wake(&worker->poller);
+	if (reactor_now_ns() >= worker->barred_until_ns && workqueue_is_idle(&worker->manager) &&
+	    change_state(worker, BOUND_ABSENT, BOUND_ARRIVING))
+		workqueue_post(&worker->manager, &worker->start, start_thread);
+}
+
+bool bound_worker_start(struct bound_worker *worker, struct blocking_call *call,
+			const struct blocking_ops *ops)
+{
+	if (!change_state(worker, BOUND_IDLE, BOUND_BUSY))
+		return false;
+	blocking_call_init(call, ops);
+	worker->call = call;
+	worker->started_ns = monotonic_ns();
+	sem_post(&worker->woken);
+	yield_to(worker, worker->started_ns);
+	if (bound_worker_is_busy(worker))
+		poller_wake(&worker->poller);
+	return true;
 }
 
 bool bound_worker_offer(struct bound_worker *worker, struct blocking_call *call,
@@ -143,19 +203,11 @@ bool bound_worker_offer(struct bound_worker *worker, struct blocking_call *call,
 	worker->offered_ns = reactor_now_ns();
 	if (!may_yield())
 		return false;
-	if (!change_state(worker, BOUND_IDLE, BOUND_BUSY)) {
-		if (steady)
-			invite(worker);
-		return false;
-	}
-	blocking_call_init(call, ops);
-	worker->call = call;
-	worker->started_ns = monotonic_ns();
-	sem_post(&worker->woken);
-	yield_to(worker, worker->started_ns);
-	if (worker->state == BOUND_BUSY)
-		poller_wake(&worker->poller);
-	return true;
+	if (bound_worker_start(worker, call, ops))
+		return true;
+	if (steady)
+		invite(worker);
+	return false;
 }
 
 void bound_worker_stop(struct bound_worker *worker)
@@ -165,8 +217,10 @@ void bound_worker_stop(struct bound_worker *worker)
 
 /* ---- Control ---- */
 
-void bound_worker_init(struct bound_worker *worker, unsigned reactor)
+void bound_worker_init(struct bound_worker *worker, unsigned reactor,
+		       const struct bound_hooks *hooks)
 {
+	worker->hooks = hooks;
 	worker->reactor = reactor;
 	worker->poller.poll = watch_call;
 	sem_init(&worker->woken, 0, 0);
@@ -175,8 +229,10 @@ void bound_worker_init(struct bound_worker *worker, unsigned reactor)
 
 void bound_worker_destroy(struct bound_worker *worker)
 {
-	workqueue_drain(&worker->host);
-	workqueue_drain(&worker->evictor);
+	workqueue_drain(&worker->manager);
+	/* Beside a real-time reactor it might never run again. */
+	for (unsigned round = 0; worker->state != BOUND_ABSENT; control_pause(&round))
+		unbind(worker);
 	sem_destroy(&worker->woken);
 	pthread_mutex_destroy(&worker->lock);
 }

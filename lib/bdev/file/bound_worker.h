@@ -9,11 +9,20 @@
 
 #include "vscsi/bdev/blocking.h"
 
+struct bound_worker;
+
+/* Each stay has a new thread, which runs these away from the reactor's core. */
+struct bound_hooks {
+	bool (*arrive)(struct bound_worker *worker); /* false if it cannot stay */
+	void (*depart)(struct bound_worker *worker);
+};
+
 enum bound_state {
 	BOUND_ABSENT,
+	BOUND_ARRIVING,
 	BOUND_IDLE,
-	BOUND_BUSY,    /* with a call, or with moving to the core */
-	BOUND_EVICTED, /* still busy, but on the other workers' cores */
+	BOUND_BUSY,
+	BOUND_LEAVING, /* it may still be in its last call */
 };
 
 /* All private. */
@@ -25,23 +34,37 @@ struct bound_worker {
 	/* The reactor's. */
 	struct poller poller;
 	uint64_t offered_ns, started_ns, yielded_ns;
-	uint64_t barred_until_ns;
 
 	unsigned reactor;
-	struct workqueue host, evictor;
-	struct message stay, eviction;
+	const struct bound_hooks *hooks;
+	_Atomic uint64_t barred_until_ns;
+	struct workqueue manager; /* starts and evicts it */
+	struct message start, eviction;
 	pthread_mutex_t lock;
-	pid_t tid; /* under the lock; 0 unless it is bound */
+	pid_t tid; /* under the lock; 0 unless it may be bound */
 };
 
-void bound_worker_init(struct bound_worker *worker, unsigned reactor);
+/* `hooks` may be NULL. */
+void bound_worker_init(struct bound_worker *worker, unsigned reactor,
+		       const struct bound_hooks *hooks);
+void bound_worker_destroy(struct bound_worker *worker); /* Control, waits */
+
+/* ---- On the reactor ---- */
 
 /*
- * On the reactor. Starts the call, which should need no more of the core than a
- * neighbour can wait for. False if it cannot now, and the caller must use a workqueue.
+ * Starts the call, which should need no more of the core than a neighbour can wait for. False if
+ * the worker cannot take it now.
  */
 bool bound_worker_offer(struct bound_worker *worker, struct blocking_call *call,
 			const struct blocking_ops *ops);
 
-void bound_worker_stop(struct bound_worker *worker);	/* on the reactor, after the last offer */
-void bound_worker_destroy(struct bound_worker *worker); /* Control, waits */
+/* For a call that only this thread can make. False unless the worker is there, and idle. */
+bool bound_worker_start(struct bound_worker *worker, struct blocking_call *call,
+			const struct blocking_ops *ops);
+
+static inline bool bound_worker_is_busy(struct bound_worker *worker)
+{
+	return worker->state == BOUND_BUSY;
+}
+
+void bound_worker_stop(struct bound_worker *worker); /* after the last call has been started */

@@ -9,8 +9,9 @@
 #include "vscsi/bdev/file.h"
 #include "vscsi/resident_map.h"
 
-#define FILE_HELPERS	16   /* blocking calls that one disk may have under way */
-#define FILE_RING_SLOTS 1024 /* transfers that one reactor may have in the kernel */
+#define FILE_HELPERS		 16   /* blocking calls that one disk may have under way */
+#define FILE_RING_SLOTS		 1024 /* transfers that one reactor may have in the kernel */
+#define FILE_MOST_SLOTS_PER_DISK (FILE_RING_SLOTS / 4)
 /* The kernel holds a batch back until it has prepared the last request, and the drive idles. */
 #define FILE_MOST_PER_SUBMISSION 4
 #define FILE_MOST_ALIGN		 (64 * KiB)
@@ -221,10 +222,18 @@ struct file_request {
 		uint64_t sync_mark; /* of a FLUSH */
 	};
 	STAILQ_ENTRY(file_request) link; /* in a submitter's batch */
-	int refusal;
+	int result; /* on its way between threads: the bytes moved, or -errno */
 	bool missed_map;
 	atomic_bool handed_over;
 };
+
+static inline struct file_request *file_request_of(struct blocking_call *call)
+{
+	return container_of(call, struct file_request, call);
+}
+
+struct file_disk *file_request_disk(const struct file_request *request);
+void file_request_complete(struct file_request *request, enum bdev_status status);
 
 struct file_engine {
 	struct file_ring *(*open)(struct error *error);
@@ -246,5 +255,8 @@ extern const struct file_engine file_aio_engine, file_uring_engine;
 /* From reap(), with the bytes moved or -errno. */
 void file_request_ended(struct file_request *request, int64_t result);
 
-/* From any thread, for a transfer that the kernel did not take. */
-void file_request_refused(struct file_request *request, int errnum);
+/* The same from any thread. */
+void file_request_return(struct file_request *request, int result);
+
+struct io_uring_sqe;
+void file_uring_describe(struct io_uring_sqe *entry, struct file_request *request);

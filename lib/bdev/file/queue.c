@@ -7,38 +7,24 @@
  */
 #include <stdlib.h>
 
-#include "bound_worker.h"
-#include "file.h"
+#include "submitter.h"
 
-#define MOST_SLOTS_PER_DISK (FILE_RING_SLOTS / 4)
 /* Hung disks could fill the ring between them. The others then get this depth from helpers. */
 #define ASSURED_DEPTH 4
 /* A virtqueue's turn limits small transfers, but one request can become many large ones. */
 #define SMALL_BYTES	     (16 * KiB)
 #define LARGE_BYTES_PER_PASS (256 * KiB)
 
-/* The most that a bound worker gets at once, as the reactor's other disks wait meanwhile. */
-#define MOST_BOUND_BYTES (256 * KiB)
-#define FILL_COST_BYTES	 (32 * KiB) /* filling the map after a miss takes as long as this copy */
-
-/* Reads and writes have one each, so that a frozen file system is still read. */
-struct submitter {
-	STAILQ_HEAD(, file_request) batch;
-	size_t batch_bytes;
-	struct bound_worker bound;
-	struct workqueue unbound;
-};
-
 struct file_queue {
 	struct file_disk *disk;
 	struct file_ring *ring;
 	unsigned slots_used;
 	unsigned on_helpers;
-	bool nowait;
+	bool takes_nowait; /* until the kernel says that it does not */
 	struct bdev_progress progress;
 
-	struct submitter submitters[2]; /* by READ or WRITE */
-	struct poller hand_over;
+	/* By READ or WRITE, so that a frozen file system is still read. */
+	struct submitter submitters[2];
 
 	uint64_t pass_ns; /* the next two hold for that pass */
 	uint32_t large_bytes;
@@ -47,11 +33,6 @@ struct file_queue {
 	_Atomic unsigned writes_in_ring; /* counted only if the disk has partial writes */
 	SLIST_ENTRY(file_queue) link;
 };
-
-static struct file_request *request_of(struct blocking_call *call)
-{
-	return container_of(call, struct file_request, call);
-}
 
 static bool is_transfer(const struct bdev_io *io)
 {
@@ -63,7 +44,12 @@ static bool clears(const struct bdev_io *io)
 	return io->op == BDEV_UNMAP || io->op == BDEV_WRITE_ZEROES;
 }
 
-static void complete(struct file_request *request, enum bdev_status status)
+struct file_disk *file_request_disk(const struct file_request *request)
+{
+	return request->queue->disk;
+}
+
+void file_request_complete(struct file_request *request, enum bdev_status status)
 {
 	counter_add(&request->queue->progress.ended, 1);
 	bdev_complete(bdev_io_of_scratch(request), status);
@@ -117,18 +103,18 @@ static struct workqueue *least_busy_helper(struct file_disk *disk)
 
 static void return_from_helper(struct blocking_call *call)
 {
-	struct file_request *request = request_of(call);
+	struct file_request *request = file_request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
 	request->queue->on_helpers -= is_transfer(io);
 	if (clears(io))
 		request->queue->disk->clearing--;
-	complete(request, io->status);
+	file_request_complete(request, io->status);
 }
 
 static void execute_on_helper(struct blocking_call *call)
 {
-	struct file_request *request = request_of(call);
+	struct file_request *request = file_request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 	struct file_disk *disk = request->queue->disk;
 
@@ -157,10 +143,10 @@ static enum bdev_result give_to_helper(struct file_request *request)
 
 static void fail_on_helper(struct blocking_call *call)
 {
-	struct file_request *request = request_of(call);
+	struct file_request *request = file_request_of(call);
 	struct bdev_io *io = bdev_io_of_scratch(request);
 
-	io->status = file_transfer_failure(request->queue->disk, io, request->refusal);
+	io->status = file_transfer_failure(request->queue->disk, io, -request->result);
 }
 
 /* On the flusher, so that no later flush overtakes the mark of lost writes. */
@@ -169,82 +155,14 @@ static void fail_after_marking(struct file_request *request, int errnum)
 	static const struct blocking_ops ops = { .work = fail_on_helper,
 						 .done = return_from_helper };
 
-	request->refusal = errnum;
+	request->result = -errnum;
 	request->queue->on_helpers++;
 	blocking_call_start(&request->call, &request->queue->disk->flusher, &ops);
 }
 
-/* ---- Submitters, which take a pass's transfers for one wake-up ---- */
-
-static void return_copies(struct blocking_call *call)
-{
-	for (struct file_request *request = request_of(call), *next; request; request = next) {
-		next = STAILQ_NEXT(request, link);
-		complete(request, bdev_io_of_scratch(request)->status);
-	}
-}
-
-static void make_copies(struct blocking_call *call)
-{
-	struct file_request *first = request_of(call);
-	struct file_disk *disk = first->queue->disk;
-
-	for (struct file_request *request = first; request; request = STAILQ_NEXT(request, link)) {
-		struct bdev_io *io = bdev_io_of_scratch(request);
-
-		io->status = file_transfer(disk, io);
-		if (request->missed_map)
-			resident_map_fill(disk->map, request->offset, io->data.bytes);
-	}
-}
-
-static void start_transfers(struct blocking_call *call)
-{
-	struct file_request *first = request_of(call);
-
-	first->ring->engine->start(first);
-}
-
-static void end_refused(struct blocking_call *call);
-
-static const struct blocking_ops copy_ops = { .work = make_copies, .done = return_copies };
-/* Only a transfer that the kernel refuses comes back this way. The reactor reaps the others. */
-static const struct blocking_ops start_ops = { .work = start_transfers,
-					       .done = end_refused,
-					       .asynchronous = true };
-
-static void hand_over_batch(struct submitter *submitter, const struct blocking_ops *ops)
-{
-	struct file_request *first = STAILQ_FIRST(&submitter->batch);
-
-	if (!first)
-		return;
-	if (submitter->batch_bytes > MOST_BOUND_BYTES ||
-	    !bound_worker_offer(&submitter->bound, &first->call, ops))
-		blocking_call_start(&first->call, &submitter->unbound, ops);
-	STAILQ_INIT(&submitter->batch);
-	submitter->batch_bytes = 0;
-}
-
-static enum poll_result hand_over_batches(struct poller *poller)
-{
-	struct file_queue *queue = container_of(poller, struct file_queue, hand_over);
-
-	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++)
-		hand_over_batch(&queue->submitters[op],
-				queue->disk->access == FILE_IN_MEMORY ? &copy_ops : &start_ops);
-	return POLL_DONE;
-}
-
 static enum bdev_result give_to_submitter(struct file_request *request)
 {
-	const struct bdev_io *io = bdev_io_of_scratch(request);
-	struct submitter *submitter = &request->queue->submitters[io->op];
-
-	STAILQ_INSERT_TAIL(&submitter->batch, request, link);
-	submitter->batch_bytes +=
-		MAX(io->data.bytes, request->missed_map ? FILL_COST_BYTES : PAGE_BYTES);
-	poller_wake(&request->queue->hand_over);
+	submitter_add(&request->queue->submitters[bdev_io_of_scratch(request)->op], request);
 	return BDEV_QUEUED;
 }
 
@@ -301,7 +219,7 @@ static COLD void handle_setback(struct file_request *request, int64_t result)
 	struct file_queue *queue = request->queue;
 
 	if (request->rw_flags & RWF_NOWAIT && (result == -EAGAIN || result == -EOPNOTSUPP)) {
-		queue->nowait &= result == -EAGAIN;
+		queue->takes_nowait &= result == -EAGAIN;
 		request->rw_flags &= ~RWF_NOWAIT;
 		start_elsewhere(request);
 		return;
@@ -314,7 +232,7 @@ static COLD void handle_setback(struct file_request *request, int64_t result)
 	else if (file_may_have_failed_to_sync(queue->disk, io, -result))
 		fail_after_marking(request, -result);
 	else
-		complete(request, file_failure(queue->disk, io, -result));
+		file_request_complete(request, file_failure(queue->disk, io, -result));
 }
 
 void file_request_ended(struct file_request *request, int64_t result)
@@ -326,19 +244,20 @@ void file_request_ended(struct file_request *request, int64_t result)
 		return;
 	}
 	release_slot(request->queue, io);
-	complete(request, BDEV_OK);
+	file_request_complete(request, BDEV_OK);
 }
 
-static void end_refused(struct blocking_call *call)
+static void end_returned(struct blocking_call *call)
 {
-	handle_setback(request_of(call), -request_of(call)->refusal);
+	file_request_ended(file_request_of(call), file_request_of(call)->result);
 }
 
-void file_request_refused(struct file_request *request, int errnum)
+void file_request_return(struct file_request *request, int result)
 {
-	request->refusal = errnum;
-	request->call =
-		(struct blocking_call){ .ops = &start_ops, .reactor = request->ring->reactor };
+	static const struct blocking_ops ops = { .done = end_returned };
+
+	request->result = result;
+	request->call = (struct blocking_call){ .ops = &ops, .reactor = request->ring->reactor };
 	blocking_call_return(&request->call);
 }
 
@@ -376,7 +295,7 @@ static enum bdev_result start_in_ring(struct file_queue *queue, struct file_requ
 
 	/* No disk takes more than it leaves for the others. */
 	if (unlikely(queue->slots_used >=
-		     MIN(MOST_SLOTS_PER_DISK, FILE_RING_SLOTS - ring->slots_used)))
+		     MIN(FILE_MOST_SLOTS_PER_DISK, FILE_RING_SLOTS - ring->slots_used)))
 		return queue->slots_used + queue->on_helpers < ASSURED_DEPTH
 			       ? give_to_helper(request)
 			       : BDEV_BUSY;
@@ -389,8 +308,10 @@ static enum bdev_result start_in_ring(struct file_queue *queue, struct file_requ
 	request->fd = disk->fd;
 	request->offset = io->device_lba * disk->bdev.block_size;
 	request->rw_flags = io->flags & BDEV_FUA ? RWF_DSYNC : 0;
-	if (queue->nowait && take_share_of_pass(queue, io))
+	if (disk->honours_nowait && queue->takes_nowait && take_share_of_pass(queue, io))
 		start_here(ring, request);
+	else if (queue->submitters[io->op].own_ring && queue->takes_nowait)
+		give_to_submitter(request);
 	else
 		start_elsewhere(request);
 	return BDEV_QUEUED;
@@ -484,12 +405,9 @@ void *file_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
 	queue = xalloc(sizeof(*queue));
 	queue->disk = disk;
 	queue->ring = ring;
-	queue->nowait = disk->honours_nowait;
-	queue->hand_over.poll = hand_over_batches;
-	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
-		STAILQ_INIT(&queue->submitters[op].batch);
-		bound_worker_init(&queue->submitters[op].bound, reactor);
-	}
+	queue->takes_nowait = true;
+	for (enum bdev_op op = BDEV_READ; op <= BDEV_WRITE; op++)
+		submitter_init(&queue->submitters[op], disk, reactor, op);
 	SLIST_INSERT_HEAD(&disk->queues, queue, link);
 	return queue;
 }
@@ -498,8 +416,8 @@ void file_close_queue(void *opaque)
 {
 	struct file_queue *queue = opaque;
 
-	for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++)
-		bound_worker_stop(&queue->submitters[op].bound);
+	submitter_stop(&queue->submitters[BDEV_READ]);
+	submitter_stop(&queue->submitters[BDEV_WRITE]);
 }
 
 void file_free_queues(struct file_disk *disk)
@@ -508,10 +426,8 @@ void file_free_queues(struct file_disk *disk)
 
 	while ((queue = SLIST_FIRST(&disk->queues))) {
 		SLIST_REMOVE_HEAD(&disk->queues, link);
-		for (unsigned op = BDEV_READ; op <= BDEV_WRITE; op++) {
-			workqueue_drain(&queue->submitters[op].unbound);
-			bound_worker_destroy(&queue->submitters[op].bound);
-		}
+		submitter_destroy(&queue->submitters[BDEV_READ]);
+		submitter_destroy(&queue->submitters[BDEV_WRITE]);
 		free(queue);
 	}
 }

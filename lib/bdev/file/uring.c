@@ -55,7 +55,7 @@ static COLD void place_workers(struct uring_ring *ring)
 	ring->workers_placed = true;
 }
 
-static void describe(struct io_uring_sqe *entry, struct file_request *request)
+void file_uring_describe(struct io_uring_sqe *entry, struct file_request *request)
 {
 	const struct bdev_io *io = bdev_io_of_scratch(request);
 	const struct iovec *iov = io->data.iov;
@@ -78,7 +78,7 @@ static void stage(struct file_ring *common, struct file_request *request)
 
 	if (unlikely(!ring->workers_placed))
 		place_workers(ring);
-	describe(io_uring_get_sqe(&ring->uring), request);
+	file_uring_describe(io_uring_get_sqe(&ring->uring), request);
 }
 
 /* Also lets the kernel post completions. What it does not take waits for the next pass. */
