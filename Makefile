@@ -51,6 +51,8 @@ $(OUT)/obj/%.o: %.c build/config.mk Makefile
 	@$(CC) $(SOURCE_FLAGS) $(BUILD_FLAGS) -MMD -MP -c -o $@ $<
 
 $(OUT)/obj/test/%.o: SOURCE_FLAGS += -Itest/unit
+# The tests and their models keep their assertions in every flavour.
+$(OUT)/obj/test/%.o: BUILD_FLAGS += -UNDEBUG
 
 $(LIBRARY): $(call objects,lib/*/*.c lib/*/*/*.c)
 $(TEST_LIBRARY): $(call objects,test/unit/support/*.c)
