@@ -1,6 +1,7 @@
 /*
  * A tmpfs file, mapped for a thread that must not wait. Only pages that are in memory can be read:
- * a hole, or a page that has been swapped out, fails at once.
+ * a hole, or a page that has been swapped out, fails at once. That costs a signal only the first
+ * time after a filled page has gone.
  */
 #pragma once
 

@@ -376,7 +376,6 @@ enum bdev_result file_submit(void *opaque, struct bdev_io *io)
 
 	request->queue = queue;
 	request->ring = queue->ring;
-	request->missed_map = false;
 	result = start(queue, request);
 	counter_add(&queue->progress.started, result == BDEV_QUEUED);
 	return result;

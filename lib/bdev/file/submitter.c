@@ -1,22 +1,37 @@
 #include "submitter.h"
 
+#include <limits.h>
+
 #include "worker_ring.h"
 
 /* The most that a bound worker gets at once, as the reactor's other disks wait meanwhile. */
 #define MOST_BOUND_BYTES (256 * KiB)
-#define FILL_COST_BYTES	 (32 * KiB) /* filling the map after a miss takes as long as this copy */
+/* Filling the map after a miss takes as long as many copies. The next miss can do the rest. */
+#define MOST_BOUND_FILLS 4
 
-static void make_copies(struct blocking_call *call)
+static void copy_and_fill(struct blocking_call *call, unsigned most_fills)
 {
+	unsigned fills = 0;
+
 	for (struct file_request *request = file_request_of(call); request;
 	     request = STAILQ_NEXT(request, link)) {
 		struct bdev_io *io = bdev_io_of_scratch(request);
 		struct file_disk *disk = file_request_disk(request);
 
 		io->status = file_transfer(disk, io);
-		if (request->missed_map)
+		if (request->missed_map && fills++ < most_fills)
 			resident_map_fill(disk->map, request->offset, io->data.bytes);
 	}
+}
+
+static void copy_bound(struct blocking_call *call)
+{
+	copy_and_fill(call, MOST_BOUND_FILLS);
+}
+
+static void copy_unbound(struct blocking_call *call)
+{
+	copy_and_fill(call, UINT_MAX);
 }
 
 static void return_copies(struct blocking_call *call)
@@ -40,32 +55,45 @@ static void give_to_kernel_workers(struct file_request *request)
 		request->ring->engine->stage(request->ring, request);
 }
 
+static const struct blocking_ops start = { .work = start_transfers, .asynchronous = true };
+
+static bool offer_on_this_core(struct submitter *submitter, struct file_request *first)
+{
+	static const struct blocking_ops copy = { .work = copy_bound, .done = return_copies };
+
+	if (submitter->own_ring)
+		return worker_ring_offer(submitter->own_ring, first);
+	return bound_worker_offer(&submitter->bound, &first->call,
+				  submitter->disk->access == FILE_IN_MEMORY ? &copy : &start);
+}
+
+static void send_to_other_cores(struct submitter *submitter, struct file_request *first)
+{
+	static const struct blocking_ops copy = { .work = copy_unbound, .done = return_copies };
+
+	if (submitter->own_ring)
+		give_to_kernel_workers(first);
+	else
+		blocking_call_start(&first->call, &submitter->unbound,
+				    submitter->disk->access == FILE_IN_MEMORY ? &copy : &start);
+}
+
 static enum poll_result hand_over_batch(struct poller *poller)
 {
-	static const struct blocking_ops copy = { .work = make_copies, .done = return_copies };
-	static const struct blocking_ops start = { .work = start_transfers, .asynchronous = true };
 	struct submitter *submitter = container_of(poller, struct submitter, poller);
-	const struct blocking_ops *ops = submitter->disk->access == FILE_IN_MEMORY ? &copy : &start;
 	struct file_request *first = STAILQ_FIRST(&submitter->batch);
-	bool is_small = submitter->batch_cost <= MOST_BOUND_BYTES;
 
+	if (submitter->batch_cost > MOST_BOUND_BYTES || !offer_on_this_core(submitter, first))
+		send_to_other_cores(submitter, first);
 	STAILQ_INIT(&submitter->batch);
 	submitter->batch_cost = 0;
-	if (submitter->own_ring) {
-		if (!is_small || !worker_ring_offer(submitter->own_ring, first))
-			give_to_kernel_workers(first);
-	} else if (!is_small || !bound_worker_offer(&submitter->bound, &first->call, ops)) {
-		blocking_call_start(&first->call, &submitter->unbound, ops);
-	}
 	return POLL_DONE;
 }
 
 void submitter_add(struct submitter *submitter, struct file_request *request)
 {
-	size_t least = request->missed_map ? FILL_COST_BYTES : PAGE_BYTES;
-
 	STAILQ_INSERT_TAIL(&submitter->batch, request, link);
-	submitter->batch_cost += MAX(bdev_io_of_scratch(request)->data.bytes, least);
+	submitter->batch_cost += MAX(bdev_io_of_scratch(request)->data.bytes, PAGE_BYTES);
 	poller_wake(&submitter->poller);
 }
 
