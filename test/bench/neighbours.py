@@ -8,6 +8,7 @@ from . import layouts
 from .workload import Workload
 
 HUGE = "--size", "32m", "--depth", 8
+BUSY = "--depth", 64, "--writes", 50  # for a worker that shares the reactor's core
 DEEPER_THAN_THE_DRIVE = "--depth", 256
 DRIVE_DELAY_S = 0.002
 
@@ -25,6 +26,10 @@ def beside(bed, target, make_disk, flags):
 
 def huge_reads(make_disk):
     return lambda bed, target: beside(bed, target, make_disk, HUGE)
+
+
+def small_requests(make_disk):
+    return lambda bed, target: beside(bed, target, make_disk, BUSY)
 
 
 def slow_drive(engine):
@@ -50,6 +55,11 @@ def workloads():
                 f"neighbour-{place}-{engine}",
                 f"{title} 32 MiB reads of a file on {place}, {engine}",
                 huge_reads(layouts.file(engine, place)),
+            )
+            yield Workload(
+                f"neighbour-busy-{place}-{engine}",
+                f"{title} 4 KiB reads and writes of a file on {place}, {engine}",
+                small_requests(layouts.file(engine, place)),
             )
         yield Workload(
             f"neighbour-slow-{engine}",
