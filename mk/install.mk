@@ -32,7 +32,7 @@ install: $(PROGRAMS)
 	install -D -m 644 -t '$(INTO)/lib/systemd/system' packaging/*.service
 	cd '$(INTO)/lib/systemd/system' && sed -i 's|/usr/bin/vscsi|$(prefix)/bin/vscsi|g' $(UNITS)
 	install -D -m 644 packaging/sysusers.conf '$(INTO)/lib/sysusers.d/vscsid.conf'
-	install -D -m 644 -t '$(INTO)/share/doc/vscsid' README.md
+	install -D -m 644 -t '$(INTO)/share/doc/vscsid' README.md CHANGELOG.md
 	install -D -m 644 -t '$(INTO)/share/doc/vscsid/doc' doc/*.*
 	umask 022 && PYTHONPATH=scripts $(PYTHON) -B packaging/manuals.py '$(INTO)' $(COMMANDS)
 
