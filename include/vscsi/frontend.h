@@ -23,13 +23,13 @@ struct frontend_config {
 	unsigned depth;		/* requests a queue */
 	uint32_t request_bytes; /* a multiple of `segments` sectors */
 	unsigned segments;
-	unsigned spare_buffers; /* for each request, which takes its buffers in turn */
-	/* If not 0, the size of the memory over which every part of a request lies at random. */
+	unsigned spare_buffers; /* per request, which uses them in turn */
+	/* If not 0, each part of a request lies at a random place in this much memory. */
 	uint64_t scatter_bytes;
 	unsigned timeout_ms; /* for each answer from the back end */
 	bool polling;	     /* no interrupts are wanted */
 	bool huge_pages;
-	/* Wanted if the back end offers them. */
+	/* Features to negotiate, if the back end offers them. */
 	bool indirect;
 	bool event_idx;
 	bool inflight;
@@ -97,7 +97,7 @@ void frontend_publish(struct frontend_queue *queue);
 /* Kicks if the back end needs that. It costs a fence, so it can wait until there is no work. */
 void frontend_announce(struct frontend_queue *queue);
 
-/* How many completions are there to take. An interrupt is then wanted for the next, if any is. */
+/* Returns how many completions are ready. Unless polling, asks for an interrupt for the next. */
 unsigned frontend_poll(struct frontend_queue *queue);
 uint32_t frontend_take(struct frontend_queue *queue); /* a head, as the back end gave it */
 
@@ -131,8 +131,8 @@ struct frontend_buffer {
 };
 
 /*
- * A place in a queue, with buffers of its own. In scattered memory its descriptors are written for
- * each use, as Linux does, and otherwise only when its op changes.
+ * A request slot of a queue, with buffers of its own. In scattered memory its descriptors are
+ * written for each use, as Linux does, and otherwise only when its op changes.
  */
 struct frontend_request {
 	uint8_t *header;
@@ -163,11 +163,11 @@ void frontend_prepare(struct frontend_request *request, enum frontend_op op,
 uint8_t *frontend_sector(const struct frontend_request *request,
 			 const struct frontend_buffer *buffer, uint32_t sector);
 
-/* For a completed request: fetches what checking it and preparing it again will touch. */
+/* Prefetches what is needed to check a completed request and prepare it again. */
 void frontend_prefetch(const struct frontend_request *request);
 
 /* False also if the back end wrote no status. */
 bool frontend_succeeded(const struct frontend_request *request);
 
-/* Says why not. True if a guest would send the command again; it is then ready for that. */
+/* Says why a request failed. True if a guest would retry it; it is then ready to resend. */
 bool frontend_explain(struct frontend_request *request, struct error *error);

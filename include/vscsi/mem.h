@@ -21,10 +21,12 @@ void mem_unreserve(void *memory, size_t bytes);
 void *mem_bulk_alloc(size_t bytes, struct error *error);
 void mem_bulk_free(void *memory, size_t bytes);
 
-/* It comes from hugetlbfs: it is set aside at once, and even a read commits it. */
+/*
+ * Whether bulk memory comes from hugetlbfs, which reserves it at once and commits even on a read.
+ */
 bool mem_bulk_is_reserved(void);
 
-/* Keeps what is committed of it out of swap. False if the host has swap and does not allow that. */
+/* Keeps its committed pages out of swap. False if the host has swap and does not allow that. */
 bool mem_bulk_lock(void *memory, size_t bytes);
 
 /* Commits any range of it ahead of its use. It blocks. */
@@ -39,7 +41,7 @@ void mem_bulk_discard(void *memory, size_t bytes);
 
 /* ---- DMA ---- */
 
-/* Pinning goes by steps of this size, and others get their turn in between. */
+/* Memory is pinned in steps of this size, so that other callers can run in between. */
 #define DMA_STEP_BYTES (64 * MiB)
 
 /*
@@ -60,7 +62,7 @@ struct iommu {
 };
 
 /*
- * For the drives' driver, which makes one of these calls at a time. dma_use_iommu() is repeated
+ * For the NVMe driver, which makes one of these calls at a time. It calls dma_use_iommu() again
  * whenever the ranges change. It gives a new IOMMU every mapping so far, and blocks meanwhile.
  */
 int dma_use_iommu(const struct iommu *iommu, struct error *error);
@@ -69,8 +71,8 @@ void dma_forget_iommu(void); /* it is about to go, and will drop its mappings it
 /* ---- Memory that another process shares with us ---- */
 
 /*
- * If the owner takes the memory away, touching it does not kill the daemon: what is missing turns
- * to private zeroes and `lost` is set.
+ * A mapping of another process's file. If the owner truncates it, an access does not kill the
+ * daemon: the missing pages become private zeroes, and `lost` is set.
  */
 struct shared_map {
 	uint8_t *start;
@@ -88,7 +90,7 @@ struct shared_map {
 /* Whether a file is on tmpfs or hugetlbfs, which never make a reactor wait. */
 bool shared_map_accepts(int fd);
 
-/* Takes only such files. Leaves `fd` open. */
+/* Fails unless shared_map_accepts(fd). Leaves `fd` open. */
 struct shared_map *shared_map_open(int fd, uint64_t offset, uint64_t bytes, struct error *error);
 struct shared_map *shared_map_open_device(int fd, uint64_t offset, uint64_t bytes,
 					  struct error *error); /* a device's registers */
@@ -111,7 +113,9 @@ struct probe_fixup {
 	".long 1b - ., %l[failure] - .\n"                                                          \
 	".popsection"
 
-/* Installs the handler that the next two need. Opening a shared map does it too. */
+/*
+ * Installs the handler that mem_probe() and mem_try_copy() need. Opening a shared map does it too.
+ */
 void mem_catch_sigbus(void);
 
 /* Reads a byte. False if that raises SIGBUS. */

@@ -20,7 +20,8 @@ struct nvme_function_ops {
 	/* Control. An absent device reads as all ones. */
 	uint32_t (*read)(struct nvme_function *function, unsigned offset);
 	void (*write)(struct nvme_function *function, unsigned offset, uint32_t value);
-	bool (*is_wanted_back)(struct nvme_function *function); /* Control. By the kernel. */
+	bool (*is_wanted_back)(
+		struct nvme_function *function); /* Control. The kernel asks for it. */
 
 	/* A reset of the link or the firmware hides the registers until this is called. */
 	void (*enable_memory)(struct nvme_function *function);
@@ -106,11 +107,11 @@ struct nvme_controller_config {
 	void *arg;
 };
 
-/* Control, waits. Takes the function over, also on failure. */
+/* Control, waits. Takes ownership of the PCI function, even on failure. */
 struct nvme_controller *nvme_open(struct nvme_function *function,
 				  const struct nvme_controller_config *config, struct error *error);
 
-/* Control, waits. When no request or other call is left. Shuts the drive down in order. */
+/* Control, waits. Shuts the drive down cleanly. No request or other call may be running. */
 void nvme_close(struct nvme_controller *controller);
 
 const struct nvme_controller_info *
@@ -194,7 +195,7 @@ struct nvme_request {
 };
 
 #define NVME_STATUS(type, code) (NVME_SCT_##type << NVME_SCT_SHIFT | NVME_SC_##code)
-/* The driver's own verdicts. */
+/* Statuses that the driver itself reports. */
 #define NVME_STATUS_NO_DEVICE NVME_STATUS(GENERIC, INVALID_NS)
 #define NVME_STATUS_GAVE_UP   NVME_STATUS(PATH, CMD_ABORTED_BY_HOST)
 

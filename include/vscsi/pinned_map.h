@@ -29,8 +29,10 @@ struct pinned_map {
 
 /* ---- From one thread at a time, which may block ---- */
 
-/* Over a shared_map_open_guest(). Until it is opened, and if that fails, every request to it is
- * copied. */
+/*
+ * `shared` is from shared_map_open_guest(). Requests to the map go through bounce buffers until it
+ * is opened, and for good if that fails.
+ */
 struct pinned_map *pinned_map_create(const struct shared_map *shared);
 int pinned_map_open(struct pinned_map *map, int fd, uint64_t file_offset, struct error *error);
 void pinned_map_destroy(struct pinned_map *map);
@@ -45,7 +47,7 @@ int pinned_map_pin_wanted(struct pinned_map *map, struct error *error);
 /* Looks for discards in the next few steps, and returns how many steps that was. */
 size_t pinned_map_scan(struct pinned_map *map);
 
-/* Between the last two, every request that was in flight must end. */
+/* Between retiring a step and unpinning it, every request that was in flight must end. */
 bool pinned_map_has_stale(const struct pinned_map *map);
 bool pinned_map_retire_stale(struct pinned_map *map); /* false if there was none */
 void pinned_map_unpin_retired(struct pinned_map *map);
@@ -85,7 +87,7 @@ static inline bool pinned_map_check(const struct mem_table *table, uintptr_t add
 	return true;
 }
 
-/* The check misses the TLB and the cache. This starts both. */
+/* pinned_map_check() usually misses the TLB and the cache, so prefetch what it reads. */
 static inline void pinned_map_prefetch(const void *buffer)
 {
 	prefetch_to_read((void *)((uintptr_t)buffer + alias_distance((uintptr_t)buffer)));

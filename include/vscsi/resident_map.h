@@ -11,7 +11,7 @@
 struct resident_map *resident_map_open(int fd, uint64_t bytes);
 void resident_map_close(struct resident_map *map);
 
-/* Makes that range readable, but for its holes, and some of what is near it. */
+/* Makes the range readable, except for its holes. Some nearby pages become readable too. */
 void resident_map_fill(const struct resident_map *map, uint64_t offset, size_t bytes);
 
 /* On failure, `to` may hold a part of the data. */

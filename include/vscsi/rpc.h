@@ -27,7 +27,9 @@ struct rpc_call {
 	json_object *result;
 	/* While a configuration loads: a list of calls to make once all its others are made. */
 	json_object *afterwards;
-	/* Also then: a handler that changes a setting appends calls that restore it, last first. */
+	/*
+	 * During a load, a handler appends calls that restore what it changes. They run in reverse.
+	 */
 	json_object *undo;
 	json_object
 		*notes; /* an object that lasts as long as the caller's connection, or the load */
@@ -36,11 +38,14 @@ struct rpc_call {
 
 struct rpc_handler {
 	const char *method;
-	/* Control; may wait. 0, or -errno with `error` set. -EINVAL yields to `error.errnum`. */
+	/*
+	 * Control; may wait. 0, or -errno with `error` set. For -EINVAL, `error.errnum` counts
+	 * instead if it is set.
+	 */
 	int (*run)(struct rpc_call *call);
 };
 
-/* `handlers` must last. */
+/* `handlers` must stay valid for good. */
 void rpc_register(const struct rpc_handler *handlers, size_t count);
 
 /* At file scope: registers an array of handlers before main() runs. */
@@ -54,7 +59,7 @@ void rpc_register(const struct rpc_handler *handlers, size_t count);
  */
 void rpc_define_type(const char *name, const char *like, const char *in_words);
 
-/* Takes declaration files, end to end. Fails unless they and the handlers pair up. */
+/* Takes the declaration files, concatenated. Fails unless methods and handlers pair up. */
 int rpc_declare(const char *text, struct error *error);
 
 json_object *rpc_declarations(void);		  /* by method */
@@ -116,7 +121,7 @@ int rpc_listen(const char *path, struct error *error);
 /* Runs without the control lock, between a call that is not a query and its reply. */
 typedef int rpc_commit_fn(struct error *error);
 
-/* Stands in for rpc_run(). */
+/* The server calls this in place of rpc_run(). */
 typedef int rpc_run_fn(struct rpc_call *call);
 
 int rpc_serve(rpc_run_fn *run, rpc_commit_fn *commit, struct error *error);

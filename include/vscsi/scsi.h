@@ -59,7 +59,7 @@ uint64_t scsi_port_failures(const struct scsi_port *port);
 /* Waits. The initiator is about to send commands, perhaps having migrated from another daemon. */
 void scsi_port_resume(struct scsi_port *port);
 
-/* Waits, briefly. None of its commands is left, and none will come until it resumes. */
+/* Waits, briefly. The initiator has no command left, and sends none until it resumes. */
 void scsi_port_suspend(struct scsi_port *port);
 
 /* The initiator may be about to migrate: log any state that will not follow it. */

@@ -1,8 +1,8 @@
 /*
  * Fences among the users of one piece of storage, who may share nothing else: other daemons, and
  * other devices of this one. Each user marks the storage as in use. One that shuts some VM out
- * marks it as fenced. Each sets its own mark before it looks for the other kind, so either the
- * fence is refused or the newcomer is.
+ * marks it as fenced. Each sets its own mark before it looks for the other kind, so in a race the
+ * fence or the new user is refused.
  */
 #pragma once
 
@@ -41,8 +41,7 @@ void bdev_leave(struct bdev_user *user);
 
 /*
  * Keeps every other user off the device until bdev_unfence(), also while this daemon is down. Fails
- * if there is one already, or the storage cannot tell; then too, call bdev_unfence() to take it
- * back.
+ * if there is another user, or the storage cannot tell. Call bdev_unfence() after a failure too.
  */
 int bdev_fence(struct bdev_user *user, struct error *error);
 void bdev_unfence(struct bdev_user *user);

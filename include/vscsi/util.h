@@ -94,8 +94,8 @@ int name_check(const char *kind, const char *name, struct error *error);
 
 /*
  * The log: one line an event, with control characters escaped. It never blocks once started, and
- * each call site is held to a rate, so any thread may log what a guest can provoke. Start a line
- * with "%s" and the name of the VM or disk that it is about: each name has a rate of its own.
+ * each call site is rate-limited, so any thread may log what a guest can provoke. Start a line with
+ * "%s" and the name of the VM or disk that it is about: each name has its own limit.
  */
 enum log_level {
 	LOG_LEVEL_ERROR,
@@ -148,7 +148,8 @@ void log_line(struct log_site *site, enum log_level level, const char *format, .
 
 /*
  * Takes the right to listen on a UNIX socket path, and removes a dead process's socket from it.
- * Fails if a live process has it, or it is something else. Returns a claim or -errno.
+ * Fails if a live process has it, or it is something else. Returns a claim for
+ * socket_path_release(), or -errno.
  */
 int socket_path_claim(const char *path, struct error *error);
 void socket_path_release(const char *path, int claim); /* also removes the socket */

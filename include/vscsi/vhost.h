@@ -7,7 +7,7 @@
 
 #define OWN_GROUP ((gid_t)-1)
 
-/* Of controllers' sockets. Until one has these, it has what the umask leaves. */
+/* Permissions of controllers' sockets. Until they are set, a socket has what the umask leaves. */
 struct socket_access {
 	mode_t mode;
 	gid_t group;
@@ -38,10 +38,12 @@ int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error);
 /* Fails while a connected VM has a disk. */
 int vhost_check_unused(struct vhost_ctrlr *ctrlr, struct error *error);
 
-/* Waits. Fails as that does. A SCSI controller's disks are removed from it. */
+/* Waits. Fails as vhost_check_unused() does. A SCSI controller's disks are removed from it. */
 int vhost_delete(struct vhost_ctrlr *ctrlr, struct error *error);
 
-/* As in SPDK, a controller also answers to its socket's path. This gives the name in either. */
+/*
+ * As in SPDK, a controller also answers to its socket's path. This returns the name, given either.
+ */
 const char *vhost_name_in(const char *name);
 
 struct vhost_ctrlr *vhost_find(const char *name, struct error *error); /* `error` may be NULL */
@@ -77,7 +79,7 @@ struct vhost_info {
 	bool connected;
 	unsigned session_id;	  /* counts this controller's connections, from 0 */
 	unsigned queue_count;	  /* one more than the highest queue that the front end has named */
-	uint64_t failed_requests; /* of all its VMs so far, without their probing */
+	uint64_t failed_requests; /* by all its VMs so far, except their probes */
 };
 
 struct vhost_queue_info {

@@ -20,7 +20,7 @@ extern const char method_declarations[]; /* see mk/rpc.mk */
 
 static struct options options;
 static sigset_t stop_signals;
-static bool storage_hangs; /* a thread is still opening some that was never served */
+static bool storage_hangs; /* a thread is still stuck opening a disk */
 
 static char *rpc_socket;
 static char socket_dir[PATH_MAX];
@@ -99,8 +99,8 @@ static int serve(struct error *error)
 		sigwait(&stop_signals, &received);
 		log_notice("stopping on SIG%s", sigabbrev_np(received));
 		control_lock();
-		devices_begin_stop(); /* a running call may be waiting for requests that one holds
-				       */
+		/* A running call may be waiting for requests that a device holds back. */
+		devices_begin_stop();
 		control_unlock();
 		rpc_stop();
 		service_status_stop();

@@ -3,7 +3,7 @@
 
 #include "private.h"
 
-/* They were recorded on the old storage. Their layouts are in their parameters, and stay. */
+/* The records of stacked disks describe the old storage. Their parameters keep their layouts. */
 static void forget_records_above(struct declared_disk *base)
 {
 	struct declared_disk *disk, *next;

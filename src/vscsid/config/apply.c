@@ -1,4 +1,4 @@
-/* An operator's call: it runs, and if it succeeds the entries follow. */
+/* Runs an operator's call and, if it succeeds, updates the entries. */
 #include <stdlib.h>
 
 #include "devices.h"
@@ -142,7 +142,7 @@ static int run_again(struct config_entry *entry, const struct entry_kind *kind,
 	}
 	if (entry_is_setting(kind) ? entry->state != ENTRY_NEW : can_replace(entry, kind, call))
 		return entry_run_instead(entry, call, NULL);
-	/* Its handler says best what is in the way. */
+	/* The call will fail, and its handler gives the best message. */
 	if (entry->state == ENTRY_RUNNING)
 		return rpc_run(call);
 	return rpc_fail(call, fail(&call->error, EEXIST,

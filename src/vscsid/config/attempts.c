@@ -9,7 +9,7 @@
 
 #define BUSY_TICK_US	  10000
 #define IDLE_TICK_US	  100000
-#define BRISK_PER_TICK	  8  /* entries taken; any fewer, and workers are added */
+#define BRISK_PER_TICK	  8  /* add workers if fewer entries are taken in a tick */
 #define MOST_SLOW_WORKERS 64 /* beyond this, they are added only while all of them hang */
 
 #define FIRST_RETRY_NS	    (250 * NS_PER_MS)
@@ -136,14 +136,14 @@ int attempt_run(struct attempt *attempt, struct rpc_call *call)
 	if (rc == 0)
 		succeed(entry, call);
 	else if (attempt->by_operator)
-		entry_wake(entry); /* as it was declared */
+		entry_wake(entry); /* retry it with its old parameters */
 	return rc;
 }
 
-/* Whether the same call would fail on any day, whatever the storage does. */
+/* Whether the call would always fail, whatever the state of the storage. */
 static bool is_mistake(const struct config_entry *entry, const struct error *error)
 {
-	/* Were it to wait, it would take another daemon's VM when that daemon restarts. */
+	/* If it kept retrying, it would take the socket when the daemon that owns it restarts. */
 	if (entry->kind->role == ENTRY_SOCKET)
 		return true;
 	if (entry->kind->opens_storage || (error->errnum != EINVAL && error->errnum != EEXIST))
@@ -160,7 +160,7 @@ static void report(struct config_entry *entry, const struct error *error)
 
 	if (is_mistake(entry, error) && start_note_mistake(entry->origin, error))
 		return;
-	/* A withheld disk has had its own line. */
+	/* A withheld disk has been logged already. */
 	if (!repeated && error->errnum != EMEDIUMTYPE)
 		log_error("%.*s: waiting: %s", entry_name_length(entry), entry->key, error->text);
 }
@@ -202,7 +202,7 @@ static void work(struct message *message)
 	while (on && (entry = TAILQ_FIRST(&due))) {
 		entry_move_to(entry, NULL);
 		taken_this_tick++;
-		/* What blocks it will wake it. */
+		/* A blocked entry needs no retry: its blocker wakes it. */
 		if (!entry_is_blocked(entry))
 			try_entry(entry);
 	}

@@ -3,8 +3,7 @@
 
 #include "entries.h"
 
-/* Something that can be set on a device, and is kept with the configuration. Each hook is Control.
- */
+/* A setting of a device that is saved with the configuration. Each hook is Control. */
 struct device_setting {
 	void (*save)(struct bdev *bdev, json_object *calls); /* appends those that set it again */
 	void (*forget)(struct bdev *bdev);	    /* optional: as the device is deleted */
@@ -21,7 +20,9 @@ void device_setting_register(struct device_setting *setting);
 		device_setting_register(&(setting));                                               \
 	}
 
-/* Puts the device's "name" and "uuid" in the call, if its method has those, so that they last. */
+/*
+ * Puts the device's "name" and "uuid" in the call, if its method has those, so that they are saved.
+ */
 void device_pin_identity(struct bdev *bdev, struct rpc_call *call);
 
 /* Ends a create method: pins the identity of `bdev` and answers with its name, or fails if NULL. */

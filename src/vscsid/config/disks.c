@@ -122,7 +122,7 @@ static int check_users(const struct declared_disk *disk, const struct entry_kind
 {
 	const struct disk_use *use;
 
-	/* Its user would be kept, and the next start would find nothing that makes the disk. */
+	/* Otherwise the saved configuration would use a disk that none of its entries makes. */
 	if (disk->bdev && !disk_maker(disk->name))
 		return fail(error, ENODEV, "'%.127s' is being deleted, or is not yet made.",
 			    disk->name);

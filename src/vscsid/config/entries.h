@@ -1,5 +1,5 @@
 /*
- * What the operator has declared, apart from what is running. Each call that makes or sets
+ * What the operator has declared, kept separate from what is running. Each call that makes or sets
  * something becomes an entry, and stays until the operator removes it. An entry that cannot run
  * waits, and is tried again. All Control.
  */
@@ -60,7 +60,7 @@ struct entry_kind {
 	bool (*stop)(void); /* waits; once no device is left. False if data may have been lost */
 };
 
-/* They must last. */
+/* The kinds must stay valid for good. */
 void entry_kinds_register(const struct entry_kind *added, size_t count);
 
 /* At file scope. */
@@ -124,7 +124,7 @@ struct config_entry *entry_next(enum entry_role role,
  */
 void entry_remove(struct config_entry *entry);
 
-/* What it had made has gone by itself, so it waits, and is tried again. */
+/* What the entry made has vanished, such as a pulled drive. The entry waits, and is retried. */
 void entry_lost(struct config_entry *entry, const char *cause);
 
 /* Why it is not running, down to the first cause. */

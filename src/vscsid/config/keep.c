@@ -17,7 +17,7 @@ static bool keeping, posted;
 static struct workqueue workqueue;
 static struct message reminder;
 
-/* Taken before the control lock, so that an older state never replaces a newer. */
+/* Taken before the control lock, so that an older state never replaces a newer one. */
 static pthread_mutex_t writer = PTHREAD_MUTEX_INITIALIZER;
 static char *written;
 static uint64_t written_changes = UINT64_MAX;
@@ -37,7 +37,9 @@ int config_keep_claim(const char *file, struct error *error)
 	path = realpath(file, NULL) ?: path_absolute(file);
 	lock_path = xasprintf("%s.lock", path);
 	rc = take_claim(error);
-	/* A full folder must not keep disks from VMs. Nothing is written until the claim is had. */
+	/*
+	 * A full file system must not stop the start. Nothing is written until the lock is taken.
+	 */
 	return (rc == -ENOSPC || rc == -EDQUOT || rc == -EROFS) && access(path, F_OK) == 0 ? 0 : rc;
 }
 
@@ -122,7 +124,7 @@ void config_keep_soon(void)
 	}
 }
 
-/* Only a file that has never been written is worth failing for. */
+/* A failed write stops the start only if the file does not exist yet. */
 int config_keep_start(struct error *error)
 {
 	struct printbuf *text = printbuf_new();

@@ -85,7 +85,7 @@ static void undo_all(struct load *load)
 	}
 }
 
-/* An empty daemon is spared this, as deleting what the load made reverses every call. */
+/* An empty daemon needs no such check, as deleting what the load made reverses every call. */
 static int check_reversible(const struct config_plan *plan, struct error *error)
 {
 	if (!entry_next(ENTRY_DEVICES, NULL) && !entry_next(ENTRY_CONTROLLER, NULL))

@@ -147,7 +147,7 @@ void config_use_own_names(struct rpc_call *call);
 /* Puts a call in the form in which it is declared. Returns 0 or an RPC error code. */
 int config_prepare(const struct entry_kind *kind, struct rpc_call *call);
 
-/* Its device, if the call sets something on a disk and declares nothing else. */
+/* The disk's name, if the call only changes a setting of a disk. */
 const char *config_set_disk(const struct rpc_call *call);
 
 /* Appends the call that opens the socket of the controller that `call` makes, if it wants that. */

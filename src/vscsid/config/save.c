@@ -1,4 +1,4 @@
-/* The entries as text. Each keeps its own, so that a change costs little with many disks. */
+/* The entries as text. Each caches its own text, so that a change costs little with many disks. */
 #include <stdlib.h>
 
 #include "private.h"

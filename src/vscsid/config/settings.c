@@ -104,7 +104,7 @@ void disks_change_waiting_settings(const char *key, const char *value, json_obje
 {
 	struct config_entry *entry;
 
-	/* A disk's own saved calls are not news to the others, which may have later ones. */
+	/* Replaying one disk's saved calls must not overwrite the others', which may be newer. */
 	if (applying)
 		return;
 	TAILQ_FOREACH(entry, &waiting, queue_link) {
@@ -123,7 +123,7 @@ json_object *disks_find_waiting_setting(const char *key, const char *value)
 {
 	struct config_entry *entry;
 
-	/* The call that is being applied has it all. */
+	/* The saved call that is being replayed is complete already. */
 	if (applying)
 		return NULL;
 	TAILQ_FOREACH(entry, &waiting, queue_link) {

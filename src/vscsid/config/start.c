@@ -9,8 +9,7 @@
 #include "spdk/defaults.h"
 #include "spdk/saved.h"
 
-/* How long the start waits while no entry finishes: before it serves RPC, and before it is ready.
- */
+/* How long the start waits without progress before it serves RPC, and before it is ready. */
 #define PATIENCE_BEFORE_RPC_NS	 (2 * NS_PER_S)
 #define PATIENCE_BEFORE_READY_NS (30 * NS_PER_S)
 
@@ -98,7 +97,9 @@ static int declare(const struct entry_kind *kind, struct rpc_call *call, json_ob
 	int rc = check_new(kind, call, start);
 	struct config_entry *entry = entry_find(call->method, call->params);
 
-	/* The daemon that loads this part may have it, and a call that was not made may delete it.
+	/*
+	 * A check cannot know what a running daemon has, or what a call that it skipped would
+	 * delete.
 	 */
 	if (start->only_checks &&
 	    (rc == -ENODEV ? !start->plan->whole : rc && start->skipped_change))
@@ -118,8 +119,7 @@ static int declare(const struct entry_kind *kind, struct rpc_call *call, json_ob
 	return records_load(entry, rpc_member(step, CONFIG_RECORDS_KEY), &call->error);
 }
 
-/* A deletion, a resize or the like. It comes after the entries before it, as far as they can run.
- */
+/* A deletion, a resize or the like. The entries before it run first, if they can. */
 static int run_other(struct rpc_call *call, json_object *step, struct start *start)
 {
 	bool is_query = rpc_bool(rpc_declaration(call->method), "query");

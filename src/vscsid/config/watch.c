@@ -34,7 +34,7 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 		return fail(error, ECANCELED, "'%s' was deleted while it was being made.", name);
 	if (!disk || !disk->maker)
 		return 0;
-	/* Only the disks of a drive come with no call behind them. */
+	/* Only a drive's namespaces can appear without a call that makes them. */
 	if (attempt ? disk->maker != attempt->entry : !entry_numbers_its_disks(disk->maker->kind))
 		return fail(error, EEXIST,
 			    "A block device named '%s' exists already. Choose another name.", name);

@@ -50,7 +50,7 @@ static char *runtime_folder(void)
 	const char *base = folder_from("XDG_RUNTIME_DIR");
 	struct stat status;
 
-	/* After `su` it may still be the first user's. */
+	/* After `su` the variable may still name the previous user's folder. */
 	if (base && stat(base, &status) == 0 && status.st_uid == geteuid())
 		return join(base, "vscsid");
 	return xasprintf("%s/vscsid-%u", folder_from("TMPDIR") ?: "/tmp", geteuid());

@@ -93,7 +93,7 @@ static void describe_waiting(const struct declared_disk *disk, json_object *entr
 	rpc_add_object(entry, "driver_specific");
 }
 
-/* In the order of the configuration, as that of a start depends on how fast each storage is. */
+/* In the configuration's order, since the order in which disks open varies from start to start. */
 static void list_all(json_object *list)
 {
 	for (struct declared_disk *disk = NULL; (disk = disk_next(disk));) {
@@ -102,7 +102,7 @@ static void list_all(json_object *list)
 		else
 			describe_waiting(disk, rpc_add_object(list, NULL));
 	}
-	/* And those whose deletion, or whose creation, is under way. */
+	/* Also list devices that are being created or deleted, and so have no entry. */
 	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
 		if (!disk_maker(bdev->name))
 			describe(bdev, rpc_add_object(list, NULL));

@@ -37,7 +37,7 @@ static int get_config(struct rpc_call *call)
 			call->result = json_object_get(rpc_member(subsystem, "config"));
 	}
 	json_object_put(config);
-	/* SPDK's client could not load them. */
+	/* SPDK's client could not load entries that have disks' records. */
 	RPC_FOREACH(entry, call->result) {
 		json_object_object_del(entry, CONFIG_RECORDS_KEY);
 	}

@@ -30,7 +30,7 @@ static int create(struct rpc_call *call, enum bdev_file_engine engine)
 
 	rpc_uuid(call->params, "uuid", config.uuid);
 	bdev = bdev_file_create(&config, &call->error);
-	/* From now on its first bytes are the guest's. */
+	/* A guest may write an image header, so the saved call turns the format check off. */
 	rpc_add_string(call->params, "format", "raw");
 	if (bdev)
 		rpc_add_number(call->params, "block_size", bdev->block_size);

@@ -12,7 +12,7 @@ static const char *const level_names[] = {
 	[LOG_LEVEL_INFO] = "INFO",   [LOG_LEVEL_DEBUG] = "DEBUG",
 };
 
-/* No call is served before the start has done what it can at once. */
+/* Nothing to wait for: the daemon serves no call until it has started. */
 static int wait_init(struct rpc_call *call)
 {
 	return 0;

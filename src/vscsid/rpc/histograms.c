@@ -164,7 +164,7 @@ static void note_undo(struct bdev *bdev, json_object *undo)
 		rpc_add_copies(old, device_record(bdev)->histogram_params);
 }
 
-/* What a new device has needs no saving. */
+/* Default settings need not be saved. */
 static void remember(struct bdev *bdev, json_object *params)
 {
 	struct device_record *record = device_record(bdev);

@@ -111,7 +111,7 @@ static void save(struct bdev *bdev, json_object *calls)
 		rpc_add_string(save_budget(bdev, group->budget, calls), "group", group->name);
 }
 
-/* The group that it joins is put back while it is still a member, and then its old group. */
+/* Undo runs in reverse: it restores the joined group's rates first, then the old group. */
 static void note_undo(struct bdev *bdev, const char *joined_name, json_object *undo)
 {
 	const struct qos_group *left = device_record(bdev)->qos_group;

@@ -102,7 +102,9 @@ static int create(struct rpc_call *call)
 		rpc_add_string(call->params, "labels", "auto");
 	else
 		pin_layout(bdev, call->params);
-	/* Nor may what a guest writes where a label would be keep it from loading. */
+	/*
+	 * A guest may write something that looks like a label, so the saved call skips that check.
+	 */
 	if (config.labels == BDEV_RAID_LABELS_NONE)
 		rpc_add_string(call->params, "labels", "unchecked");
 	device_pin_identity(bdev, call);

@@ -11,7 +11,7 @@
 #define DEFAULT_TIMEOUT_S 15
 
 static json_object *clusters; /* by name, the parameters that registered each */
-static unsigned creations;    /* of disks on those, under way */
+static unsigned creations;    /* disks being created on registered clusters */
 static struct name_series default_names = { "Ceph", 0 };
 
 /* ---- Reaching a cluster ---- */
@@ -29,7 +29,7 @@ static bool is_option_name(const char *name)
 	       strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_- ") == length;
 }
 
-/* Other names are not shown, as they may be keys in the wrong place. */
+/* The error does not show an invalid name, as that may be a misplaced secret key. */
 static int check_options(json_object *options, struct error *error)
 {
 	if (!options)

@@ -54,7 +54,7 @@ static int prepare_part(struct rpc_call *call)
 	return 0;
 }
 
-/* One that may use every reactor still may under another -m. */
+/* A controller that may use every reactor is saved with no mask, so it follows -m. */
 static void note_mask(struct vhost_ctrlr *ctrlr, json_object *params)
 {
 	struct vhost_info info;

@@ -126,7 +126,7 @@ static void add_state(const char *name, json_object *entry)
 		add_waiting_luns(controller, rpc_add_array(entry, "waiting_luns"));
 }
 
-/* One that has yet to be made, as a blk controller is only once its disk is there. */
+/* A controller that does not exist yet. A blk controller is made only once its disk is there. */
 static void describe_waiting(const struct config_entry *controller, json_object *entry)
 {
 	const char *disk = rpc_string(controller->params, "dev_name");

@@ -3,11 +3,11 @@
 
 #include "vscsi/rpc.h"
 
-/* For the calls that have these notes, or with NULL for all whose notes do not say. */
+/* Sets whether calls with these notes get SPDK's defaults. NULL sets it for all other calls. */
 void spdk_use_defaults(json_object *notes, bool use);
 bool spdk_defaults_apply(json_object *notes);
 
-/* Where SPDK's defaults apply, these add to the parameters what it would have told the guest. */
+/* Where SPDK's defaults apply, these add the serial number and WWN that SPDK would give. */
 void spdk_default_lun_identity(struct rpc_call *call, const char *device);
 void spdk_default_blk_serial(struct rpc_call *call, const char *device);
 

@@ -9,7 +9,7 @@ static struct spdk_option {
 	const char *name;
 	char letter;
 	bool has_value;
-	const char *instead; /* NULL if doing nothing serves its user as well */
+	const char *instead; /* NULL if the flag can safely be ignored */
 	bool given;
 } spdk_options[] = {
 	{ .name = "base-virtaddr", .has_value = true },

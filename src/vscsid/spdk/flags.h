@@ -10,8 +10,8 @@
 /* A list for getopt_long(): `own`, and then these. Use free(). */
 struct option *options_with_spdks(const struct option *own, size_t count);
 
-/* Passes over one of them, or refuses it by name. Anything else is a mistake that getopt named. */
+/* Ignores or refuses one of SPDK's flags. Any other is a mistake that getopt has reported. */
 int options_apply_spdks(int option, struct error *error);
 
-/* One notice, if any was passed over. */
+/* Logs one notice if any flag was ignored. */
 void options_report_spdks(void);
