@@ -4,6 +4,8 @@
 
 #include "core.h"
 #include "loss_record.h"
+#include "marks.h"
+#include "vscsi/bdev/loss.h"
 
 #define RETRY_MS 1000
 
@@ -217,6 +219,59 @@ int bdev_accept_loss(struct bdev *bdev, struct error *error)
 	/* This collects the failures that the storage has yet to report, so they count too. */
 	bdev_flush(bdev);
 	return clear_mark(bdev, error);
+}
+
+/* ---- Marks that another daemon has made ---- */
+
+/* Counts the unmarked shared storage under a device. With `found`, also lists it and holds it. */
+static unsigned find_shared(struct bdev *bdev, struct bdev_loss **found)
+{
+	const struct bdev_mark_ops *marks = bdev->driver->marks;
+	struct bdev_loss *loss = bdev->loss;
+	unsigned count =
+		loss && loss->file.path && !loss->marked && marks && marks->is_shared(bdev);
+	struct bdev *base;
+
+	if (count && found) {
+		loss->users++;
+		*found = loss;
+	}
+	for (unsigned i = 0; (base = bdev_base(bdev, i)); i++)
+		count += find_shared(base, found ? found + count : NULL);
+	return count;
+}
+
+static void reread(struct bdev_loss *loss)
+{
+	struct loss_record record;
+	struct error error;
+	int rc;
+
+	claim(loss);
+	WITHOUT_CONTROL_LOCK(rc = loss_record_read(&loss->file, &record, &error));
+	if (rc)
+		log_error("%s: writes that another daemon lost may go unnoticed. %s",
+			  loss->bdev->name, error.text);
+	else if (record.cause != BDEV_LOSS_NONE && !loss->marked)
+		set_cause_of_storage(loss->bdev, record.cause);
+	unclaim(loss);
+}
+
+void bdev_reread_losses(struct bdev *const *bdevs, unsigned count)
+{
+	struct bdev_loss **found;
+	unsigned total = 0;
+
+	for (unsigned i = 0; i < count; i++)
+		total += find_shared(bdevs[i], NULL);
+	found = xalloc(total * sizeof(struct bdev_loss *));
+	for (unsigned i = 0, listed = 0; i < count; i++)
+		listed += find_shared(bdevs[i], found + listed);
+	for (unsigned i = 0; i < total; i++) {
+		reread(found[i]);
+		found[i]->users--;
+	}
+	free(found);
 }
 
 /* ---- Opening and closing ---- */

@@ -166,6 +166,26 @@ def test_the_mark_belongs_to_the_storage(store, daemon):
     assert [disk["state"] for disk in daemon.bdevs().values()] == ["online"] * 2
 
 
+def test_the_mark_follows_a_vm_that_migrates(host, store, start_daemon):
+    """The loop device fails one flush, so only the source sees the failure."""
+    device, source = host.loop(store.path), start_daemon()
+    with Daemon("--state-dir", source.state_dir) as destination:
+        for each in source, destination:
+            serve(each, "aio", device, shared=True)
+            [top] = each.rpc("bdev_split_create", base_bdev="disk", split_count=1)
+        with attach(source, top) as vm:
+            with full(store.pool):
+                write_cached(vm)
+                vm.stop()
+            assert listing(source)["state"] == "lost_writes"
+            vm.forget_inflight()
+            vm.reconnect(destination.controller("vm", top))
+            vm.clear_unit_attentions()
+            assert is_marked(destination, vm)
+        for each in source, destination:
+            each.rpc("bdev_accept_loss", name="disk")
+
+
 def test_a_block_device_that_fails_to_empty_its_cache_is_marked(host, store, start_daemon):
     daemon = start_daemon()
     with attach(daemon, serve(daemon, "aio", host.loop(store.path))) as vm:

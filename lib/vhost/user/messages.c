@@ -3,11 +3,13 @@
 #include <inttypes.h>
 #include <linux/virtio_config.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "ctrlr.h"
+#include "vscsi/bdev/loss.h"
 
 #define COMMON_FEATURES                                                                            \
 	(BIT(VHOST_F_LOG_ALL) | BIT(VIRTIO_F_ANY_LAYOUT) | BIT(VIRTIO_RING_F_INDIRECT_DESC) |      \
@@ -323,8 +325,34 @@ static int swap_eventfd(struct exchange *exchange, int *kept)
 	return 0;
 }
 
+static bool has_started_queue(const struct session *session)
+{
+	for (unsigned i = 0; i < session->queue_count; i++)
+		if (session->queues[i]->started)
+			return true;
+	return false;
+}
+
+/* The VM may come from a daemon whose last flush failed. */
+static void reread_losses(struct vhost_ctrlr *ctrlr)
+{
+	struct bdev **disks, *disk;
+	unsigned count = 0;
+
+	for (const void *cursor = NULL; ctrlr->type->next_disk(ctrlr, &cursor);)
+		count++;
+	disks = xalloc(count * sizeof(struct bdev *));
+	count = 0;
+	for (const void *cursor = NULL; (disk = ctrlr->type->next_disk(ctrlr, &cursor));)
+		disks[count++] = disk;
+	bdev_reread_losses(disks, count);
+	free(disks);
+}
+
 static int set_vring_kick(struct exchange *exchange)
 {
+	if (!has_started_queue(exchange->session))
+		reread_losses(exchange->session->ctrlr);
 	exchange->queue->started = true;
 	exchange->queue->awaits_enable = !exchange->queue->enabled;
 	return swap_eventfd(exchange, &exchange->queue->kick_fd);
