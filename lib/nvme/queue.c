@@ -102,6 +102,17 @@ static void build(struct nvme_command *command, struct nvme_request *request,
 	}
 }
 
+/*
+ * The drive has the ring's cache lines, and a store that waits for one holds up all later stores.
+ * So commands are built aside, and copied in a burst whose waits overlap.
+ */
+static __attribute__((noinline)) void push_staged(struct nvme_queue *queue)
+{
+	for (unsigned i = 0, count = queue->staged_count; i < count; i++)
+		*nvme_rings_push(&queue->rings) = queue->staged[i];
+	queue->staged_count = 0;
+}
+
 static inline void start(struct nvme_queue *queue, struct nvme_request *request)
 {
 	const struct nvme_namespace *ns = request->channel->ns;
@@ -116,7 +127,9 @@ static inline void start(struct nvme_queue *queue, struct nvme_request *request)
 		slot->issued_ns = reactor_now_ns();
 		slot->timeouts = 0;
 		slot->command_id += NVME_MAX_QUEUE_ENTRIES;
-		build(nvme_rings_push(&queue->rings), request, ns, slot);
+		build(&queue->staged[queue->staged_count++], request, ns, slot);
+		if (unlikely(queue->staged_count == ARRAY_SIZE(queue->staged)))
+			push_staged(queue);
 		poller_wake(&queue->poller);
 	} else if (queue->refusal) {
 		refuse(queue, request, queue->refusal);
@@ -263,13 +276,15 @@ static void complete(struct nvme_queue *queue, const struct nvme_completion *com
 static bool reap(struct nvme_queue *queue)
 {
 	const struct nvme_completion *completion;
-	uint32_t old_head = queue->rings.cq_head;
+	uint32_t count = 0;
 
-	while ((completion = nvme_rings_pop(&queue->rings)))
+	while ((completion = nvme_rings_pop(&queue->rings))) {
 		complete(queue, completion);
-	if (queue->rings.cq_head == old_head)
+		count++;
+	}
+	if (count == 0)
 		return false;
-	nvme_rings_ring_cq(&queue->rings);
+	queue->unreleased += count;
 	atomic_store_explicit(&queue->answered, true, memory_order_relaxed);
 	return true;
 }
@@ -302,6 +317,19 @@ COLD static void finish_refused(struct nvme_queue *queue)
 		finish(request, request->status);
 }
 
+/* The completion doorbell is put off for as long as the drive has ample room for every answer. */
+static void ring_doorbells(struct nvme_queue *queue)
+{
+	if (queue->unreleased + queue->outstanding >= queue->rings.entries / 2 &&
+	    queue->unreleased) {
+		queue->unreleased = 0;
+		nvme_rings_ring_cq(&queue->rings);
+	}
+	push_staged(queue);
+	queue->rung_tail = queue->rings.sq_tail;
+	nvme_rings_ring_sq(&queue->rings);
+}
+
 static enum poll_result poll_queue(struct poller *poller)
 {
 	struct nvme_queue *queue = container_of(poller, struct nvme_queue, poller);
@@ -312,11 +340,9 @@ static enum poll_result poll_queue(struct poller *poller)
 	if (unlikely(!queue->running))
 		return POLL_DONE;
 
-	progress = queue->rung_tail != queue->rings.sq_tail;
-	if (progress) {
-		queue->rung_tail = queue->rings.sq_tail;
-		nvme_rings_ring_sq(&queue->rings);
-	}
+	progress = queue->staged_count || queue->rung_tail != queue->rings.sq_tail;
+	if (progress)
+		ring_doorbells(queue);
 	progress |= reap(queue);
 	if (!queue->outstanding)
 		return POLL_DONE;
@@ -373,7 +399,7 @@ static void restart_here(void *arg)
 	queue->trouble = NVME_TROUBLE_NONE;
 	queue->refusal = order->refusal;
 	queue->running = !order->refusal;
-	queue->rung_tail = 0;
+	queue->staged_count = queue->rung_tail = queue->unreleased = 0;
 	for (uint32_t i = queue->rings.entries - 1; queue->running && i-- > 0;) {
 		queue->slots[i].next_free = queue->free_slots;
 		queue->free_slots = &queue->slots[i];

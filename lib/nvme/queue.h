@@ -5,6 +5,7 @@
 
 #define NVME_SLOT_BITS	       10 /* of a command ID; the rest tells a slot's uses apart */
 #define NVME_MAX_QUEUE_ENTRIES (1 << NVME_SLOT_BITS)
+#define NVME_STAGED_COMMANDS   32
 
 STAILQ_HEAD(nvme_requests, nvme_request);
 
@@ -31,12 +32,15 @@ struct nvme_queue {
 	struct nvme_slot *slots;
 	unsigned reactor;
 	uint32_t outstanding;
+	uint32_t staged_count;
 	uint32_t rung_tail;
+	uint32_t unreleased; /* completions that we have read, and the drive may not yet reuse */
 	bool running;
 	uint16_t refusal; /* while not 0, every request ends with this status */
 	uint64_t next_check_ns;
 	struct poller poller;
 	struct nvme_rings rings;
+	struct nvme_command staged[NVME_STAGED_COMMANDS]; /* not yet in the ring */
 
 	struct nvme_requests waiting; /* for a slot */
 	struct nvme_requests resting; /* before another attempt */

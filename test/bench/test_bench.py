@@ -3,7 +3,6 @@
 import json
 import subprocess
 
-import pytest
 from support.daemon import ROOT
 
 from bench import results, tables
@@ -68,9 +67,9 @@ def test_a_drive_is_written_only_when_asked():
     assert done.returncode and "needs --overwrite-drives" in done.stderr
 
 
-def test_a_batch_of_nvme_reads_rings_each_doorbell_once(tmp_path):
+def test_a_batch_of_nvme_reads_rings_one_doorbell(tmp_path):
     figures = bench(tmp_path, "nvme-cost")["nvme-cost"]
-    assert figures["doorbell writes a batch"] == pytest.approx(2, abs=0.01)
+    assert 1 <= figures["doorbell writes a batch"] < 1.1  # and now and then the completion queue's
     assert figures["I/Os a batch"] >= 8
     assert all(figures[f"in {layer}"] > 10 for layer in ("vhost", "scsi", "bdev", "nvme"))
 

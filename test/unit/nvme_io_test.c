@@ -131,7 +131,7 @@ static void linger_in_completion(struct bdev_io *io)
 	note_done(io);
 }
 
-static void a_batch_costs_one_pair_of_doorbells_and_no_copy(void)
+static void a_batch_costs_one_doorbell_and_no_copy(void)
 {
 	struct bdev_stats stats;
 
@@ -147,8 +147,7 @@ static void a_batch_costs_one_pair_of_doorbells_and_no_copy(void)
 	reactor_call(0, let_the_batch_finish_unseen, NULL);
 	for (unsigned i = 0; i < DEPTH; i++)
 		CU_ASSERT_EQUAL(rig_wait(&requests[i]), BDEV_OK);
-	rig_wait_until(rig.model->counts.cq_doorbells);
-	CU_ASSERT(rig.model->counts.sq_doorbells == 1 && rig.model->counts.cq_doorbells == 1);
+	CU_ASSERT(rig.model->counts.sq_doorbells == 1 && rig.model->counts.cq_doorbells == 0);
 	bdev_get_stats(rig.disk, -1, &stats);
 	CU_ASSERT_EQUAL(stats.bounced_bytes, 0);
 	rig_stop();
@@ -272,7 +271,7 @@ int main(void)
 		TEST(any_shape_works_on_a_slow_drive_with_tiny_queues),
 		TEST(any_shape_works_with_fewer_queues_than_reactors),
 		TEST(any_shape_works_with_sgls),
-		TEST(a_batch_costs_one_pair_of_doorbells_and_no_copy),
+		TEST(a_batch_costs_one_doorbell_and_no_copy),
 		TEST(an_idle_drive_lets_reactors_sleep),
 		TEST(transfers_are_cut_at_the_limit_and_the_boundary),
 		TEST(zeroing_and_deallocation_keep_their_limits),
