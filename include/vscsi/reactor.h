@@ -130,7 +130,7 @@ bool reactor_signal(int eventfd);
 /*
  * A pass runs messages, due timers, sources, and then pollers.
  *
- * A source brings new work from outside. It is polled on every pass while it has had work lately.
+ * A source brings new work from outside. It is polled in turn while it has had work lately.
  * After that it is armed, and looked at only now and then. The reactor sleeps when all its sources
  * are armed and no poller is awake.
  */
@@ -154,6 +154,7 @@ struct source_ops {
 struct source {
 	const struct source_ops *ops;
 	int eventfd; /* never read; -1 if there is none, and the source must be polled for ever */
+	const void *polled[2]; /* what `poll` will read, to be prefetched; any address will do */
 	/* private */
 	bool active;
 	uint64_t last_work_ns;
@@ -180,6 +181,7 @@ struct poller {
 	enum poll_result (*poll)(struct poller *poller);
 	/* private; zero at first */
 	bool awake;
+	bool listed; /* while it is awake or running */
 	uint64_t last_pass;
 	TAILQ_ENTRY(poller) link;
 };

@@ -11,6 +11,10 @@
 #define KICK_CHECK_NS	     4000
 #define WAKE_EVENTS	     32
 
+/* With more in a pass, the first requests would wait for the doorbell, and leave the cache. */
+#define BATCHES_PER_PASS 4
+#define SOURCE_LOOKAHEAD 4
+
 _Thread_local struct reactor_local reactor_local;
 static _Thread_local struct reactor *self;
 
@@ -34,6 +38,13 @@ static void leave_idle_list(struct source *source)
 		self->next_idle = TAILQ_NEXT(source, link);
 	TAILQ_REMOVE(&self->idle_sources, source, link);
 	self->idle_count--;
+}
+
+static void leave_active_list(struct source *source)
+{
+	if (self->next_active == source)
+		self->next_active = TAILQ_NEXT(source, link);
+	TAILQ_REMOVE(&self->active_sources, source, link);
 }
 
 static void join_active_list(struct source *source)
@@ -64,7 +75,7 @@ void source_remove(struct source *source)
 	if (source->eventfd >= 0)
 		epoll_ctl(self->epoll_fd, EPOLL_CTL_DEL, source->eventfd, NULL);
 	if (source->active)
-		TAILQ_REMOVE(&self->active_sources, source, link);
+		leave_active_list(source);
 	else
 		leave_idle_list(source);
 }
@@ -86,7 +97,7 @@ static inline bool has_idled(const struct source *source)
 
 static void deactivate(struct source *source)
 {
-	TAILQ_REMOVE(&self->active_sources, source, link);
+	leave_active_list(source);
 	TAILQ_INSERT_TAIL(&self->idle_sources, source, link);
 	self->idle_count++;
 	source->active = false;
@@ -111,33 +122,60 @@ void source_serve(struct source *source)
 		run_stages(&source, 1);
 }
 
+/* Returns the next one. */
+static inline const struct source *prefetch_source(const struct source *source)
+{
+	for (unsigned i = 0; i < ARRAY_SIZE(source->polled); i++)
+		prefetch_to_read(source->polled[i]);
+	return TAILQ_NEXT(source, link);
+}
+
+/* Polls from `next_active` on, until there is a batch of work. Returns how many sources have it. */
+static inline unsigned gather_batch(struct source **batch)
+{
+	struct source *source = self->next_active;
+	const struct source *ahead = TAILQ_NEXT(source, link);
+	unsigned count = 0;
+
+	for (unsigned i = 1; ahead && i < SOURCE_LOOKAHEAD; i++)
+		ahead = prefetch_source(ahead);
+	for (unsigned pieces = 0; source && pieces < SOURCE_BATCH;) {
+		struct source *next = TAILQ_NEXT(source, link);
+		unsigned found;
+
+		if (ahead)
+			ahead = prefetch_source(ahead);
+		found = source->ops->poll(source);
+		if (found) {
+			source->last_work_ns = reactor_now_ns();
+			batch[count++] = source;
+			pieces += found;
+		} else if (unlikely(has_idled(source))) {
+			deactivate(source);
+		}
+		source = next;
+	}
+	self->next_active = source;
+	return count;
+}
+
+/* A round of all the active sources may take several passes. */
 static bool poll_active_sources(void)
 {
-	struct source *source = TAILQ_FIRST(&self->active_sources), *batch[SOURCE_BATCH];
-	bool worked = false;
+	unsigned batches = 0;
 
-	while (source) {
-		unsigned count = 0;
+	if (!self->next_active)
+		self->next_active = TAILQ_FIRST(&self->active_sources);
+	while (self->next_active && batches < BATCHES_PER_PASS) {
+		struct source *batch[SOURCE_BATCH];
+		unsigned count = gather_batch(batch);
 
-		for (unsigned pieces = 0; source && pieces < SOURCE_BATCH;) {
-			struct source *next = TAILQ_NEXT(source, link);
-			unsigned found = source->ops->poll(source);
-
-			if (found) {
-				source->last_work_ns = reactor_now_ns();
-				batch[count++] = source;
-				pieces += found;
-			} else if (unlikely(has_idled(source))) {
-				deactivate(source);
-			}
-			source = next;
-		}
-		if (count) {
-			run_stages(batch, count);
-			worked = true;
-		}
+		if (!count)
+			break;
+		run_stages(batch, count);
+		batches++;
 	}
-	return worked;
+	return batches;
 }
 
 static void activate_kicked(const struct epoll_event *events, int count)
@@ -180,45 +218,40 @@ static void check_idle_sources(void)
 
 /* ---- Pollers ---- */
 
-static struct poller_list *list_of(const struct poller *poller)
-{
-	return &self->pollers[(self->pass + (poller->last_pass == self->pass)) % 2];
-}
-
 void poller_schedule(struct poller *poller)
 {
-	/* Each reactor counts its own passes, and the poller may have come from another. */
-	if (poller->last_pass > self->pass)
-		poller->last_pass = 0;
 	poller->awake = true;
-	TAILQ_INSERT_TAIL(list_of(poller), poller, link);
+	if (!poller->listed)
+		TAILQ_INSERT_TAIL(&self->pollers, poller, link);
+	poller->listed = true;
 }
 
 void poller_cancel(struct poller *poller)
 {
-	if (poller->awake)
-		TAILQ_REMOVE(list_of(poller), poller, link);
-	poller->awake = false;
+	if (poller->listed)
+		TAILQ_REMOVE(&self->pollers, poller, link);
+	poller->awake = poller->listed = false;
 }
 
 static bool run_pollers(void)
 {
-	struct poller_list *due = &self->pollers[self->pass % 2];
-	struct poller *poller;
+	uint64_t pass = ++self->pass;
 	bool worked = false;
 
-	while ((poller = TAILQ_FIRST(due))) {
-		enum poll_result result;
+	for (struct poller *poller = TAILQ_FIRST(&self->pollers), *next; poller; poller = next) {
+		if (likely(poller->last_pass != pass)) {
+			enum poll_result result;
 
-		TAILQ_REMOVE(due, poller, link);
-		poller->awake = false;
-		poller->last_pass = self->pass;
-		result = poller->poll(poller);
-		if (result != POLL_DONE)
-			poller_wake(poller);
-		worked |= result != POLL_WAITING;
+			poller->last_pass = pass;
+			poller->awake = false;
+			result = poller->poll(poller);
+			poller->awake |= result != POLL_DONE;
+			worked |= result != POLL_WAITING;
+		}
+		next = TAILQ_NEXT(poller, link); /* only now, as it may wake or cancel others */
+		if (!poller->awake)
+			poller_cancel(poller);
 	}
-	self->pass++;
 	return worked;
 }
 
@@ -272,7 +305,7 @@ static int allowed_sleep_ms(void)
 	uint64_t wait_ns;
 
 	if (self->always_poll || !TAILQ_EMPTY(&self->active_sources) ||
-	    !TAILQ_EMPTY(&self->pollers[self->pass % 2]))
+	    !TAILQ_EMPTY(&self->pollers))
 		return 0;
 	if (!timer)
 		return -1;

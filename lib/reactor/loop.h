@@ -30,11 +30,12 @@ struct reactor {
 	/* Its own. */
 	alignas(CACHE_LINE) struct source_list active_sources;
 	struct source_list idle_sources;
-	struct source *next_idle; /* the next idle source to check */
+	struct source *next_active; /* the next to poll; NULL between two rounds */
+	struct source *next_idle;   /* the next to check */
 	unsigned idle_count;
 	uint64_t next_kick_check_ns;
-	struct poller_list pollers[2]; /* due in even and in odd passes */
-	struct timer_list timers;      /* soonest first */
+	struct poller_list pollers;
+	struct timer_list timers; /* soonest first */
 	uint64_t pass;
 	bool stopping;
 	counter_t busy_ns;

@@ -163,8 +163,7 @@ static int start(struct reactor *reactor, struct error *error)
 
 	TAILQ_INIT(&reactor->active_sources);
 	TAILQ_INIT(&reactor->idle_sources);
-	TAILQ_INIT(&reactor->pollers[0]);
-	TAILQ_INIT(&reactor->pollers[1]);
+	TAILQ_INIT(&reactor->pollers);
 	TAILQ_INIT(&reactor->timers);
 	reactor->pass = 1;
 	reactor->latency.shape = HISTOGRAM_USUAL_SHAPE;
