@@ -68,6 +68,15 @@ static inline uintptr_t alias_distance(uintptr_t address)
 				    memory_order_acquire);
 }
 
+/* How much has passed pinned_map_check() on this thread, and so needs no copy. */
+extern _Thread_local uint64_t pinned_bytes_checked;
+
+/* Any byte of the page will do. This one differs from page to page, to spread over cache sets. */
+static inline const void *probe_address(uintptr_t address, uintptr_t distance)
+{
+	return (void *)((address ^ address / (PAGE_BYTES / CACHE_LINE) % PAGE_BYTES) + distance);
+}
+
 void pinned_map_miss(const struct mem_table *table, uintptr_t address) COLD;
 
 /* Whether DMA to a guest's buffer would reach the pages that the guest now has there. */
@@ -78,17 +87,18 @@ static inline bool pinned_map_check(const struct mem_table *table, uintptr_t add
 	do {
 		uintptr_t distance = alias_distance(address);
 
-		if (unlikely(!distance || !mem_probe((void *)(address + distance)))) {
+		if (unlikely(!distance || !mem_probe(probe_address(address, distance)))) {
 			pinned_map_miss(table, address);
 			return false;
 		}
 		address = (address | table->discard_mask) + 1;
 	} while (unlikely(address < end));
+	pinned_bytes_checked += bytes;
 	return true;
 }
 
 /* pinned_map_check() usually misses the TLB and the cache, so prefetch what it reads. */
 static inline void pinned_map_prefetch(const void *buffer)
 {
-	prefetch_to_read((void *)((uintptr_t)buffer + alias_distance((uintptr_t)buffer)));
+	prefetch_to_read(probe_address((uintptr_t)buffer, alias_distance((uintptr_t)buffer)));
 }

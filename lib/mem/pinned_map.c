@@ -18,6 +18,7 @@
 #define SCAN_PAGES 65536
 
 _Atomic uintptr_t alias_distances[USER_ADDRESS_BYTES / DMA_STEP_BYTES];
+_Thread_local uint64_t pinned_bytes_checked;
 
 static size_t step_offset(const struct pinned_map *map, size_t step)
 {

@@ -6,6 +6,7 @@
 
 #include "support/unit.h"
 #include "vhost/ring/vq.h"
+#include "vscsi/pinned_map.h"
 
 #define SIZE	     16
 #define REGION_BYTES (256 * KiB)
@@ -30,6 +31,7 @@ static struct {
 	struct vq_request *held[SIZE]; /* by head */
 	uint16_t order[SIZE];
 	unsigned started;
+	bool uses_dma;
 } bed;
 
 static void hold(struct vq *vq, struct vq_request *const *requests, unsigned count)
@@ -37,6 +39,8 @@ static void hold(struct vq *vq, struct vq_request *const *requests, unsigned cou
 	for (unsigned i = 0; i < count; i++) {
 		bed.held[requests[i]->head] = requests[i];
 		bed.order[bed.started++ % SIZE] = requests[i]->head;
+		if (bed.uses_dma)
+			pinned_bytes_checked += requests[i]->writable_bytes;
 	}
 }
 
@@ -356,9 +360,49 @@ static void written_pages_are_logged_and_read_ones_are_not(void)
 	finish();
 }
 
+static void serve_one_turn_of_a_full_ring(void *taken)
+{
+	unsigned before = bed.started;
+
+	for (uint16_t head = 0; head < SIZE; head++) {
+		bed.ring.desc[head] = (struct vring_desc){ DATA, 64 * KiB, WRITE, 0 };
+		bed.ring.avail->ring[bed.ring.avail->idx++ % SIZE] = head;
+	}
+	source_serve(&bed.vq->source);
+	*(unsigned *)taken = bed.started - before;
+}
+
+static unsigned large_requests_in_a_turn(void)
+{
+	unsigned taken;
+
+	reactor_call(0, serve_one_turn_of_a_full_ring, &taken);
+	while (vq_has_work(bed.vq))
+		vq_catch_up(bed.vq);
+	complete(~0U);
+	return taken;
+}
+
+static void bytes_end_a_turn_unless_they_go_by_dma(void)
+{
+	prepare(0);
+	start();
+	for (unsigned round = 0; round < 20; round++)
+		CU_ASSERT_EQUAL(large_requests_in_a_turn(), 2);
+	bed.uses_dma = true;
+	for (unsigned round = 0; round < 2; round++)
+		CU_ASSERT_EQUAL(large_requests_in_a_turn(), 2);
+	CU_ASSERT_EQUAL(large_requests_in_a_turn(), SIZE);
+	bed.uses_dma = false;
+	large_requests_in_a_turn();
+	CU_ASSERT_EQUAL(large_requests_in_a_turn(), 2);
+	finish();
+}
+
 int main(void)
 {
 	CU_TestInfo tests[] = {
+		TEST(bytes_end_a_turn_unless_they_go_by_dma),
 		TEST(a_buffer_across_regions_becomes_two_segments),
 		TEST(parts_are_taken_by_offset_and_not_by_descriptor),
 		TEST(long_chains_wait_their_turn),

@@ -10,7 +10,13 @@
 #define TURN_WORK	(128 * KiB)
 #define DESCRIPTOR_WORK 256
 
+/* With DMA a byte costs far less: its page is only checked and listed. See note_dma(). */
+#define DMA_WORK_SHIFT	   5
+#define DMA_TURNS_TO_TRUST 16
+#define FEW_COPIED_BYTES   (16 * KiB)
+
 #define SMALLEST_BLOCK_BYTES 512
+#define TABLE_PREFETCH_BYTES 512 /* further on, the CPU prefetches by itself */
 
 /* ---- Kicks ---- */
 
@@ -104,8 +110,11 @@ static inline void prefetch_indirect_table(struct vq *vq, uint16_t head)
 		&vq->config.descriptors[head & (vq->config.size - 1)];
 	void *table;
 
-	if (first->flags & VRING_DESC_F_INDIRECT && vq_locate(vq, first->addr, &table))
-		prefetch_to_read(table);
+	if (!(first->flags & VRING_DESC_F_INDIRECT) || !vq_locate(vq, first->addr, &table))
+		return;
+	prefetch_to_read(table);
+	for (size_t at = CACHE_LINE; at < first->len && at < TABLE_PREFETCH_BYTES; at += CACHE_LINE)
+		prefetch_to_read((uint8_t *)table + at);
 }
 
 /* NULL if VQ_MAX_DEPTH are in flight. */
@@ -183,6 +192,7 @@ static inline void move_past(struct vq *vq, unsigned count)
 		return;
 	}
 	vq->next_avail += count;
+	vq->source.polled[1] = &vq->config.avail->ring[vq->next_avail & (vq->config.size - 1)];
 	if (unlikely((before ^ vq->next_avail) & KICK_HORIZON_STEP) && !vq->armed)
 		tell_guest_about_kicks(vq);
 }
@@ -216,36 +226,52 @@ static void take_requests(struct source *source)
 {
 	struct vq *vq = container_of(source, struct vq, source);
 	unsigned found = vq->batch.count, count = 0;
-	uint64_t work = 0;
+	unsigned shift = vq->dma_turns == DMA_TURNS_TO_TRUST ? DMA_WORK_SHIFT : 0;
+	uint64_t bytes = 0, descriptor_work = 0;
 
 	if (unlikely(vq->config.mem->lost)) {
 		vq_break(vq, VQ_MEMORY_LOST);
 		found = 0;
 	}
-	while (count < found && work < TURN_WORK) {
+	while (count < found && (bytes >> shift) + descriptor_work < TURN_WORK) {
 		struct vq_request *request = take(vq, vq->batch.heads[count]);
 
 		if (unlikely(!request))
 			break;
-		work += request->readable_bytes + request->writable_bytes +
-			request->descriptor_count * DESCRIPTOR_WORK;
+		bytes += request->readable_bytes + request->writable_bytes;
+		descriptor_work += request->descriptor_count * DESCRIPTOR_WORK;
 		vq->batch.requests[count++] = request;
 	}
 	vq->batch.count = count;
+	vq->batch.bytes = bytes;
 	if (vq->config.mem->dma_ready)
 		prefetch_pin_checks(vq);
 	move_past(vq, count);
 	counter_add(&vq->config.counters->started, count);
-	counter_add(&vq->config.counters->work, work);
+	counter_add(&vq->config.counters->work, (bytes >> shift) + descriptor_work);
+}
+
+/*
+ * Whether a request is copied shows only once it has started. So a queue pays DMA's price after
+ * several turns in which next to nothing was copied, and the full price again as soon as much is.
+ */
+static inline void note_dma(struct vq *vq, uint64_t dma_bytes)
+{
+	if (vq->batch.bytes > dma_bytes + FEW_COPIED_BYTES)
+		vq->dma_turns = 0;
+	else if (vq->dma_turns < DMA_TURNS_TO_TRUST && dma_bytes)
+		vq->dma_turns++;
 }
 
 static void start_requests(struct source *source)
 {
 	struct vq *vq = container_of(source, struct vq, source);
+	uint64_t checked_before = pinned_bytes_checked;
 
 	if (unlikely(vq->config.mem->has_unmapped))
 		vq_fail_unmapped(vq);
 	vq->config.handler->start(vq, vq->batch.requests, vq->batch.count);
+	note_dma(vq, pinned_bytes_checked - checked_before);
 }
 
 struct vq_request *vq_pull(struct vq *vq)

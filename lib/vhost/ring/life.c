@@ -8,14 +8,14 @@ static size_t lay_out(struct vq *vq, const struct vq_config *config)
 		roundup(config->handler->request_bytes + VQ_INLINE_SEGMENTS * sizeof(struct iovec),
 			2 * CACHE_LINE) +
 		CACHE_LINE; /* odd, to spread over the cache's sets */
-	size_t staged = roundup(sizeof(*vq), CACHE_LINE);
-	size_t replay = staged + config->size * sizeof(*vq->staged);
-	size_t put_back = replay + config->size * sizeof(*vq->replay);
-	size_t busy = put_back + config->size * sizeof(*vq->put_back);
-	size_t records = roundup(busy + config->size, CACHE_LINE);
-	size_t requests = records + (config->records ? 0 : inflight_queue_bytes(config->size));
 	size_t depth = MIN(config->size, VQ_MAX_DEPTH);
-	size_t long_lists = requests + depth * stride;
+	size_t busy = roundup(sizeof(*vq), CACHE_LINE);
+	size_t staged = roundup(busy + config->size, CACHE_LINE);
+	size_t requests = roundup(staged + config->size * sizeof(*vq->staged), CACHE_LINE);
+	size_t records = requests + depth * stride;
+	size_t replay = records + (config->records ? 0 : inflight_queue_bytes(config->size));
+	size_t put_back = replay + config->size * sizeof(*vq->replay);
+	size_t long_lists = roundup(put_back + config->size * sizeof(*vq->put_back), CACHE_LINE);
 	size_t huge_lists = long_lists + depth * VQ_LONG_SEGMENTS * sizeof(struct iovec);
 
 	if (vq) {
@@ -28,7 +28,7 @@ static size_t lay_out(struct vq *vq, const struct vq_config *config)
 		/* Private records where the front end keeps none, so that requests need not ask. */
 		vq->config.records = config->records ?: (inflight_t *)(start + records);
 		vq->requests = vq->fresh_requests = start + requests;
-		vq->requests_end = start + long_lists;
+		vq->requests_end = start + records;
 		vq->request_stride = stride;
 		vq->long_lists = (struct iovec *)(start + long_lists);
 		vq->huge_lists = (struct iovec *)(start + huge_lists);
@@ -77,16 +77,30 @@ static void attach(void *arg)
 		vq_interrupt(vq);
 }
 
+/* Queues that all began at the start of a page would compete for the same few cache sets. */
+static size_t next_cache_colour(void)
+{
+	static _Atomic size_t queues;
+
+	return queues++ * 5 * CACHE_LINE % (PAGE_BYTES - roundup(sizeof(struct vq), CACHE_LINE));
+}
+
 struct vq *vq_start(const struct vq_config *config, struct error *error)
 {
-	size_t bytes = lay_out(NULL, config);
-	struct vq *vq = mem_reserve(bytes, error);
+	size_t colour = next_cache_colour(), bytes = colour + lay_out(NULL, config);
+	uint8_t *reservation = mem_reserve(bytes, error);
+	struct vq *vq;
 
-	if (!vq)
+	if (!reservation)
 		return NULL;
+	vq = (struct vq *)(reservation + colour);
 	vq->config = *config;
-	vq->reserved_bytes = lay_out(vq, config);
-	vq->source = (struct source){ .ops = &vq_source_ops, .eventfd = config->kick_fd };
+	vq->reservation = reservation;
+	vq->reserved_bytes = bytes;
+	lay_out(vq, config);
+	vq->source = (struct source){ .ops = &vq_source_ops,
+				      .eventfd = config->kick_fd,
+				      .polled = { &config->avail->idx, config->avail->ring } };
 	vq_used_init(vq);
 	/*
 	 * Every request that was ever taken is in the used ring or in the records, so these say
@@ -96,7 +110,7 @@ struct vq *vq_start(const struct vq_config *config, struct error *error)
 	vq->next_avail = vq->seen_avail = vq->used_index;
 	vq->ever_used = vq->used_index != 0;
 	if (config->records && recover(vq, error)) {
-		mem_unreserve(vq, bytes);
+		mem_unreserve(reservation, bytes);
 		return NULL;
 	}
 	reactor_call(config->reactor, attach, vq);
@@ -223,7 +237,7 @@ uint16_t vq_free(struct vq *vq)
 
 	reactor_call(vq->config.reactor, detach, vq);
 	base = vq->next_avail;
-	mem_unreserve(vq, vq->reserved_bytes);
+	mem_unreserve(vq->reservation, vq->reserved_bytes);
 	return base;
 }
 

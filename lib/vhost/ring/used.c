@@ -105,6 +105,17 @@ static bool coalesce(struct vq *vq)
 
 /* ---- The used ring ---- */
 
+/* The guest has these lines. Asked for now, those of all queues arrive side by side. */
+static __attribute__((noinline)) void begin_batch(struct vq *vq)
+{
+	const struct vq_config *config = &vq->config;
+
+	prefetch_to_write(&config->used->ring[vq->used_index & (config->size - 1)]);
+	prefetch_to_write(&config->used->idx);
+	prefetch_to_read(&config->avail->ring[config->size]);
+	poller_wake(&vq->publisher);
+}
+
 static COLD void finish_unusual(struct vq_request *request)
 {
 	if (request->vq->config.dirty_log)
@@ -117,15 +128,16 @@ static COLD void finish_unusual(struct vq_request *request)
 inline void vq_complete(struct vq_request *request, uint32_t written_bytes)
 {
 	struct vq *vq = request->vq;
+	unsigned place = vq->staged_count++;
 
-	vq->staged[vq->staged_count++] = (struct vring_used_elem){ request->head, written_bytes };
+	vq->staged[place] = (struct vring_used_elem){ request->head, written_bytes };
 	latency_record(&vq->config.counters->latency, request->taken_ns);
 	SLIST_INSERT_HEAD(&vq->free_requests, request, link);
 	/* Last, so that no register is saved for the call. */
 	if (unlikely(vq->config.dirty_log || request->has_long_list))
 		finish_unusual(request);
-	else
-		poller_wake(&vq->publisher);
+	else if (place == 0)
+		begin_batch(vq);
 }
 
 void vq_reject(struct vq_request *request, const char *why)

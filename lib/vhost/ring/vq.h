@@ -14,8 +14,8 @@
 #define VQ_SPARE_SEGMENTS 8    /* at the end of each list, for vq_take() to split into */
 
 /* A chain moves to a longer list of segments whenever it outgrows one. */
-#define VQ_INLINE_SEGMENTS 144	/* inside the request: enough for Linux */
-#define VQ_LONG_SEGMENTS   1040 /* one for each request: enough for Windows */
+#define VQ_INLINE_SEGMENTS 44	/* inside the request: enough for 128 KiB in pages */
+#define VQ_LONG_SEGMENTS   1040 /* one for each request: enough for Linux and Windows */
 #define VQ_HUGE_SEGMENTS   (VQ_MAX_SEGMENTS + VQ_SPARE_SEGMENTS)
 #define VQ_HUGE_LISTS	   8 /* shared by the queue's requests */
 
@@ -97,6 +97,7 @@ struct vq {
 	uint16_t replay_next, replay_count;
 	bool draining;
 	bool armed;
+	uint8_t dma_turns; /* in a row, whose data went by DMA */
 	_Atomic bool broken;
 	uint64_t order;
 	struct mem_region region; /* the last one used */
@@ -105,6 +106,7 @@ struct vq {
 	SLIST_HEAD(, vq_request) free_requests;
 	struct {
 		unsigned count; /* of heads found, and then of requests taken */
+		uint64_t bytes;
 		uint16_t heads[SOURCE_BATCH];
 		struct vq_request *requests[SOURCE_BATCH];
 	} batch;
@@ -131,10 +133,11 @@ struct vq {
 	size_t request_stride;
 	struct iovec *long_lists, *huge_lists;
 	uint8_t free_huge_lists; /* a bit for each */
+	void *reservation;
 	size_t reserved_bytes;
 };
 
-/* ---- Control (vq_life.c) ---- */
+/* ---- Control (life.c) ---- */
 
 struct vq *vq_start(const struct vq_config *config, struct error *error);
 
@@ -164,7 +167,7 @@ void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing);
  */
 uint64_t vq_catch_up(struct vq *vq);
 
-/* ---- Taking requests (vq_avail.c, vq_chain.c) ---- */
+/* ---- Taking requests (avail.c, chain.c) ---- */
 
 extern const struct source_ops vq_source_ops;
 
@@ -175,7 +178,7 @@ struct vq_request *vq_pull(struct vq *vq);
 void vq_break(struct vq *vq, const char *why) COLD;
 #define VQ_MEMORY_LOST "guest memory has been taken away"
 
-/* vq_unmapped.c. Takes the requests with such a buffer out of the batch. */
+/* unmapped.c. Takes the requests with such a buffer out of the batch. */
 void vq_fail_unmapped(struct vq *vq) __attribute__((noinline));
 
 /* Copies and checks the chain at `request->head`. False if it broke the queue, or must wait. */
@@ -263,7 +266,7 @@ static inline void vq_write(const struct io_vec *answer, const void *from, uint3
 		io_vec_write(answer, 0, from, bytes);
 }
 
-/* ---- Returning requests (vq_used.c) ---- */
+/* ---- Returning requests (used.c) ---- */
 
 void vq_used_init(struct vq *vq);
 
@@ -280,7 +283,7 @@ void vq_interrupt_if_wanted(struct vq *vq);
 /* After writing guest memory. */
 void vq_mark_dirty(struct vq *vq, const volatile void *host, size_t bytes);
 
-/* ---- Putting requests back (vq_put_back.c) ---- */
+/* ---- Putting requests back (put_back.c) ---- */
 
 /*
  * Control. Cancels the requests that wait at a rate limit or for room. Call it again and again
