@@ -2,7 +2,7 @@
 .PHONY: soak test-hugepages
 
 soak:
-	@MAKEFLAGS= scripts/test.sh soak
+	@MAKEFLAGS= scripts/test.sh races soak
 
 test-hugepages:
 	@MAKEFLAGS= scripts/test.sh hugepages

@@ -4,7 +4,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
 readonly DEFAULT_STAGES=(lint unit daemon bench install fuzz guest)
-readonly OTHER_STAGES=(soak hugepages service)
+readonly OTHER_STAGES=(races soak hugepages service)
 readonly TOOLS=build/venv/bin
 readonly STEP_LOG=build/step.log
 CORES=$(nproc)
@@ -151,6 +151,11 @@ stage_guest() {
 	# The longest first, so that none runs on alone at the end. pytest drops the repeats.
 	run_pytest "guest tests" 45 release --dist loadfile --no-loadscope-reorder \
 		test/guest/test_{nvme,scsi_conformance,life_cycle,disks,migration,nvme_whole_path,*}.py
+}
+
+stage_races() {
+	build tsan model-daemon
+	run_pytest "all daemon tests" 60 tsan test/daemon
 }
 
 stage_soak() {

@@ -41,21 +41,21 @@ USES = {
     "src/vscsid": [*DAEMON, "src/vscsid/spdk/replay"],
 }
 
-# Public headers that are not named after their folder.
-OWNERS = {
-    "version.h": "lib/util",
-    "latency.h": "lib/reactor",
-    "pinned_map.h": "lib/mem",
-    "resident_map.h": "lib/mem",
-    "sharing.h": "lib/bdev",
-    "bdev/memory.h": "lib/bdev/ram",
-}
+# A public header is named after its folder, or after a file in it. These are not.
+OWNERS = {"version": "lib/util", "bdev/memory": "lib/bdev/ram"}
+
+
+def owner_of(public):
+    if public in OWNERS or (ROOT / "lib" / public).is_dir():
+        return OWNERS.get(public, f"lib/{public}")
+    (source,) = ROOT.glob(f"lib/{public}.c" if "/" in public else f"lib/*/{public}.c")
+    return str(source.parent.relative_to(ROOT))
 
 
 def folder_of(path):
     name = str(path.relative_to(ROOT))
-    if public := re.fullmatch("include/vscsi/(.*)", name):
-        return OWNERS.get(public[1], f"lib/{public[1].removesuffix('.h')}")
+    if public := re.fullmatch(r"include/vscsi/(.*)\.h", name):
+        return owner_of(public[1])
     stem = str(Path(name).with_suffix(""))
     return stem if stem in USES else str(Path(name).parent)
 
