@@ -1,12 +1,15 @@
 """What a service manager, and a QEMU of another user, need from the daemon."""
 
 import os
+import re
+import shlex
 import shutil
 import socket
 import stat
+import subprocess
 
 import pytest
-from support.daemon import BIN, PATIENCE_S
+from support.daemon import BIN, PATIENCE_S, ROOT
 
 DAEMON_USER, VM_GROUP = 60001, 60002
 
@@ -74,3 +77,16 @@ def test_a_group_that_the_user_is_not_in_is_refused_at_once(new_daemon):
         "--clear-groups",
     ]
     assert f"not in the group '{VM_GROUP}'" in daemon.refusal()
+
+
+def test_a_drive_that_cannot_be_bound_stops_neither_the_others_nor_the_service(tmp_path):
+    setup = tmp_path / "setup"
+    setup.write_text('#!/bin/sh\nshift 3\ncase "$*" in *dead*) exit 1; esac\necho "$@"\n')
+    setup.chmod(0o755)
+    unit = (ROOT / "packaging/vscsid.service").read_text().replace("\\\n", " ")
+    prefixes, command = re.search(r"^ExecStartPre=([-+]*)(.*)", unit, re.MULTILINE).groups()
+    assert "-" in prefixes
+    command = command.replace("$$", "$").replace("/usr/bin/vscsi-setup", str(setup))
+    for drives, bound in [("", ""), ("a b", "a b\n"), ("a dead b", "a\nb\n")]:
+        words = shlex.split(command.replace("$DRIVES", drives))
+        assert subprocess.run(words, capture_output=True, text=True).stdout == bound
