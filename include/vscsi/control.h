@@ -52,7 +52,10 @@ void control_permit_waits(void);
  */
 #define control_wait(key, condition) ((void)control_wait_deadline(key, condition, NO_DEADLINE))
 
-/* The same, but gives up when monotonic_ns() reaches `deadline_ns`. Returns the condition. */
+/*
+ * The same, but gives up when monotonic_ns() reaches `deadline_ns`. Returns the condition, which
+ * must not itself depend on the time.
+ */
 #define control_wait_deadline(key, condition, deadline_ns)                                         \
 	({                                                                                         \
 		struct control_waiter waiter_ = control_wait_begin(key, deadline_ns);              \
@@ -80,6 +83,8 @@ void control_wake(const volatile void *key);
 
 /* Control, waits. One step of such polling. `*round` starts at 0. */
 void control_pause(unsigned *round);
+
+void control_sleep_ms(unsigned ms); /* Control, waits */
 
 /* Its former name. */
 #define control_wait_until control_poll_until

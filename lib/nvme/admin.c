@@ -122,7 +122,7 @@ int nvme_identify(struct nvme_controller *controller, uint8_t what, uint32_t nsi
 
 		if (rc != -EAGAIN || retries == IDENTIFY_RETRIES)
 			return rc;
-		nvme_rest(BEFORE_RETRY_MS);
+		control_sleep_ms(BEFORE_RETRY_MS);
 	}
 }
 
@@ -172,8 +172,8 @@ int nvme_create_queue(struct nvme_controller *controller, struct nvme_queue *que
 	if (controller->quirks & NVME_QUIRK_MEDIUM_PRIORITY)
 		command.dword11 |= MEDIUM_PRIORITY;
 	rc = run(controller, "Create I/O Submission Queue", command, error);
-	if (controller->quirks & NVME_QUIRK_REST_AFTER_QUEUE_CREATION)
-		nvme_rest(AFTER_CREATION_MS);
+	if (controller->quirks & NVME_QUIRK_DELAY_AFTER_QUEUE_CREATION)
+		control_sleep_ms(AFTER_CREATION_MS);
 	return rc;
 }
 

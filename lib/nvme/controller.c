@@ -12,17 +12,6 @@
 #define SMART_EVENTS	  0x1f
 #define MAX_SIZE_EXPONENT 19 /* in pages: 2 GiB */
 
-void nvme_claim(struct nvme_controller *controller)
-{
-	control_wait_until(!controller->claimed);
-	controller->claimed = true;
-}
-
-void nvme_unclaim(struct nvme_controller *controller)
-{
-	controller->claimed = false;
-}
-
 const struct nvme_controller_info *nvme_info(const struct nvme_controller *controller)
 {
 	return &controller->info;
@@ -142,12 +131,9 @@ static int alloc_queue(struct nvme_controller *controller, unsigned index, struc
 	queue->id = index + 1;
 	queue->reactor = index;
 	queue->name = controller->config.name;
-	control_unlock();
-	rc = nvme_alloc_rings(controller, &queue->rings, queue->id,
-			      controller->info.queue_depth + 1, error);
-	if (rc == 0)
-		rc = nvme_queue_init(queue, error);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(rc = nvme_alloc_rings(controller, &queue->rings, queue->id,
+						   controller->info.queue_depth + 1, error)
+					  ?: nvme_queue_init(queue, error));
 	return rc;
 }
 
@@ -222,20 +208,17 @@ static int alloc_admin(struct nvme_controller *controller, struct error *error)
 {
 	int rc;
 
-	control_unlock();
-	rc = nvme_alloc_rings(controller, &controller->admin.rings, 0, ADMIN_ENTRIES, error);
-	if (rc == 0)
-		rc = nvme_memory_alloc(&controller->admin.page, PAGE_BYTES, error);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(
+		rc = nvme_alloc_rings(controller, &controller->admin.rings, 0, ADMIN_ENTRIES, error)
+			     ?: nvme_memory_alloc(&controller->admin.page, PAGE_BYTES, error));
 	return rc;
 }
 
-/* The drive must be halted, or never have been told of our memory. */
-static void destroy(struct nvme_controller *controller)
+/* Blocks. */
+static void release_hardware(struct nvme_controller *controller)
 {
 	struct nvme_function *function = controller->function;
 
-	control_unlock();
 	function->ops->set_bus_master(function, false);
 	for (unsigned i = 0; i < controller->info.queue_count; i++) {
 		nvme_queue_free(controller->queues[i]);
@@ -244,7 +227,12 @@ static void destroy(struct nvme_controller *controller)
 	nvme_memory_free(&controller->admin.page);
 	nvme_memory_free(&controller->admin.rings.memory);
 	function->ops->close(function);
-	control_lock();
+}
+
+/* The drive must be halted, or never have been given an address in our memory. */
+static void destroy(struct nvme_controller *controller)
+{
+	WITHOUT_CONTROL_LOCK(release_hardware(controller));
 	nvme_free_namespaces(controller);
 	free(controller->queues);
 	free(controller);
@@ -307,13 +295,13 @@ int nvme_read_health(struct nvme_controller *controller, struct nvme_smart_log *
 {
 	int rc;
 
-	nvme_claim(controller);
+	object_lock(&controller->lock);
 	if (controller->info.state == NVME_RUNNING)
 		rc = nvme_get_log(controller, NVME_LOG_LID_SMART, sizeof(*log), error);
 	else
 		rc = fail(error, EIO, "The drive has failed. Try bdev_nvme_reset_controller.");
 	if (rc == 0)
 		memcpy(log, controller->admin.page.start, sizeof(*log));
-	nvme_unclaim(controller);
+	object_unlock(&controller->lock);
 	return rc;
 }

@@ -4,9 +4,9 @@
 #include "queue.h"
 
 enum nvme_quirk {
-	NVME_QUIRK_REST_AFTER_FUNCTION_RESET = 1 << 0,
-	NVME_QUIRK_REST_AFTER_DISABLE = 1 << 1,
-	NVME_QUIRK_REST_AFTER_QUEUE_CREATION = 1 << 2,
+	NVME_QUIRK_DELAY_AFTER_FUNCTION_RESET = 1 << 0,
+	NVME_QUIRK_DELAY_AFTER_DISABLE = 1 << 1,
+	NVME_QUIRK_DELAY_AFTER_QUEUE_CREATION = 1 << 2,
 	NVME_QUIRK_BROKEN_SGL = 1 << 3,
 	NVME_QUIRK_BASIC_IDENTIFY = 1 << 4, /* only of the controller and of a namespace */
 	NVME_QUIRK_VENDOR_STRIPE = 1 << 5,  /* the I/O boundary is in a vendor's byte */
@@ -42,7 +42,7 @@ struct nvme_controller {
 	struct nvme_queue **queues;
 	TAILQ_HEAD(, nvme_namespace) namespaces;
 	struct periodic *watch;
-	bool claimed;		   /* by the one thread that may use registers and admin queue */
+	struct object_lock lock;   /* for the registers and the admin queue */
 	unsigned fruitless_resets; /* in a row, with no completion in between */
 };
 
@@ -50,7 +50,6 @@ struct nvme_controller {
 
 #define NVME_ABSENT UINT32_MAX
 
-void nvme_rest(unsigned ms);
 uint32_t nvme_read_status(struct nvme_controller *controller);
 void nvme_poll_kernel_request(struct nvme_controller *controller); /* sets `wanted_back` */
 
@@ -95,8 +94,6 @@ int nvme_abort(struct nvme_controller *controller, uint16_t queue_id, uint16_t c
 
 /* ---- controller.c ---- */
 
-void nvme_claim(struct nvme_controller *controller);
-void nvme_unclaim(struct nvme_controller *controller);
 bool nvme_has_modern_identify(const struct nvme_controller *controller);
 
 /* From halted to ready for I/O, with the queues still paused. */

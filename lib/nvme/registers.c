@@ -35,17 +35,9 @@ static bool set_bus_master(struct nvme_controller *controller, bool on)
 {
 	bool done;
 
-	control_unlock();
-	done = controller->function->ops->set_bus_master(controller->function, on);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(
+		done = controller->function->ops->set_bus_master(controller->function, on));
 	return done;
-}
-
-void nvme_rest(unsigned ms)
-{
-	uint64_t end_ns = monotonic_ns() + ms * NS_PER_MS;
-
-	control_wait_until(monotonic_ns() >= end_ns);
 }
 
 uint32_t nvme_read_status(struct nvme_controller *controller)
@@ -63,7 +55,7 @@ void nvme_poll_kernel_request(struct nvme_controller *controller)
 		  "unbound, so its disks go away",
 		  controller->config.name);
 	controller->info.wanted_back = true;
-	controller->config.changed(controller->config.arg);
+	WITHOUT_WAITING(controller->config.changed(controller->config.arg));
 }
 
 bool nvme_await_presence(struct nvme_controller *controller)
@@ -76,9 +68,8 @@ bool nvme_await_presence(struct nvme_controller *controller)
 			return false;
 		nvme_poll_kernel_request(controller);
 		controller->given_up = controller->info.wanted_back || monotonic_ns() > deadline_ns;
-		control_unlock();
-		controller->function->ops->enable_memory(controller->function);
-		control_lock();
+		WITHOUT_CONTROL_LOCK(
+			controller->function->ops->enable_memory(controller->function));
 	}
 	controller->given_up = false;
 	return true;
@@ -150,8 +141,8 @@ int nvme_read_capabilities(struct nvme_controller *controller, struct error *err
 	uint64_t capabilities;
 
 	/* Opening a function resets it. */
-	if (controller->quirks & NVME_QUIRK_REST_AFTER_FUNCTION_RESET)
-		nvme_rest(AFTER_FUNCTION_RESET_MS);
+	if (controller->quirks & NVME_QUIRK_DELAY_AFTER_FUNCTION_RESET)
+		control_sleep_ms(AFTER_FUNCTION_RESET_MS);
 	controller->capabilities = capabilities = get64(controller, NVME_REG_CAP);
 	learn_ready_timeout(controller);
 	controller->info.version = get(controller, NVME_REG_VS);
@@ -182,8 +173,8 @@ static bool disable(struct nvme_controller *controller)
 		await_status(controller, READY, READY, FATAL, controller->ready_timeout_ns);
 	put(controller, NVME_REG_CC,
 	    configuration & ~(ENABLE | NVME_SET(NVME_CC_SHN_MASK, CC_SHN)));
-	if (controller->quirks & NVME_QUIRK_REST_AFTER_DISABLE)
-		nvme_rest(AFTER_DISABLE_MS);
+	if (controller->quirks & NVME_QUIRK_DELAY_AFTER_DISABLE)
+		control_sleep_ms(AFTER_DISABLE_MS);
 	return await_status(controller, READY | FATAL, 0, 0, controller->ready_timeout_ns);
 }
 
@@ -191,11 +182,9 @@ static bool reset_function(struct nvme_controller *controller)
 {
 	bool done;
 
-	control_unlock();
-	done = controller->function->ops->reset(controller->function);
-	control_lock();
-	if (done && controller->quirks & NVME_QUIRK_REST_AFTER_FUNCTION_RESET)
-		nvme_rest(AFTER_FUNCTION_RESET_MS);
+	WITHOUT_CONTROL_LOCK(done = controller->function->ops->reset(controller->function));
+	if (done && controller->quirks & NVME_QUIRK_DELAY_AFTER_FUNCTION_RESET)
+		control_sleep_ms(AFTER_FUNCTION_RESET_MS);
 	return done;
 }
 
@@ -208,7 +197,7 @@ void nvme_halt(struct nvme_controller *controller)
 			return;
 		log_error("%s: the drive cannot be stopped, so its requests must keep waiting",
 			  controller->config.name);
-		nvme_rest(BETWEEN_HALTS_MS);
+		control_sleep_ms(BETWEEN_HALTS_MS);
 	}
 }
 

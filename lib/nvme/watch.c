@@ -7,7 +7,7 @@
 static void enter(struct nvme_controller *controller, enum nvme_state state)
 {
 	controller->info.state = state;
-	controller->config.changed(controller->config.arg);
+	WITHOUT_WAITING(controller->config.changed(controller->config.arg));
 }
 
 /* ---- Resets ---- */
@@ -21,7 +21,7 @@ static void settle_cached_writes(struct nvme_controller *controller, bool saved)
 			ns->lost_writes = true;
 		nvme_note_cache_empty(ns);
 	}
-	controller->config.changed(controller->config.arg);
+	WITHOUT_WAITING(controller->config.changed(controller->config.arg));
 }
 
 /* A drive that is in trouble and cannot confirm that its cache is saved may have lost it. */
@@ -80,11 +80,11 @@ int nvme_reset(struct nvme_controller *controller, struct error *error)
 {
 	int rc;
 
-	nvme_claim(controller);
+	object_lock(&controller->lock);
 	controller->fruitless_resets = 0;
 	error_set(&controller->info.trouble, "The drive is being reset, on request.");
 	rc = reset(controller, NVME_BLAME_NONE, error);
-	nvme_unclaim(controller);
+	object_unlock(&controller->lock);
 	return rc;
 }
 
@@ -130,7 +130,7 @@ static void handle_event(struct nvme_controller *controller)
 	if (log == NVME_LOG_LID_CHANGED_NS) {
 		if (nvme_scan_namespaces(controller, &error))
 			log_warning("%s: cannot scan the namespaces. %s", name, error.text);
-		controller->config.changed(controller->config.arg);
+		WITHOUT_WAITING(controller->config.changed(controller->config.arg));
 	}
 	nvme_admin_request_event(&controller->admin);
 }
@@ -184,10 +184,10 @@ void nvme_watch(void *arg)
 
 	nvme_poll_kernel_request(controller);
 	/* Waits its turn, so that a stream of other calls cannot keep faults from being seen. */
-	nvme_claim(controller);
+	object_lock(&controller->lock);
 	if (controller->info.state == NVME_RUNNING)
 		check(controller);
 	else if (controller->info.state == NVME_FAILED && !nvme_await_presence(controller))
 		abandon(controller, &controller->info.trouble);
-	nvme_unclaim(controller);
+	object_unlock(&controller->lock);
 }

@@ -14,7 +14,7 @@
 /* A waiter also checks this often, so that a forgotten control_wake() cannot hang the daemon. */
 #define RECHECK_NS NS_PER_S
 /* How long a thread may be held up between making a change and announcing it. */
-#define LATE_WAKE_NS (5 * NS_PER_S)
+#define LATE_WAKE_NS (3 * NS_PER_S)
 
 /* ---- The lock ---- */
 
@@ -116,12 +116,12 @@ struct control_waiter control_wait_begin(const volatile void *key, uint64_t dead
 
 bool control_wait_sleep(struct control_waiter *waiter)
 {
-	uint64_t now_ns = monotonic_ns();
+	uint64_t now_ns = monotonic_ns(), recheck_ns = now_ns + RECHECK_NS;
 	uint32_t wakes;
 
 	if (now_ns >= waiter->deadline_ns)
 		return false;
-	WITHOUT_CONTROL_LOCK(sleep_until(waiter, MIN(waiter->deadline_ns, now_ns + RECHECK_NS)));
+	WITHOUT_CONTROL_LOCK(sleep_until(waiter, MIN(waiter->deadline_ns, recheck_ns)));
 	wakes = atomic_load(&waiter->bucket->wakes);
 	waiter->unwoken = wakes == waiter->wakes_seen;
 	waiter->wakes_seen = wakes;
@@ -143,6 +143,11 @@ void control_pause(unsigned *round)
 {
 	WITHOUT_CONTROL_LOCK(usleep(FIRST_PAUSE_US << *round));
 	*round += *round < PAUSE_DOUBLINGS;
+}
+
+void control_sleep_ms(unsigned ms)
+{
+	control_wait_deadline(NULL, false, monotonic_ns() + ms * NS_PER_MS);
 }
 
 /* ---- References ---- */

@@ -197,8 +197,9 @@ static void destroy(struct bdev *bdev)
 {
 	struct disk *disk = disk_of(bdev);
 
-	control_wait_until(workqueue_is_idle(&disk->marker));
+	workqueue_drain(&disk->marker);
 	disk->ns->user = NULL;
+	control_wake(bdev);
 	free(disk);
 }
 

@@ -10,14 +10,14 @@
 struct drive {
 	struct bdev_nvme_drive shown;
 	char *name, *address;
-	bool listed;	/* not while it is being attached or detached */
-	unsigned users; /* that wait, or are about to run; detaching waits for them */
-	bool changing;	/* one thread adds or deletes its disks, and may wait halfway */
-	bool has_news;
-	struct message news;
-	/* Not the controller's own thread: deleting a device waits for I/O, which may need a reset.
+	bool listed; /* not while it is being attached or detached */
+	struct refcount refs;
+	struct object_lock disks_lock; /* for adding and deleting its disks */
+	bool update_posted;
+	struct message update;
+	/* Updates cannot run in the controller's monitor: they wait for I/O that may need a reset.
 	 */
-	struct workqueue follower;
+	struct workqueue workqueue;
 	TAILQ_ENTRY(drive) link;
 };
 
@@ -38,12 +38,6 @@ static struct nvme_namespace *next_of(struct drive *drive, struct nvme_namespace
 
 /* ---- Disks ---- */
 
-static void begin_change(struct drive *drive)
-{
-	control_wait_until(!drive->changing);
-	drive->changing = true;
-}
-
 static struct nvme_namespace *find_unwanted(struct drive *drive, bool all)
 {
 	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
@@ -52,15 +46,27 @@ static struct nvme_namespace *find_unwanted(struct drive *drive, bool all)
 	return NULL;
 }
 
+static bool has_disk(struct drive *drive, const struct bdev *disk)
+{
+	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
+		if (ns->user == disk)
+			return true;
+	return false;
+}
+
 /* Waits. Deletes all disks, or those whose namespaces are gone. False if a flush failed. */
 static bool delete_disks(struct drive *drive, bool all)
 {
 	struct nvme_namespace *ns;
 	bool flushed = true;
 
-	/* The pause is for a disk that another thread has begun to delete. */
-	for (unsigned round = 0; (ns = find_unwanted(drive, all)); control_pause(&round))
-		flushed &= bdev_delete(ns->user);
+	while ((ns = find_unwanted(drive, all))) {
+		struct bdev *disk = ns->user;
+
+		flushed &= bdev_delete(disk);
+		/* That returns at once if another thread has begun to delete it. */
+		control_wait(disk, !has_disk(drive, disk));
+	}
 	return flushed;
 }
 
@@ -117,7 +123,7 @@ static bool close_drive(struct drive *drive)
 	bool was_listed = drive->listed, flushed = true;
 
 	drive->listed = false;
-	control_wait_until(drive->users == 0);
+	refcount_drain(&drive->refs);
 	if (drive->shown.controller) {
 		flushed = delete_disks(drive, true);
 		nvme_close(drive->shown.controller);
@@ -130,8 +136,9 @@ static bool close_drive(struct drive *drive)
 /* Waits. Not from the drive's own workqueue. */
 static void free_drive(struct drive *drive)
 {
-	control_wait_until(workqueue_is_idle(&drive->follower));
+	workqueue_drain(&drive->workqueue);
 	TAILQ_REMOVE(&drives, drive, link);
+	control_wake(&drives);
 	free(drive->name);
 	free(drive->address);
 	free(drive);
@@ -140,22 +147,22 @@ static void free_drive(struct drive *drive)
 static void free_departed(struct message *message)
 {
 	control_lock();
-	free_drive(container_of(message, struct drive, news));
+	free_drive(container_of(message, struct drive, update));
 	control_unlock();
 }
 
-/* ---- News from the controller ---- */
+/* ---- Changes in the controller ---- */
 
-static void follow(struct message *news)
+static void update_disks(struct message *message)
 {
-	struct drive *drive = container_of(news, struct drive, news);
+	struct drive *drive = container_of(message, struct drive, update);
 	const struct nvme_controller_info *info;
 	struct error error;
 	bool leaves;
 
 	control_lock();
-	begin_change(drive);
-	drive->has_news = false;
+	object_lock(&drive->disks_lock);
+	drive->update_posted = false;
 	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
 		if (ns->user)
 			bdev_nvme_record_reset(ns->user);
@@ -168,19 +175,19 @@ static void follow(struct message *news)
 			log_warning("%s: a namespace is not served as it is. %s", drive->name,
 				    error.text);
 	}
-	drive->changing = false;
-	drive->users--;
-	/* With more news queued behind this, closing would wait for it for ever. */
-	if (drive->listed && leaves && !drive->has_news) {
+	object_unlock(&drive->disks_lock);
+	refcount_put(&drive->refs);
+	/* If another update is queued behind this one, closing would wait for it for ever. */
+	if (drive->listed && leaves && !drive->update_posted) {
 		if (drive->shown.config.departed)
 			drive->shown.config.departed(drive->name);
 		close_drive(drive);
-		workqueue_post(&cleaner, &drive->news, free_departed);
+		workqueue_post(&cleaner, &drive->update, free_departed);
 	}
 	control_unlock();
 }
 
-static void hear(void *arg)
+static void on_change(void *arg)
 {
 	struct drive *drive = arg;
 
@@ -189,11 +196,11 @@ static void hear(void *arg)
 	for (struct nvme_namespace *ns = NULL; (ns = next_of(drive, ns));)
 		if (ns->user)
 			bdev_nvme_show_state(ns->user);
-	if (!drive->listed || drive->has_news)
+	if (!drive->listed || drive->update_posted)
 		return;
-	drive->has_news = true;
-	drive->users++;
-	workqueue_post(&drive->follower, &drive->news, follow);
+	drive->update_posted = true;
+	refcount_get(&drive->refs);
+	workqueue_post(&drive->workqueue, &drive->update, update_disks);
 }
 
 /* ---- Attaching and detaching ---- */
@@ -229,14 +236,12 @@ static int open_controller(struct drive *drive, struct error *error)
 	struct nvme_controller_config config = {
 		.name = drive->name,
 		.max_queues = drive->shown.config.max_queues,
-		.changed = hear,
+		.changed = on_change,
 		.arg = drive,
 	};
 	struct nvme_function *function;
 
-	control_unlock();
-	function = drive->shown.config.open(drive->address, error);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(function = drive->shown.config.open(drive->address, error));
 	if (function)
 		drive->shown.controller = nvme_open(function, &config, error);
 	return drive->shown.controller ? 0 : -ENODEV;
@@ -271,8 +276,9 @@ struct bdev_nvme_drive *bdev_nvme_attach(const struct bdev_nvme_config *config, 
 		return NULL;
 	}
 	drive->listed = true;
+	control_wake(&drives);
 	log_new_refusals(drive);
-	hear(drive); /* of what happened meanwhile */
+	on_change(drive); /* of what happened meanwhile */
 	log_notice("%s: attached the drive at %s, with %u of %u reactors on a queue of their own",
 		   drive->name, drive->address, nvme_info(drive->shown.controller)->queue_count,
 		   reactor_count());
@@ -291,12 +297,13 @@ bool bdev_nvme_detach_all(void)
 {
 	bool flushed = true;
 
-	for (unsigned round = 0; !TAILQ_EMPTY(&drives); control_pause(&round)) {
-		struct bdev_nvme_drive *drive = bdev_nvme_next(NULL);
-
-		flushed &= !drive || bdev_nvme_detach(drive);
+	for (;;) {
+		/* Other threads may still be attaching or detaching some. */
+		control_wait(&drives, TAILQ_EMPTY(&drives) || bdev_nvme_next(NULL));
+		if (TAILQ_EMPTY(&drives))
+			return flushed;
+		flushed &= bdev_nvme_detach(bdev_nvme_next(NULL));
 	}
-	return flushed;
 }
 
 /* ---- Finding and using ---- */
@@ -322,20 +329,20 @@ struct bdev_nvme_drive *bdev_nvme_find(const char *name, struct error *error)
 
 void bdev_nvme_rescan(struct bdev_nvme_drive *drive)
 {
-	drive_of(drive)->users++;
-	begin_change(drive_of(drive));
+	refcount_get(&drive_of(drive)->refs);
+	object_lock(&drive_of(drive)->disks_lock);
 	add_and_grow_disks(drive_of(drive), &(struct error){ 0 });
-	drive_of(drive)->changing = false;
-	drive_of(drive)->users--;
+	object_unlock(&drive_of(drive)->disks_lock);
+	refcount_put(&drive_of(drive)->refs);
 }
 
 int bdev_nvme_reset(struct bdev_nvme_drive *drive, struct error *error)
 {
 	int rc;
 
-	drive_of(drive)->users++;
+	refcount_get(&drive_of(drive)->refs);
 	rc = nvme_reset(drive->controller, error);
-	drive_of(drive)->users--;
+	refcount_put(&drive_of(drive)->refs);
 	return rc;
 }
 
@@ -344,8 +351,8 @@ int bdev_nvme_read_health(struct bdev_nvme_drive *drive, struct nvme_smart_log *
 {
 	int rc;
 
-	drive_of(drive)->users++;
+	refcount_get(&drive_of(drive)->refs);
 	rc = nvme_read_health(drive->controller, log, error);
-	drive_of(drive)->users--;
+	refcount_put(&drive_of(drive)->refs);
 	return rc;
 }

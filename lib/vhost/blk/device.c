@@ -124,10 +124,11 @@ static void let_go(struct bdev_holder *holder)
 	if (!atomic_exchange(&blk->serving, NULL))
 		return;
 	note_change(holder);
-	control_wait_until(is_drained(blk));
+	control_poll_until(is_drained(blk));
 	blk->nblocks = blk->held->nblocks;
 	bdev_release_unfenced(blk->user);
 	blk->held = NULL;
+	control_wake(blk);
 }
 
 static void evict(struct bdev_holder *holder)
@@ -143,9 +144,9 @@ static void destroy(struct vhost_ctrlr *ctrlr)
 {
 	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
 
-	control_wait_until(!blk->attaching);
+	control_wait(blk, !blk->attaching);
 	let_go(&blk->holder);
-	control_wait_until(!blk->held);
+	control_wait(blk, !blk->held);
 	free(blk);
 }
 
@@ -248,6 +249,7 @@ int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error 
 	if (rc && blk->user)
 		bdev_release_unfenced(blk->user);
 	blk->attaching = false;
+	control_wake(blk);
 	if (rc)
 		return rc;
 	serve(blk, bdev);

@@ -35,7 +35,7 @@ static void catch_up_request_queues(struct vhost_ctrlr *ctrlr)
 		struct vq *vq = ctrlr_vq(ctrlr, i);
 		uint64_t posted = vq ? vq_catch_up(vq) : 0;
 
-		control_wait_until(!vq || counter_read(&vq->config.counters->started) >= posted ||
+		control_poll_until(!vq || counter_read(&vq->config.counters->started) >= posted ||
 				   !vq_has_work(vq));
 	}
 }

@@ -74,7 +74,7 @@ static void destroy(struct vhost_ctrlr *ctrlr)
 {
 	struct scsi_ctrlr *scsi = scsi_ctrlr_of(ctrlr);
 
-	control_wait_until(workqueue_is_idle(&scsi->management));
+	workqueue_drain(&scsi->management);
 	scsi_port_free(scsi->port);
 	virtio_scsi_forget_events(scsi);
 	free(scsi);

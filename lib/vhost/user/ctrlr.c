@@ -7,7 +7,7 @@
 #define MAX_COALESCING_US 1000000
 
 static TAILQ_HEAD(, vhost_ctrlr) ctrlrs = TAILQ_HEAD_INITIALIZER(ctrlrs);
-static unsigned deletions_under_way;
+static struct refcount deletions; /* under way */
 static char *socket_dir;
 static struct socket_access socket_access;
 static struct periodic *ticker;
@@ -30,6 +30,7 @@ struct vhost_ctrlr *vhost_find(const char *name, struct error *error)
 {
 	struct vhost_ctrlr *ctrlr;
 
+	assert(control_is_held());
 	name = vhost_name_in(name);
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (!strcmp(ctrlr->name, name))
@@ -95,13 +96,13 @@ int vhost_start(struct vhost_ctrlr *ctrlr, struct error *error)
 
 static void destroy(struct vhost_ctrlr *ctrlr)
 {
-	deletions_under_way++;
+	refcount_get(&deletions);
 	TAILQ_REMOVE(&ctrlrs, ctrlr, link);
 	if (ctrlr->listener)
 		listener_close(ctrlr->listener);
 	free(ctrlr->socket_path);
 	ctrlr->type->destroy(ctrlr);
-	deletions_under_way--;
+	refcount_put(&deletions);
 }
 
 int vhost_check_unused(struct vhost_ctrlr *ctrlr, struct error *error)
@@ -189,7 +190,7 @@ static void tick(void *unused)
 	balance_tick();
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (ctrlr->session)
-			upkeep_tick(ctrlr->session);
+			WITHOUT_WAITING(upkeep_tick(ctrlr->session));
 }
 
 int vhost_init(const struct vhost_options *options, struct error *error)
@@ -207,19 +208,17 @@ int vhost_init(const struct vhost_options *options, struct error *error)
 	return 0;
 }
 
-static bool stop_all_queues(void)
+/* Waits. Each controller stops its own queues, on its workqueue. */
+static void stop_all_queues(void)
 {
 	struct vhost_ctrlr *ctrlr;
-	bool stopped = true;
 
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link) {
 		ctrlr->daemon_leaving = true;
-		if (ctrlr->session && session_is_running(ctrlr->session)) {
+		if (ctrlr->session && session_is_running(ctrlr->session))
 			upkeep_tick(ctrlr->session);
-			stopped = false;
-		}
 	}
-	return stopped;
+	sessions_await_stop();
 }
 
 void vhost_shutdown(void)
@@ -231,12 +230,12 @@ void vhost_shutdown(void)
 	periodic_stop(ticker);
 	ticker = NULL;
 	/* Before hanging up: from then on QEMU reads no dirty log, and may reuse the buffers. */
-	control_wait_until(stop_all_queues());
+	stop_all_queues();
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (ctrlr->listener)
 			listener_stop(ctrlr->listener);
 	while (!TAILQ_EMPTY(&ctrlrs))
 		destroy(TAILQ_FIRST(&ctrlrs));
-	control_wait_until(deletions_under_way == 0);
+	refcount_drain(&deletions);
 	free(socket_dir);
 }

@@ -137,6 +137,9 @@ void session_suspend_if_stopped(struct session *session);
 /* Starts each queue that should run. `patient` lets one wait for memory that is yet to come. */
 int session_start_queues(struct session *session, bool patient, struct error *error);
 
+/* Waits, on any control thread, until no session has a running queue. */
+void sessions_await_stop(void);
+
 /* upkeep.c. Not on the workqueue: it posts there what has to be done. */
 void upkeep_tick(struct session *session);
 

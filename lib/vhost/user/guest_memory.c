@@ -130,6 +130,16 @@ int guest_memory_add(struct guest_memory *memory, const struct vhost_region *reg
 	return 0;
 }
 
+/* Blocks: unpinning and unmapping a large guest takes seconds. */
+static void free_region(struct guest_region *region)
+{
+	if (region->pinned)
+		pinned_map_destroy(region->pinned);
+	shared_map_close(region->map);
+	close_if_open(region->fd);
+	free(region);
+}
+
 static void remove_at(struct guest_memory *memory, unsigned index)
 {
 	struct guest_region *region = memory->regions[index];
@@ -137,14 +147,7 @@ static void remove_at(struct guest_memory *memory, unsigned index)
 	memory->regions[index] = memory->regions[memory->table.count - 1];
 	rebuild_table(memory, memory->table.count - 1);
 
-	/* Unpinning and unmapping a large guest takes seconds. */
-	control_unlock();
-	if (region->pinned)
-		pinned_map_destroy(region->pinned);
-	shared_map_close(region->map);
-	close_if_open(region->fd);
-	control_lock();
-	free(region);
+	WITHOUT_CONTROL_LOCK(free_region(region));
 }
 
 int guest_memory_remove(struct guest_memory *memory, const struct vhost_region *region,
@@ -243,11 +246,10 @@ static int start_pinning(const struct guest_memory *memory, struct guest_region 
 	bool in_advance = is_pinned_in_advance(memory, region);
 	int rc;
 
-	control_unlock();
-	rc = pinned_map_open(pinned, region->fd, region->where.file_offset, error);
+	WITHOUT_CONTROL_LOCK(
+		rc = pinned_map_open(pinned, region->fd, region->where.file_offset, error));
 	if (rc == 0 && in_advance)
-		rc = pinned_map_pin_all(pinned, error);
-	control_lock();
+		WITHOUT_CONTROL_LOCK(rc = pinned_map_pin_all(pinned, error));
 	region->pinned = pinned;
 	region->file_blocks = UNKNOWN_BLOCKS;
 	return rc;
@@ -310,9 +312,7 @@ void guest_memory_retire_stale(struct guest_memory *memory)
 		if (region->steps_to_scan) {
 			size_t scanned;
 
-			control_unlock();
-			scanned = pinned_map_scan(region->pinned);
-			control_lock();
+			WITHOUT_CONTROL_LOCK(scanned = pinned_map_scan(region->pinned));
 			region->steps_to_scan -= MIN(scanned, region->steps_to_scan);
 		}
 		if (region->pinned && pinned_map_retire_stale(region->pinned))
@@ -322,11 +322,9 @@ void guest_memory_retire_stale(struct guest_memory *memory)
 
 void guest_memory_unpin_retired(struct guest_memory *memory)
 {
-	control_unlock();
 	for (unsigned i = 0; i < memory->table.count; i++)
 		if (memory->regions[i]->pinned)
-			pinned_map_unpin_retired(memory->regions[i]->pinned);
-	control_lock();
+			WITHOUT_CONTROL_LOCK(pinned_map_unpin_retired(memory->regions[i]->pinned));
 	memory->has_retired_steps = false;
 }
 
@@ -353,10 +351,9 @@ int guest_memory_pin_wanted(struct guest_memory *memory, struct error *error)
 	if (start_ns < memory->next_pin_ns)
 		return 0;
 	while (rc == 0 && spent_ns < PIN_TURN_NS && (region = next_to_pin(memory))) {
-		control_unlock();
-		rc = pinned_map_pin_wanted(region->pinned, error);
-		spent_ns = monotonic_ns() - start_ns;
-		control_lock();
+		/* The wait for the lock afterwards is not time spent on pinning. */
+		WITHOUT_CONTROL_LOCK(rc = pinned_map_pin_wanted(region->pinned, error);
+				     spent_ns = monotonic_ns() - start_ns);
 		region->file_blocks = UNKNOWN_BLOCKS;
 	}
 	memory->next_pin_ns = monotonic_ns() + (rc ? PIN_RETRY_NS : PIN_REST_FACTOR * spent_ns);

@@ -9,6 +9,8 @@
 
 #define HISTOGRAM_BYTES (HISTOGRAM_USUAL_LENGTH * sizeof(counter_t))
 
+static struct refcount running_queues; /* of all sessions */
+
 static void notify(struct session *session, enum device_event event)
 {
 	session->ctrlr->type->notify(session->ctrlr, event);
@@ -51,8 +53,7 @@ static bool is_migrating(const struct session *session)
 
 /* ---- Stopping queues ---- */
 
-#define NO_DEADLINE UINT64_MAX
-
+/* Polls, so that a reactor need not check after each request whether anyone is waiting. */
 static bool stop_by(struct session *session, struct queue *queue, uint64_t deadline_ns)
 {
 	for (unsigned round = 0; queue->vq && !vq_drain(queue->vq); control_pause(&round)) {
@@ -63,9 +64,11 @@ static bool stop_by(struct session *session, struct queue *queue, uint64_t deadl
 		if (deadline_ns == NO_DEADLINE)
 			vq_cancel_waiting(queue->vq);
 	}
-	if (queue->vq)
+	if (queue->vq) {
 		queue->base = vq_free(queue->vq);
-	queue->vq = NULL;
+		queue->vq = NULL;
+		refcount_put(&running_queues);
+	}
 	return true;
 }
 
@@ -101,7 +104,12 @@ void session_stop_queues(struct session *session)
 		session_stop_queue(session, session->queues[i]);
 }
 
-/* A flush that the guest sends to the next host would not reach what this one has cached. */
+void sessions_await_stop(void)
+{
+	refcount_drain(&running_queues);
+}
+
+/* After a migration the guest's flushes go to the new host, and would miss what is cached here. */
 static void flush_disks(struct vhost_ctrlr *ctrlr)
 {
 	unsigned count = 0;
@@ -251,7 +259,10 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 		  config.reactor);
 	queue->vq = vq_start(&config, error);
 	queue->has_run = true;
-	return queue->vq ? 0 : -EINVAL;
+	if (!queue->vq)
+		return -EINVAL;
+	refcount_get(&running_queues);
+	return 0;
 }
 
 int session_start_queues(struct session *session, bool patient, struct error *error)
@@ -310,11 +321,9 @@ void session_close(struct session *session)
 		shared_map_close(session->dirty_log);
 	if (session->inflight)
 		shared_map_close(session->inflight);
-	/* The front end can queue descriptors in these whose closing waits. */
-	control_unlock();
-	close_if_open(session->backend_fd);
-	close_if_open(session->state_fd);
-	control_lock();
+	/* Closing these can block, if the front end has sent descriptors through them. */
+	WITHOUT_CONTROL_LOCK(close_if_open(session->backend_fd));
+	WITHOUT_CONTROL_LOCK(close_if_open(session->state_fd));
 	free(session);
 	log_notice("%s: the VM has disconnected", ctrlr->name);
 }

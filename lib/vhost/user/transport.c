@@ -29,7 +29,7 @@ struct listener {
 	void *owner;
 	struct workqueue *workqueue;
 	LIST_HEAD(, connection) connections;
-	unsigned connection_count;
+	struct refcount refs; /* one for each connection */
 	bool stopped;
 	bool accept_failing;
 	LIST_ENTRY(listener) link;
@@ -83,8 +83,8 @@ static void report_closed(struct message *message)
 	control_unlock();
 	pthread_mutex_lock(&lock);
 	LIST_REMOVE(connection, link);
-	listener->connection_count--;
 	pthread_mutex_unlock(&lock);
+	refcount_put(&listener->refs);
 	close(connection->socket);
 	sem_destroy(&connection->handled);
 	free(connection);
@@ -196,7 +196,7 @@ static void open_connection(struct listener *listener, int socket)
 	connection->socket = socket;
 	sem_init(&connection->handled, 0, 0);
 	LIST_INSERT_HEAD(&listener->connections, connection, link);
-	listener->connection_count++;
+	refcount_get(&listener->refs);
 	workqueue_post(listener->workqueue, &connection->connected, report_connected);
 	if (pthread_create(&reader, NULL, read_messages, connection)) {
 		log_error("%s: cannot start a thread for a connection. Raise this user's process "
@@ -226,7 +226,7 @@ static void take_connection(const char *path, int listening)
 	if (listener)
 		socket_note_accept(path, cause, &listener->accept_failing);
 	if (!cause && listener && !listener->stopped &&
-	    listener->connection_count < MAX_CONNECTIONS)
+	    refcount_read(&listener->refs) < MAX_CONNECTIONS)
 		open_connection(listener, socket);
 	else
 		close_if_open(socket);
@@ -307,20 +307,11 @@ void listener_stop(struct listener *listener)
 	pthread_mutex_unlock(&lock);
 }
 
-static bool is_deserted(const struct listener *listener)
-{
-	bool deserted;
-
-	pthread_mutex_lock(&lock);
-	deserted = listener->connection_count == 0;
-	pthread_mutex_unlock(&lock);
-	return deserted && workqueue_is_idle(listener->workqueue);
-}
-
 void listener_close(struct listener *listener)
 {
 	listener_stop(listener);
-	control_wait_until(is_deserted(listener));
+	refcount_drain(&listener->refs);
+	workqueue_drain(listener->workqueue);
 	pthread_mutex_lock(&lock);
 	LIST_REMOVE(listener, link);
 	listener_count--;

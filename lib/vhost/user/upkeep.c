@@ -83,10 +83,8 @@ static void keep_up(struct session *session)
 				       "hugepages.");
 		return;
 	}
-	if (session->ctrlr->daemon_leaving) {
-		session_stop_queues(session);
+	if (session->ctrlr->daemon_leaving)
 		return;
-	}
 	if (is_oddly_silent(session))
 		check_sharing(session);
 	follow_discards(session);
@@ -107,8 +105,12 @@ static void run_upkeep(struct message *message)
 	struct vhost_ctrlr *ctrlr = container_of(message, struct vhost_ctrlr, upkeep);
 
 	control_lock();
-	if (ctrlr->session && connection_is_alive(ctrlr->session->connection))
+	if (ctrlr->session && connection_is_alive(ctrlr->session->connection)) {
 		keep_up(ctrlr->session);
+		/* Checked last, as the daemon may have begun to leave while that waited. */
+		if (ctrlr->daemon_leaving)
+			session_stop_queues(ctrlr->session);
+	}
 	ctrlr->upkeep_posted = false;
 	control_unlock();
 }
