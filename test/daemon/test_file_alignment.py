@@ -1,14 +1,20 @@
 """A disk of 512-byte blocks on storage whose direct I/O needs 4096."""
 
 import concurrent.futures
+import fcntl
 import random
+import re
+from pathlib import Path
 
 import pytest
+from support.daemon import wait_until
 from support.frontend import Shape, wait_all
 from support.scsi import unmap
 from support.storage import FUA, KIB, MIB, attach, flush_count, image, noise, run, serve
 
 DATA = noise(2 * MIB)
+
+LOCKS = Path("/proc/locks")
 
 
 def cached_bytes(path):
@@ -74,6 +80,19 @@ def test_daemons_that_share_a_file_keep_each_others_sectors(host, start_daemon):
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(write_own_sector, range(2)))
+
+
+def test_a_whole_write_waits_for_another_daemons_partial_one(host, daemon, engine):
+    path = image(folder_on(host, "ext4") / "disk", 1)
+    with attach(daemon, serve(daemon, engine, path, shared=True)) as vm, path.open("r+b") as other:
+        fcntl.lockf(other, fcntl.LOCK_EX, 4096, 1 << 41)  # as it locks the first unit
+        held = vm.submit_write(0, noise(4096))
+        wait_until(
+            lambda: re.search(rf"-> OFDLCK.*:{path.stat().st_ino} {1 << 41} ", LOCKS.read_text())
+        )
+        assert not held.done()
+        fcntl.lockf(other, fcntl.LOCK_UN, 4096, 1 << 41)
+        held.wait().check()
 
 
 def test_a_partial_write_with_fua_reaches_the_drive(host, daemon):

@@ -85,7 +85,7 @@ def libvirt_guest(folder, in_domain, in_devices):
     if os.geteuid() == 0:
         prefix = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
         for path in [folder, *folder.rglob("*")]:
-            os.chown(path, NOBODY, NOBODY)
+            os.chown(path, NOBODY, NOBODY, follow_symlinks=False)
     log = folder / "virsh.log"
     shell = Shell(
         lambda: report_stall(functools.partial(ask_monitor, virsh, log), in_domain + in_devices)

@@ -187,6 +187,9 @@ int file_check_for_loss(struct file_disk *disk, struct error *error);
 /* Blocks. Marks the disk. */
 void file_note_failed_sync(struct file_disk *disk, int errnum);
 
+/* Blocks. As fsync() on another descriptor of its file, which also flushes the drive. */
+int file_sync_through(struct file_disk *disk, int fd);
+
 /* Whether a transfer's failure may be that of the flush inside RWF_DSYNC. */
 bool file_may_have_failed_to_sync(const struct file_disk *disk, const struct bdev_io *io,
 				  int errnum);

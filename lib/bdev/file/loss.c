@@ -23,15 +23,18 @@ static bool uses_page_cache(const struct file_disk *disk)
 	return disk->access == FILE_CACHED;
 }
 
+static bool is_from_drive(int errnum)
+{
+	return errnum == EIO || errnum == ENODATA || errnum == EREMOTEIO || errnum == ETIMEDOUT ||
+	       errnum == ENOLINK;
+}
+
 /* For a drive without FUA the kernel flushes the whole cache, and does not say which step failed.
  */
 bool file_may_have_failed_to_sync(const struct file_disk *disk, const struct bdev_io *io,
 				  int errnum)
 {
-	bool from_drive = errnum == EIO || errnum == ENODATA || errnum == EREMOTEIO ||
-			  errnum == ETIMEDOUT || errnum == ENOLINK;
-
-	return from_drive && io->op == BDEV_WRITE && io->flags & BDEV_FUA &&
+	return is_from_drive(errnum) && io->op == BDEV_WRITE && io->flags & BDEV_FUA &&
 	       disk->access == FILE_DIRECT && !file_needs_sync(disk, io);
 }
 
@@ -46,6 +49,16 @@ void file_note_failed_sync(struct file_disk *disk, int errnum)
 	/* Use up the second report, or a later crash would blame the file's neighbours. */
 	if (saved && uses_page_cache(disk))
 		syncfs(disk->fd);
+}
+
+int file_sync_through(struct file_disk *disk, int fd)
+{
+	int errnum = fsync(fd) ? errno : 0;
+
+	if (is_from_drive(errnum) && !disk->bdev.read_only)
+		file_note_failed_sync(disk, errnum);
+	errno = errnum;
+	return errnum ? -1 : 0;
 }
 
 /* Control, waits. The one report must serve every disk on the file system. */

@@ -89,18 +89,18 @@ static char *attribute_name(const struct file_disk *disk, const struct bdev_mark
 }
 
 /* Through a descriptor of its own, or it would use up the disk's one report of a lost write. */
-static bool sync_attributes(const struct file_disk *disk)
+static bool sync_attributes(struct file_disk *disk)
 {
 	char *path = xasprintf("/proc/self/fd/%d", disk->fd);
 	int fd = open(path, O_RDONLY | O_CLOEXEC);
-	bool synced = fd >= 0 && fsync(fd) == 0;
+	bool synced = fd >= 0 && file_sync_through(disk, fd) == 0;
 
 	close_if_open(fd);
 	free(path);
 	return synced;
 }
 
-static bool set_attribute(const struct file_disk *disk, const struct bdev_mark *mark)
+static bool set_attribute(struct file_disk *disk, const struct bdev_mark *mark)
 {
 	char *name = attribute_name(disk, mark);
 	bool done = fgetxattr(disk->fd, name, NULL, 0) >= 0 ||
@@ -140,7 +140,7 @@ static int check_attributes(const struct file_disk *disk, const struct bdev_mark
 
 static int set(struct bdev *bdev, const struct bdev_mark *mark, struct error *error)
 {
-	const struct file_disk *disk = file_disk_of(bdev);
+	struct file_disk *disk = file_disk_of(bdev);
 
 	/* Where locks fail, so does looking for them, and then no fence is granted. */
 	if (mark->kind == BDEV_MARK_IN_USE) {

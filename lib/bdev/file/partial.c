@@ -107,7 +107,7 @@ static int store(int fd, const struct window *window, size_t at, size_t end)
 }
 
 /* A direct write to a unit that the file ends in would lengthen the file. */
-static int store_through_cache(const struct file_disk *disk, const struct window *window)
+static int store_through_cache(struct file_disk *disk, const struct window *window)
 {
 	char path[32];
 	int fd, rc;
@@ -116,14 +116,13 @@ static int store_through_cache(const struct file_disk *disk, const struct window
 	fd = open(path, O_RDWR | O_CLOEXEC);
 	if (fd < 0)
 		return -1;
-	rc = store(fd, window, window->first, window->end) ?: fdatasync(fd);
+	rc = store(fd, window, window->first, window->end) ?: file_sync_through(disk, fd);
 	posix_fadvise(fd, window->offset, 0, POSIX_FADV_DONTNEED);
 	close(fd);
 	return rc;
 }
 
-static int read_window(const struct file_disk *disk, const struct window *window,
-		       struct io_cursor *data)
+static int read_window(struct file_disk *disk, const struct window *window, struct io_cursor *data)
 {
 	ssize_t filled = fill(disk->fd, window, 0, window->bytes);
 
@@ -135,8 +134,7 @@ static int read_window(const struct file_disk *disk, const struct window *window
 	return 0;
 }
 
-static int write_window(const struct file_disk *disk, const struct window *window,
-			struct io_cursor *data)
+static int write_window(struct file_disk *disk, const struct window *window, struct io_cursor *data)
 {
 	ssize_t unit = disk->align[BDEV_WRITE], head = unit, tail = unit;
 	size_t last_unit = window->bytes - unit;

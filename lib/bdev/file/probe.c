@@ -293,6 +293,8 @@ int file_probe(struct file_disk *disk, uint32_t block_size, struct error *error)
 
 	if (rc)
 		return rc;
+	/* Another daemon's may be under way at any time, so every write must lock its range. */
+	disk->partial_writes = disk->shared && file_has_partial_writes(disk);
 	change_flag(disk->fd, O_NOATIME, true); /* only the owner may */
 	bdev->numa_node = -1;
 	/* Even in memory: a guest remembers this, and the file may move between restarts. */
