@@ -129,7 +129,7 @@ void bdev_cancel(struct bdev_io *io);
 
 /* ---- Devices ---- */
 
-/* The request shapes that a driver takes. The core cuts or bounces the rest. Zero: no limit. */
+/* The request shapes that a driver takes. The core splits or bounces the rest. Zero: no limit. */
 struct bdev_limits {
 	uint32_t max_blocks; /* of a READ or WRITE */
 	uint32_t max_unmap_blocks;
@@ -215,6 +215,9 @@ const char *bdev_product_name(const struct bdev *bdev); /* "Malloc disk", ... */
 
 /* Control. The devices that it is stacked on, from 0; NULL after the last. */
 struct bdev *bdev_base(struct bdev *bdev, unsigned index);
+
+/* NULL unless the device is a plain range of one base. `start_lba` may be NULL. */
+struct bdev *bdev_partition_base(struct bdev *bdev, uint64_t *start_lba);
 
 /* For the log of a holder that is evicted. */
 #define BDEV_GONE_UNDER_VM "is deleted while the VM is connected, so the VM's I/O to it will fail"

@@ -1,7 +1,7 @@
 /*
  * How long requests take: from the start of the reactor's pass that began one to the end of the
  * pass that ended it. A reactor reads the clock there anyway, so timing reads it no more. Requests
- * that begin together and end together took equally long, and are entered once, as a cohort.
+ * that begin together and end together took equally long, and are entered once, as a batch.
  */
 #pragma once
 
@@ -28,9 +28,9 @@ uint64_t histogram_bucket_end_ns(struct histogram_shape shape, size_t bucket); /
 
 /* One reactor at a time writes it. A zeroed one is ready for use, and keeps no histogram. */
 struct latency {
-	/* private: the cohort that ended last in this pass, if any did */
-	uint64_t cohort_start_ns;
-	uint64_t *cohort_size;
+	/* private: the batch that ended last in this pass, if any did */
+	uint64_t batch_start_ns;
+	uint64_t *batch_size;
 
 	counter_t requests;
 	counter_t total_ns;
@@ -45,14 +45,14 @@ const struct latency *reactor_latency(unsigned reactor);
 
 /* ---- On a reactor ---- */
 
-void latency_open_cohort(struct latency *latency, uint64_t start_ns);
+void latency_open_batch(struct latency *latency, uint64_t start_ns);
 
 /* A request has ended. `start_ns` is what reactor_now_ns() was when it began. */
 static inline void latency_record(struct latency *latency, uint64_t start_ns)
 {
-	if (latency->cohort_start_ns != start_ns)
-		latency_open_cohort(latency, start_ns);
-	++*latency->cohort_size;
+	if (latency->batch_start_ns != start_ns)
+		latency_open_batch(latency, start_ns);
+	++*latency->batch_size;
 }
 
 /*

@@ -1,6 +1,5 @@
 /* A request's way to the driver and back. */
 #include "core.h"
-#include "vscsi/bdev/split.h"
 
 /* ---- Completion ---- */
 
@@ -23,7 +22,7 @@ static inline void account(const struct bdev_io *io)
 }
 
 /* Does what the driver said it cannot, where the core can. */
-static enum bdev_result make_up_for_driver(struct bdev_io *io)
+static enum bdev_result emulate(struct bdev_io *io)
 {
 	struct bdev_io *root = bdev_io_root(io);
 	struct bdev_chan *chan = io->chan;
@@ -40,12 +39,12 @@ static enum bdev_result make_up_for_driver(struct bdev_io *io)
 		io->flags &= ~BDEV_MAY_UNMAP;
 		return bdev_resubmit(io);
 	}
-	/* A fragment hands the answer to its parent, which comes here in turn. */
-	if (io->op == BDEV_WRITE_ZEROES && chan->cutter.fragments &&
-	    !bdev_io_is_fragment(chan, io)) {
+	/* One of this device's own split children passes the answer up, and its parent comes here.
+	 */
+	if (io->op == BDEV_WRITE_ZEROES && chan->bdev->core->splitter &&
+	    (io->origin || io->parent->chan != chan)) {
 		io->status = BDEV_OK;
-		bdev_cut(chan, io, true);
-		return BDEV_QUEUED;
+		return bdev_split_request(io, true);
 	}
 	return BDEV_DONE;
 }
@@ -54,7 +53,7 @@ static enum bdev_result make_up_for_driver(struct bdev_io *io)
 static COLD enum bdev_result handle_failure(struct bdev_io *io)
 {
 	if (io->status == BDEV_UNSUPPORTED)
-		return make_up_for_driver(io);
+		return emulate(io);
 	return io->status == BDEV_NO_SPACE ? bdev_wait_for_room(io) : BDEV_DONE;
 }
 
@@ -116,10 +115,8 @@ inline enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io)
 
 inline enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io)
 {
-	if (chan->shaped && unlikely(!bdev_io_fits(chan, io))) {
-		bdev_cut(chan, io, false);
-		return BDEV_QUEUED;
-	}
+	if (chan->shaped && unlikely(!bdev_io_fits(chan, io)))
+		return bdev_split_request(io, false);
 	return bdev_issue(chan, io);
 }
 
@@ -155,7 +152,7 @@ static COLD enum bdev_status check_copy_source(const struct bdev_chan *chan,
 	if (!in_range(source->nblocks, io->source.lba, io->nblocks))
 		return BDEV_OUT_OF_RANGE;
 	/* An offload would slip past the source's budgets. */
-	for (struct bdev *on = io->source.bdev; on; on = bdev_split_base(on, NULL))
+	for (struct bdev *on = io->source.bdev; on; on = bdev_partition_base(on, NULL))
 		if (bdev_channel(on, reactor_self())->throttled)
 			return BDEV_UNSUPPORTED;
 	return BDEV_OK;
@@ -270,7 +267,6 @@ static void close_channel(void *bdev)
 
 	bdev_cancel_unwatch(chan);
 	poller_cancel(&chan->retry);
-	poller_cancel(&chan->cutter.poller);
 	if (chan->queue && chan->bdev->driver->close_queue)
 		chan->bdev->driver->close_queue(chan->queue);
 }
@@ -282,9 +278,10 @@ int bdev_channels_open(struct bdev *bdev, struct error *error)
 	for (unsigned reactor = 0; reactor < reactor_count() && rc == 0; reactor++)
 		rc = open_channel(bdev, reactor, error);
 	if (rc == 0)
-		rc = bdev_cutters_open(bdev, error);
+		rc = bdev_splitter_open(bdev, error);
 	if (rc) {
 		reactors_call(close_channel, bdev);
+		bdev_splitter_close(bdev);
 		bdev_histograms_close(bdev);
 		return rc;
 	}
@@ -298,6 +295,6 @@ void bdev_channels_close(struct bdev *bdev)
 	bdev_full_close(bdev);
 	reactors_call(close_channel, bdev);
 	bdev_throttle_close(bdev);
-	bdev_cutters_close(bdev);
+	bdev_splitter_close(bdev);
 	bdev_histograms_close(bdev);
 }

@@ -61,22 +61,6 @@ struct fullness {
 	enum full_stage announced;
 };
 
-#define FRAGMENTS     256
-#define LARGE_BUFFERS 16
-
-/* Each device has its own pools, so one that hangs starves no other and stacks cannot deadlock. */
-struct cutter {
-	struct bdev_io_queue parents; /* that have more to start */
-	struct poller poller;
-	struct fragment *fragments;
-	unsigned fragments_touched;
-	SLIST_HEAD(, fragment) free_fragments;
-	uint8_t *small_buffers; /* one for each fragment */
-	uint8_t *large_buffers;
-	uint32_t free_large_buffers; /* a bit for each */
-	const struct mem_table *mem;
-};
-
 struct bdev_chan {
 	/* What every request reads. */
 	alignas(CACHE_LINE) enum bdev_result (*submit)(void *queue, struct bdev_io *io);
@@ -94,7 +78,6 @@ struct bdev_chan {
 	counter_t bounced_bytes;
 	counter_t throttled_requests, throttled_ns;
 	struct poller retry;
-	struct cutter cutter;
 	struct throttle throttle;
 	struct full_queue full;
 	bool watched; /* by cancel.c */
@@ -113,7 +96,8 @@ struct bdev_core {
 	bool deleting;
 	unsigned flushers; /* control threads in bdev_flush() */
 	struct budget_user budgets[BUDGET_SLOTS];
-	struct cutter_memory *cutter_memory;
+	struct bdev_children *splitter;	   /* NULL if no request needs it */
+	struct buffer_pool *tuple_buffers; /* one for each of its children */
 	struct bdev_histograms histograms;
 	counter_t *buckets;
 	uint64_t ended_at_last_tick;
@@ -123,7 +107,7 @@ struct bdev_core {
 	struct bdev_chan chans[];	 /* one for each reactor */
 };
 
-/* channel.c. A request passes the throttle, is admitted, is cut if it must be, and is issued. */
+/* channel.c. A request passes the throttle, is admitted, is split if need be, and is issued. */
 int bdev_channels_open(struct bdev *bdev, struct error *error);
 void bdev_channels_close(struct bdev *bdev);	    /* waits */
 enum bdev_result bdev_resubmit(struct bdev_io *io); /* from the top, once it has failed */
@@ -148,11 +132,10 @@ uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op op, uin
 size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
 			 struct io_cursor data, size_t wanted, uint32_t most_segments);
 
-/* fragment.c */
-int bdev_cutters_open(struct bdev *bdev, struct error *error);
-void bdev_cutters_close(struct bdev *bdev);
-bool bdev_io_is_fragment(const struct bdev_chan *chan, const struct bdev_io *io);
-void bdev_cut(struct bdev_chan *chan, struct bdev_io *io, bool write_out_zeroes);
+/* splitter.c */
+int bdev_splitter_open(struct bdev *bdev, struct error *error);
+void bdev_splitter_close(struct bdev *bdev); /* also if opening failed */
+enum bdev_result bdev_split_request(struct bdev_io *io, bool write_out_zeroes);
 
 /* throttle.c */
 void bdev_throttle_open(struct bdev *bdev);
@@ -189,16 +172,6 @@ static inline struct bdev_io *bdev_io_root(struct bdev_io *io)
 {
 	while (bdev_io_parent(io))
 		io = io->parent;
-	return io;
-}
-
-/* NULL if the queue is empty. */
-static inline struct bdev_io *bdev_io_dequeue(struct bdev_io_queue *queue)
-{
-	struct bdev_io *io = STAILQ_FIRST(queue);
-
-	if (io)
-		STAILQ_REMOVE_HEAD(queue, link);
 	return io;
 }
 

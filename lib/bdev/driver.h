@@ -5,7 +5,17 @@
 
 STAILQ_HEAD(bdev_io_queue, bdev_io);
 
-/* Awkward memory this short is copied, which costs less than one more command. */
+/* NULL if the queue is empty. */
+static inline struct bdev_io *bdev_io_dequeue(struct bdev_io_queue *queue)
+{
+	struct bdev_io *io = STAILQ_FIRST(queue);
+
+	if (io)
+		STAILQ_REMOVE_HEAD(queue, link);
+	return io;
+}
+
+/* The core bounces data rather than split off less than this: a copy costs less than a command. */
 #define BDEV_NEVER_CUT_BYTES (16 * KiB)
 
 /* Of the requests that one queue has sent to the storage. */
@@ -56,6 +66,18 @@ struct bdev_driver {
 
 	/* Control. For a stacked device: its `index`th base, or NULL after the last. */
 	struct bdev *(*base)(struct bdev *bdev, unsigned index);
+
+	/*
+	 * Only for a partition, which is a range of one base and forwards every request unchanged:
+	 * where it starts, in blocks. From any thread.
+	 */
+	uint64_t (*partition_start)(struct bdev *bdev);
+
+	/*
+	 * For a stacked device that has nothing of its own to flush, and passes WRITE_ZEROES on to
+	 * its bases. The core then skips its last flush, and sets no buffers aside for zeroes.
+	 */
+	bool passes_through;
 
 	/* Control. Optional: as deletion begins, lets go of requests that it holds on purpose. */
 	void (*stop_holding)(struct bdev *bdev);
@@ -131,7 +153,7 @@ static inline void bdev_io_set_parent(struct bdev_io *child, struct bdev_io *par
 	child->parent = parent;
 }
 
-/* For a COPY: the device at the bottom of any splits, and the LBA there. */
+/* For a COPY: the device under any partitions, and the LBA there. */
 struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba);
 
 /* The request's scratch space as a `type`, from submit() until completion or forwarding. */

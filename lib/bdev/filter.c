@@ -28,12 +28,8 @@ struct bdev *filter_register(struct filter *filter, const char *name, const uuid
 	filter->holder.name = bdev->name;
 	filter->holder.resized = follow_size;
 	filter->holder.evict = evict;
-	if (bdev_hold(filter->base, &filter->holder, error)) {
-		free(filter);
-		return NULL;
-	}
-	if (bdev_register(bdev, name, error)) {
-		filter_destroy(bdev);
+	if (bdev_hold(filter->base, &filter->holder, error) || bdev_register(bdev, name, error)) {
+		bdev->driver->destroy(bdev);
 		return NULL;
 	}
 	return bdev;
@@ -46,6 +42,7 @@ struct bdev *filter_base(struct bdev *bdev, unsigned index)
 
 void filter_destroy(struct bdev *bdev)
 {
-	bdev_release(filter_of(bdev)->base);
+	if (filter_of(bdev)->base->holder == &filter_of(bdev)->holder)
+		bdev_release(filter_of(bdev)->base);
 	free(filter_of(bdev));
 }

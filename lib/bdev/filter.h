@@ -16,7 +16,7 @@ static inline struct filter *filter_of(struct bdev *bdev)
 	return container_of(bdev, struct filter, bdev);
 }
 
-/* Set the driver, `base` and `holder.kind` first. On failure it frees the filter. */
+/* Set the driver, `base` and `holder.kind` first. On failure it calls destroy(). */
 struct bdev *filter_register(struct filter *filter, const char *name, const uuid_t uuid,
 			     struct error *error);
 

@@ -92,6 +92,26 @@ struct bdev *bdev_base(struct bdev *bdev, unsigned index)
 	return bdev->driver->base ? bdev->driver->base(bdev, index) : NULL;
 }
 
+struct bdev *bdev_partition_base(struct bdev *bdev, uint64_t *start_lba)
+{
+	if (!bdev->driver->partition_start)
+		return NULL;
+	if (start_lba)
+		*start_lba = bdev->driver->partition_start(bdev);
+	return bdev_base(bdev, 0);
+}
+
+struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba)
+{
+	struct bdev *bdev = io->source.bdev, *base;
+	uint64_t start_lba;
+
+	*lba = io->source.lba;
+	for (; (base = bdev_partition_base(bdev, &start_lba)); bdev = base)
+		*lba += start_lba;
+	return bdev;
+}
+
 /* ---- Arriving ---- */
 
 void bdev_watch(const struct bdev_watcher *chosen)
@@ -294,8 +314,8 @@ enum bdev_status bdev_flush(struct bdev *bdev)
 
 static bool flush_for_good(struct bdev *bdev)
 {
-	/* A stacked device leaves that to its bases, which outlive it. */
-	if (bdev->driver->base || bdev_flush(bdev) == BDEV_OK)
+	/* Its bases outlive it, and get a last flush of their own. */
+	if (bdev->driver->passes_through || bdev_flush(bdev) == BDEV_OK)
 		return true;
 	log_error("%s: the last flush failed, so writes that no guest flushed may be lost",
 		  bdev->name);

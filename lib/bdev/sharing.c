@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "marks.h"
-#include "vscsi/bdev/split.h"
 
 #define MARK_VERSION "1."
 #define TO_THE_END   UINT64_MAX
@@ -27,12 +26,12 @@ struct bdev_user {
 
 /* ---- Users ---- */
 
-/* Only splits are followed exactly: any other stacked device counts as all of its bases. */
+/* Only partitions are followed exactly: any other stacked device counts as all of its bases. */
 static unsigned find_extents(struct extent here, struct extent *found)
 {
 	const struct bdev_driver *driver = here.bdev->driver;
 	uint64_t offset_blocks, block_size = here.bdev->block_size;
-	struct bdev *base = bdev_split_base(here.bdev, &offset_blocks);
+	struct bdev *base = bdev_partition_base(here.bdev, &offset_blocks);
 	unsigned count = 0;
 
 	if (base) {
@@ -56,7 +55,7 @@ struct bdev_user *bdev_user_create(struct bdev *bdev)
 	struct extent whole = { bdev, 0, TO_THE_END };
 	struct bdev_user *user =
 		xalloc(sizeof(*user) + find_extents(whole, NULL) * sizeof(user->extents[0]));
-	struct bdev *base = bdev_split_base(bdev, NULL);
+	struct bdev *base = bdev_partition_base(bdev, NULL);
 	char host[HOST_NAME_MAX + 1] = "";
 
 	user->bdev = bdev;

@@ -1,16 +1,16 @@
-/* Entering the cohorts that ended in a pass, and the layout of histograms. */
+/* Entering the batches that ended in a pass, and the layout of histograms. */
 #include "loop.h"
 
-#define COHORTS_PER_PASS 256 /* more cost one more reading of the clock */
+#define BATCHES_PER_PASS 256 /* more cost one more reading of the clock */
 
-struct cohort {
+struct batch {
 	struct latency *latency;
 	uint64_t start_ns;
 	uint64_t size;
 };
 
-static _Thread_local struct cohort cohorts[COHORTS_PER_PASS];
-static _Thread_local unsigned cohort_count;
+static _Thread_local struct batch batches[BATCHES_PER_PASS];
+static _Thread_local unsigned batch_count;
 
 /* ---- Histograms ---- */
 
@@ -41,20 +41,20 @@ uint64_t histogram_bucket_end_ns(struct histogram_shape shape, size_t bucket)
 	return range ? (BIT(shape.granularity) + steps) << (range - 1) : steps;
 }
 
-/* ---- Cohorts ---- */
+/* ---- Batches ---- */
 
-void latency_open_cohort(struct latency *latency, uint64_t start_ns)
+void latency_open_batch(struct latency *latency, uint64_t start_ns)
 {
-	struct cohort *cohort;
+	struct batch *batch;
 
-	if (unlikely(cohort_count == COHORTS_PER_PASS)) {
+	if (unlikely(batch_count == BATCHES_PER_PASS)) {
 		reactor_refresh_clock();
 		latency_settle();
 	}
-	cohort = &cohorts[cohort_count++];
-	*cohort = (struct cohort){ latency, start_ns, 0 };
-	latency->cohort_start_ns = start_ns;
-	latency->cohort_size = &cohort->size;
+	batch = &batches[batch_count++];
+	*batch = (struct batch){ latency, start_ns, 0 };
+	latency->batch_start_ns = start_ns;
+	latency->batch_size = &batch->size;
 }
 
 static inline void enter(struct latency *latency, uint64_t took_ns, uint64_t requests)
@@ -71,15 +71,15 @@ static inline void enter(struct latency *latency, uint64_t took_ns, uint64_t req
 
 void latency_settle(void)
 {
-	for (const struct cohort *cohort = cohorts; cohort < cohorts + cohort_count; cohort++) {
-		uint64_t took_ns = reactor_now_ns() - cohort->start_ns;
+	for (const struct batch *batch = batches; batch < batches + batch_count; batch++) {
+		uint64_t took_ns = reactor_now_ns() - batch->start_ns;
 
-		cohort->latency->cohort_start_ns = 0;
-		enter(cohort->latency, took_ns, cohort->size);
-		if (cohort->latency->counts_for_reactor)
-			enter(&reactor_at(reactor_self())->latency, took_ns, cohort->size);
+		batch->latency->batch_start_ns = 0;
+		enter(batch->latency, took_ns, batch->size);
+		if (batch->latency->counts_for_reactor)
+			enter(&reactor_at(reactor_self())->latency, took_ns, batch->size);
 	}
-	cohort_count = 0;
+	batch_count = 0;
 }
 
 const struct latency *reactor_latency(unsigned reactor)

@@ -1,4 +1,4 @@
-/* Histograms' buckets, and cohorts. The tests set the reactor's clock themselves. */
+/* Histograms' buckets, and batches. The tests set the reactor's clock themselves. */
 #include <string.h>
 
 #include "support/unit.h"
@@ -77,7 +77,7 @@ static void a_time_is_within_its_bucket_or_in_the_nearest(void)
 	}
 }
 
-static void record_mixed_cohorts(void *unused)
+static void record_mixed_batches(void *unused)
 {
 	static const uint64_t took_ns[] = { 20, 20, 20, 7, 20, 1024, 1024 };
 
@@ -91,18 +91,18 @@ static void record_mixed_cohorts(void *unused)
 	latency_settle();
 }
 
-static void each_request_gets_its_own_cohorts_time(void)
+static void each_request_gets_its_own_batchs_time(void)
 {
 	start_with(HISTOGRAM_USUAL_SHAPE);
 	latency.counts_for_reactor = true;
-	reactor_call(1, record_mixed_cohorts, NULL);
+	reactor_call(1, record_mixed_batches, NULL);
 	CU_ASSERT(buckets[7] == 1 && buckets[20] == 4 && buckets[112] == 2 && buckets[113] == 1);
 	CU_ASSERT(latency.requests == 8 && latency.total_ns == 3223);
 	CU_ASSERT(latency.min_ns == 7 && latency.max_ns == 1088);
 	CU_ASSERT(reactor_latency(1)->total_ns == 3223 && reactor_latency(0)->requests == 0);
 }
 
-static void record_many_cohorts(void *unused)
+static void record_many_batches(void *unused)
 {
 	uint64_t now_ns = reactor_now_ns();
 
@@ -113,7 +113,7 @@ static void record_many_cohorts(void *unused)
 static void none_is_lost_however_many_end_in_a_pass(void)
 {
 	start_with(HISTOGRAM_USUAL_SHAPE);
-	reactor_call(0, record_many_cohorts, NULL);
+	reactor_call(0, record_many_batches, NULL);
 	CU_ASSERT(latency.requests == 1000 && latency.total_ns >= 500500);
 }
 
@@ -122,7 +122,7 @@ int main(void)
 	CU_TestInfo tests[] = {
 		TEST(the_usual_buckets_are_where_clients_expect_them),
 		TEST(a_time_is_within_its_bucket_or_in_the_nearest),
-		TEST(each_request_gets_its_own_cohorts_time),
+		TEST(each_request_gets_its_own_batchs_time),
 		TEST(none_is_lost_however_many_end_in_a_pass),
 		CU_TEST_INFO_NULL,
 	};

@@ -6,4 +6,3 @@
 /* Makes <base>p0 and on; `blocks_each` may be 0 for equal shares. */
 int bdev_split_create(struct bdev *base, uint32_t count, uint64_t blocks_each, struct error *error);
 int bdev_split_delete(struct bdev *base, struct error *error); /* waits */
-struct bdev *bdev_split_base(struct bdev *part, uint64_t *offset_blocks);

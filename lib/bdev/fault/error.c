@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "bdev/child.h"
 #include "bdev/filter.h"
 #include "vscsi/bdev/fault.h"
 
@@ -9,18 +10,17 @@
 
 struct error_disk {
 	struct filter filter;
+	struct bdev_children *children;
 	struct bdev_fault faults[FAULTY_OPS];
 	_Atomic uint32_t strikes_left[FAULTY_OPS];
 };
 
-/* Stands in for a request whose end must be seen, since a forwarded one never comes back. */
-struct proxy {
-	struct bdev_io io;
-	struct bdev_io *original;
-	struct error_queue *queue;
-	struct iovec copy; /* of a write's data, so that the caller's is not corrupted */
+/* A request whose end must be seen goes on as a child, since a forwarded one never comes back. */
+struct error_parent {
+	struct bdev_parent parent;
 	uint64_t corrupt_offset;
-	uint8_t corrupt_mask;
+	uint8_t corrupt_mask; /* 0 if the data is left alone */
+	struct iovec copy;    /* of a write's data, so that the caller's is not corrupted */
 };
 
 struct error_queue {
@@ -30,7 +30,6 @@ struct error_queue {
 	struct bdev_io_queue held;
 	bool counts_depth;
 	unsigned depth;
-	struct proxy proxies[BDEV_FAULT_MAX_DEPTH + 1];
 };
 
 static struct error_disk *error_of(struct bdev *bdev)
@@ -38,65 +37,53 @@ static struct error_disk *error_of(struct bdev *bdev)
 	return container_of(bdev, struct error_disk, filter.bdev);
 }
 
-/* ---- Proxies ---- */
+/* ---- Child requests ---- */
 
-static void corrupt(const struct proxy *proxy)
+static void corrupt(const struct bdev_io *io, const struct error_parent *state)
 {
 	uint8_t byte;
 
-	if (proxy->corrupt_mask && io_vec_read(&proxy->io.data, proxy->corrupt_offset, &byte, 1)) {
-		byte ^= proxy->corrupt_mask;
-		io_vec_write(&proxy->io.data, proxy->corrupt_offset, &byte, 1);
+	if (state->corrupt_mask && io_vec_read(&io->data, state->corrupt_offset, &byte, 1)) {
+		byte ^= state->corrupt_mask;
+		io_vec_write(&io->data, state->corrupt_offset, &byte, 1);
 	}
 }
 
-static struct bdev_io *retire(struct proxy *proxy)
+static enum bdev_result start_child(void *opaque, struct bdev_child *child)
 {
-	struct bdev_io *original = proxy->original;
+	struct error_queue *queue = opaque;
+	struct bdev_io *io = &child->io;
+	struct error_parent *state = bdev_io_scratch(io->parent, struct error_parent);
 
-	if (proxy->io.op == BDEV_READ && proxy->io.status == BDEV_OK)
-		corrupt(proxy);
-	original->status = proxy->io.status;
-	original->pi.failed_block = proxy->io.pi.failed_block;
-	free(proxy->copy.iov_base);
-	proxy->original = NULL;
-	proxy->queue->depth--;
-	return original;
+	state->parent.next++;
+	if (state->corrupt_mask && io->op == BDEV_WRITE) {
+		io->data = io_vec_over(&state->copy, xalloc(io->data.bytes), io->data.bytes);
+		io_vec_read(&io->parent->data, 0, state->copy.iov_base, io->data.bytes);
+		corrupt(io, state);
+	}
+	return bdev_submit(queue->base, io);
 }
 
-static void proxy_done(struct bdev_io *io)
+static enum bdev_result end_child(void *opaque, struct bdev_child *child)
 {
-	struct bdev_io *original = retire(container_of(io, struct proxy, io));
+	struct error_queue *queue = opaque;
+	struct error_parent *state = bdev_io_scratch(child->io.parent, struct error_parent);
 
-	bdev_complete(original, original->status);
-}
-
-/* `corruption` may be NULL. */
-static enum bdev_result send_proxy(struct error_queue *queue, struct bdev_io *io,
-				   const struct bdev_fault *corruption)
-{
-	struct proxy *proxy = queue->proxies;
-
-	while (proxy->original)
-		proxy++;
-	*proxy = (struct proxy){ .io = *io, .original = io, .queue = queue };
-	proxy->io.lba = io->device_lba;
-	proxy->io.done = proxy_done;
-	bdev_io_set_parent(&proxy->io, io);
-	queue->depth++;
-	if (corruption) {
-		proxy->corrupt_offset = corruption->corrupt_offset;
-		proxy->corrupt_mask = corruption->corrupt_mask;
-	}
-	if (corruption && io->op == BDEV_WRITE) {
-		proxy->io.data = io_vec_over(&proxy->copy, xalloc(io->data.bytes), io->data.bytes);
-		io_vec_read(&io->data, 0, proxy->copy.iov_base, io->data.bytes);
-		corrupt(proxy);
-	}
-	if (bdev_submit(queue->base, &proxy->io) == BDEV_QUEUED)
-		return BDEV_QUEUED;
-	retire(proxy);
+	if (child->io.op == BDEV_READ && child->io.status == BDEV_OK)
+		corrupt(&child->io, state);
+	free(state->copy.iov_base);
+	queue->depth--;
 	return BDEV_DONE;
+}
+
+static enum bdev_result send_as_child(struct error_queue *queue, struct bdev_io *io,
+				      uint64_t corrupt_offset, uint8_t corrupt_mask)
+{
+	*bdev_io_scratch(io, struct error_parent) =
+		(struct error_parent){ .corrupt_offset = corrupt_offset,
+				       .corrupt_mask = corrupt_mask };
+	queue->depth++;
+	return bdev_start_children(queue->disk->children, io, 1);
 }
 
 /* ---- Requests ---- */
@@ -123,18 +110,16 @@ static enum bdev_result error_submit(void *opaque, struct bdev_io *io)
 
 	if (io->op >= FAULTY_OPS)
 		return filter_pass(queue->base, io);
-	if (queue->depth == ARRAY_SIZE(queue->proxies))
-		return BDEV_BUSY;
 	fault = draw_fault(queue, io);
 	if (!fault)
-		return queue->counts_depth ? send_proxy(queue, io, NULL)
+		return queue->counts_depth ? send_as_child(queue, io, 0, 0)
 					   : filter_pass(queue->base, io);
 	switch (fault->kind) {
 	case BDEV_FAULT_HOLD:
 		STAILQ_INSERT_TAIL(&queue->held, io, link);
 		return BDEV_QUEUED;
 	case BDEV_FAULT_CORRUPT:
-		return send_proxy(queue, io, fault);
+		return send_as_child(queue, io, fault->corrupt_offset, fault->corrupt_mask);
 	case BDEV_FAULT_BUSY:
 		return BDEV_BUSY;
 	default:
@@ -172,10 +157,8 @@ static void resume_held(void *opaque)
 	struct error_queue *queue = filter_of(opaque)->queues[reactor_self()];
 	struct bdev_io *io;
 
-	while ((io = STAILQ_FIRST(&queue->held))) {
-		STAILQ_REMOVE_HEAD(&queue->held, link);
+	while ((io = bdev_io_dequeue(&queue->held)))
 		filter_resume(queue->base, io);
-	}
 }
 
 void bdev_error_clear(struct bdev *bdev)
@@ -195,6 +178,12 @@ static void *error_open_queue(struct bdev *bdev, unsigned reactor, struct error 
 	return filter_of(bdev)->queues[reactor] = queue;
 }
 
+static void error_destroy(struct bdev *bdev)
+{
+	bdev_children_free(error_of(bdev)->children);
+	filter_destroy(bdev);
+}
+
 static const struct bdev_driver error_driver = {
 	.name = "error",
 	.product = "Error Injection Disk",
@@ -202,8 +191,9 @@ static const struct bdev_driver error_driver = {
 	.open_queue = error_open_queue,
 	.close_queue = free,
 	.base = filter_base,
+	.passes_through = true,
 	.stop_holding = bdev_error_clear,
-	.destroy = filter_destroy,
+	.destroy = error_destroy,
 };
 
 void bdev_error_clear_all(void)
@@ -215,9 +205,17 @@ void bdev_error_clear_all(void)
 
 struct bdev *bdev_error_create(struct bdev *base, const uuid_t uuid, struct error *error)
 {
+	static const struct bdev_child_ops ops = { .child_bytes = sizeof(struct bdev_child),
+						   .start = start_child,
+						   .end = end_child };
 	struct error_disk *disk = xalloc(sizeof(*disk));
 	char name[NAME_BYTES + 3];
 
+	disk->children = bdev_children_create(&ops, BDEV_FAULT_MAX_DEPTH + 1, false, error);
+	if (!disk->children) {
+		free(disk);
+		return NULL;
+	}
 	snprintf(name, sizeof(name), "EE_%s", base->name);
 	disk->filter.bdev.driver = &error_driver;
 	disk->filter.base = base;

@@ -1,34 +1,14 @@
-/* An array's requests. One within a strip is only remapped; others become one for each member. */
+/* An array's requests. One within a strip is forwarded. Others become a child for each member. */
 #include <stdlib.h>
 
+#include "bdev/child.h"
 #include "raid.h"
+#include "vscsi/buffer_pool.h"
 
-#define SPREADS 4 /* under way on a reactor; flushes have as many again */
-
-/* A request that has gone to several members. */
-struct spread {
-	struct lane *lane;
-	struct bdev_io *parent; /* NULL if this is free */
-	unsigned unfinished;
-	struct share *shares;
-};
-
-struct share {
-	struct bdev_io io;
-	struct spread *spread;
-};
-
-/* Not BDEV_BUSY, which would keep reads and writes waiting too. */
-struct lane {
-	struct raid_queue *queue;
-	struct bdev_io_queue waiting;
-	struct poller poller;
-	struct spread spreads[SPREADS];
-};
+#define CHILDREN_PER_MEMBER 4
 
 struct raid_queue {
 	const struct raid *raid;
-	struct lane ranges, flushes;
 	struct bdev_chan *members[];
 };
 
@@ -63,77 +43,30 @@ static uint64_t blocks_before(const struct raid *raid, unsigned index, uint64_t 
 
 /* ---- Requests for several members ---- */
 
-static void put_spread(struct spread *spread)
+/* A range of the array is one range on each member, however many strips it has. */
+static enum bdev_result start_on_member(void *opaque, struct bdev_child *child)
 {
-	struct bdev_io *parent = spread->parent;
+	const struct raid_queue *queue = opaque;
+	struct bdev_io *io = &child->io;
+	unsigned index = bdev_child_parent(child)->next++;
+	uint64_t first = blocks_before(queue->raid, index, io->lba);
 
-	if (--spread->unfinished)
-		return;
-	spread->parent = NULL;
-	if (!STAILQ_EMPTY(&spread->lane->waiting))
-		poller_wake(&spread->lane->poller);
-	bdev_complete(parent, parent->status);
+	io->nblocks = blocks_before(queue->raid, index, io->lba + io->nblocks) - first;
+	io->lba = queue->raid->data_lba + first;
+	if (io->nblocks == 0 && io->op != BDEV_FLUSH)
+		return BDEV_DONE;
+	return bdev_submit(queue->members[index], io);
 }
 
-static void share_done(struct bdev_io *io)
+int raid_create_children(struct raid *raid, struct error *error)
 {
-	struct spread *spread = container_of(io, struct share, io)->spread;
+	static const struct bdev_child_ops ops = { .child_bytes = sizeof(struct bdev_child),
+						   .start = start_on_member };
+	unsigned count = MIN(raid->member_count * CHILDREN_PER_MEMBER, BUFFER_POOL_MAX_COUNT);
 
-	if (io->status != BDEV_OK && spread->parent->status == BDEV_OK)
-		spread->parent->status = io->status;
-	put_spread(spread);
-}
-
-static void start_spread(struct spread *spread, struct bdev_io *parent)
-{
-	const struct raid_queue *queue = spread->lane->queue;
-	const struct raid *raid = queue->raid;
-
-	spread->parent = parent;
-	spread->unfinished = 1;
-	for (unsigned i = 0; i < raid->member_count; i++) {
-		uint64_t first = blocks_before(raid, i, parent->device_lba);
-		struct share *share = &spread->shares[i];
-
-		share->spread = spread;
-		share->io = (struct bdev_io){
-			.op = parent->op,
-			.flags = parent->flags,
-			.lba = raid->data_lba + first,
-			.nblocks = blocks_before(raid, i, parent->device_lba + parent->nblocks) -
-				   first,
-			.done = share_done,
-		};
-		if (share->io.nblocks == 0 && parent->op != BDEV_FLUSH)
-			continue;
-		spread->unfinished++;
-		bdev_io_set_parent(&share->io, parent);
-		if (bdev_submit(queue->members[i], &share->io) == BDEV_DONE)
-			share_done(&share->io);
-	}
-	put_spread(spread);
-}
-
-static enum poll_result start_waiting(struct poller *poller)
-{
-	struct lane *lane = container_of(poller, struct lane, poller);
-
-	for (unsigned i = 0; i < SPREADS && !STAILQ_EMPTY(&lane->waiting); i++) {
-		struct bdev_io *io = STAILQ_FIRST(&lane->waiting);
-
-		if (!lane->spreads[i].parent) {
-			STAILQ_REMOVE_HEAD(&lane->waiting, link);
-			start_spread(&lane->spreads[i], io);
-		}
-	}
-	return POLL_DONE; /* until put_spread() */
-}
-
-static enum bdev_result join_lane(struct lane *lane, struct bdev_io *io)
-{
-	STAILQ_INSERT_TAIL(&lane->waiting, io, link);
-	poller_wake(&lane->poller);
-	return BDEV_QUEUED;
+	raid->clears = bdev_children_create(&ops, count, false, error);
+	raid->flushes = bdev_children_create(&ops, count, false, error);
+	return raid->clears && raid->flushes ? 0 : -ENOMEM;
 }
 
 /* ---- The driver's calls ---- */
@@ -141,6 +74,7 @@ static enum bdev_result join_lane(struct lane *lane, struct bdev_io *io)
 enum bdev_result raid_submit(void *opaque, struct bdev_io *io)
 {
 	struct raid_queue *queue = opaque;
+	const struct raid *raid = queue->raid;
 	uint64_t member_lba;
 	unsigned index;
 
@@ -148,28 +82,11 @@ enum bdev_result raid_submit(void *opaque, struct bdev_io *io)
 	    io->op != BDEV_COMPARE_AND_WRITE) {
 		if (io->op == BDEV_COPY)
 			return bdev_done(io, BDEV_UNSUPPORTED);
-		return join_lane(io->op == BDEV_FLUSH ? &queue->flushes : &queue->ranges, io);
+		return bdev_start_children(io->op == BDEV_FLUSH ? raid->flushes : raid->clears, io,
+					   raid->member_count);
 	}
-	index = locate(queue->raid, io->device_lba, &member_lba);
-	return bdev_forward(queue->members[index], io, queue->raid->data_lba + member_lba);
-}
-
-static void open_lane(struct lane *lane, struct raid_queue *queue)
-{
-	lane->queue = queue;
-	lane->poller.poll = start_waiting;
-	STAILQ_INIT(&lane->waiting);
-	for (unsigned i = 0; i < SPREADS; i++) {
-		lane->spreads[i].lane = lane;
-		lane->spreads[i].shares = xalloc(queue->raid->member_count * sizeof(struct share));
-	}
-}
-
-static void close_lane(struct lane *lane)
-{
-	poller_cancel(&lane->poller);
-	for (unsigned i = 0; i < SPREADS; i++)
-		free(lane->spreads[i].shares);
+	index = locate(raid, io->device_lba, &member_lba);
+	return bdev_forward(queue->members[index], io, raid->data_lba + member_lba);
 }
 
 void *raid_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
@@ -179,18 +96,7 @@ void *raid_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
 		xalloc(sizeof(*queue) + raid->member_count * sizeof(queue->members[0]));
 
 	queue->raid = raid;
-	open_lane(&queue->ranges, queue);
-	open_lane(&queue->flushes, queue);
 	for (unsigned i = 0; i < raid->member_count; i++)
 		queue->members[i] = bdev_channel(raid->members[i].bdev, reactor);
 	return queue;
-}
-
-void raid_close_queue(void *opaque)
-{
-	struct raid_queue *queue = opaque;
-
-	close_lane(&queue->ranges);
-	close_lane(&queue->flushes);
-	free(queue);
 }

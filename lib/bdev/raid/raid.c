@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bdev/child.h"
 #include "raid.h"
 
 #define MAX_STRIP_KIB (GiB / KiB)
@@ -18,18 +19,18 @@ static void free_raid(struct raid *raid)
 {
 	for (unsigned i = 0; i < raid->member_count; i++)
 		bdev_release(raid->members[i].bdev);
+	bdev_children_free(raid->clears);
+	bdev_children_free(raid->flushes);
 	free(raid);
 }
 
 static void raid_destroy(struct bdev *bdev)
 {
 	struct raid *raid = raid_of(bdev);
+	struct raid_dissolution *dissolution = raid->dissolution;
 
-	if (raid->dissolution) {
-		control_unlock();
-		raid->dissolution->rc = raid_free_members(raid, raid->dissolution->error);
-		control_lock();
-	}
+	if (dissolution)
+		WITHOUT_CONTROL_LOCK(dissolution->rc = raid_free_members(raid, dissolution->error));
 	free_raid(raid);
 }
 
@@ -66,8 +67,9 @@ static const struct bdev_driver raid_driver = {
 	.product = "Raid Volume",
 	.submit = raid_submit,
 	.open_queue = raid_open_queue,
-	.close_queue = raid_close_queue,
+	.close_queue = free,
 	.base = raid_base,
+	.passes_through = true,
 	.destroy = raid_destroy,
 };
 
@@ -265,7 +267,7 @@ static void lay_out(struct raid *raid)
 		nblocks += raid->members[i].data_blocks;
 	}
 	raid->bdev.nblocks = nblocks;
-	/* A concatenation needs no cut but where members meet. */
+	/* A concatenation splits requests only where members meet. */
 	raid->bdev.limits.boundary_blocks =
 		raid->level == BDEV_RAID_STRIPED ? BIT(raid->strip_shift) : edges & -edges;
 	raid->bdev.limits.clears_across_boundary = true;
@@ -278,12 +280,8 @@ struct bdev *bdev_raid_create(const struct bdev_raid_config *config, struct erro
 
 	if (!raid)
 		return NULL;
-	control_unlock();
-	rc = raid_check_labels(raid, config->labels, error);
-	if (rc == 0)
-		rc = raid_write_labels(raid, error);
-	control_lock();
-
+	rc = raid_create_children(raid, error);
+	WITHOUT_CONTROL_LOCK(rc = rc ?: raid_check_labels(raid, config->labels, error) ?: raid_write_labels(raid, error));
 	if (rc == 0 && raid->lost_member)
 		rc = fail(error, ENODEV,
 			  "A member of '%s' was deleted while the array was being made.",

@@ -18,6 +18,8 @@ struct raid {
 	unsigned strip_shift; /* of its size in blocks */
 	unsigned member_count;
 	uint64_t data_lba; /* on each member; 0 if there are no labels */
+	/* Two sets of children, so that a flush does not wait behind slow UNMAPs and zeroing. */
+	struct bdev_children *clears, *flushes;
 
 	uuid_t label_id; /* tells this array's members from those of any other */
 	uuid_t label_uuid;
@@ -50,6 +52,6 @@ int raid_free_members(struct raid *raid, struct error *error);
 
 /* ---- Requests ---- */
 
+int raid_create_children(struct raid *raid, struct error *error);
 void *raid_open_queue(struct bdev *bdev, unsigned reactor, struct error *error);
-void raid_close_queue(void *opaque);
 enum bdev_result raid_submit(void *opaque, struct bdev_io *io);

@@ -62,6 +62,11 @@ static struct bdev *part_base(struct bdev *bdev, unsigned index)
 	return index == 0 ? part_of(bdev)->split->base : NULL;
 }
 
+static uint64_t part_start(struct bdev *bdev)
+{
+	return part_of(bdev)->offset_blocks;
+}
+
 static void part_destroy(struct bdev *bdev)
 {
 	struct part *part = part_of(bdev);
@@ -78,28 +83,10 @@ static const struct bdev_driver part_driver = {
 	.open_queue = part_open_queue,
 	.close_queue = free,
 	.base = part_base,
+	.partition_start = part_start,
+	.passes_through = true,
 	.destroy = part_destroy,
 };
-
-struct bdev *bdev_split_base(struct bdev *part, uint64_t *offset_blocks)
-{
-	if (part->driver != &part_driver)
-		return NULL;
-	if (offset_blocks)
-		*offset_blocks = part_of(part)->offset_blocks;
-	return part_of(part)->split->base;
-}
-
-struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba)
-{
-	struct bdev *bdev = io->source.bdev, *base;
-	uint64_t offset_blocks;
-
-	*lba = io->source.lba;
-	for (; (base = bdev_split_base(bdev, &offset_blocks)); bdev = base)
-		*lba += offset_blocks;
-	return bdev;
-}
 
 static void delete_parts(struct bdev_holder *holder)
 {

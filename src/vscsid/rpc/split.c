@@ -73,7 +73,7 @@ static void describe(struct bdev *bdev, json_object *params, json_object *specif
 	json_object *split = rpc_add_object(specific, "split");
 	uint64_t offset_blocks = 0;
 
-	rpc_add_string(split, "base_bdev", bdev_split_base(bdev, &offset_blocks)->name);
+	rpc_add_string(split, "base_bdev", bdev_partition_base(bdev, &offset_blocks)->name);
 	rpc_add_number(split, "offset_blocks", offset_blocks);
 }
 

@@ -1,4 +1,4 @@
-/* The block core's cutting and bouncing, against a driver that checks each of its limits. */
+/* The block core's splitting and bouncing, against a driver that checks each of its limits. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -183,7 +183,7 @@ static void any_shape_works_within_any_limits(void)
 	}
 }
 
-static void aligned_buffers_are_cut_but_never_copied(void)
+static void aligned_buffers_are_split_but_never_copied(void)
 {
 	struct iovec segment;
 
@@ -194,7 +194,7 @@ static void aligned_buffers_are_cut_but_never_copied(void)
 	bdev_delete(&disk.bdev);
 }
 
-static void a_cut_inside_a_sector_is_one_bounced_request(void)
+static void a_segment_that_ends_inside_a_sector_is_one_bounced_request(void)
 {
 	struct iovec segments[] = { { arena, 968 }, { arena + 8192, 3128 } };
 
@@ -234,13 +234,13 @@ int main(void)
 {
 	CU_TestInfo tests[] = {
 		TEST(any_shape_works_within_any_limits),
-		TEST(aligned_buffers_are_cut_but_never_copied),
-		TEST(a_cut_inside_a_sector_is_one_bounced_request),
+		TEST(aligned_buffers_are_split_but_never_copied),
+		TEST(a_segment_that_ends_inside_a_sector_is_one_bounced_request),
 		TEST(a_failed_read_shows_nothing_of_the_bounce_buffer),
 		TEST(a_range_past_the_end_reaches_no_driver),
 		CU_TEST_INFO_NULL,
 	};
 
 	arena = mem_reserve(ARENA_BYTES, NULL);
-	return unit_main("fragments", tests);
+	return unit_main("splitter", tests);
 }
