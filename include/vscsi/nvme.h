@@ -20,8 +20,8 @@ struct nvme_function_ops {
 	/* Control. An absent device reads as all ones. */
 	uint32_t (*read)(struct nvme_function *function, unsigned offset);
 	void (*write)(struct nvme_function *function, unsigned offset, uint32_t value);
-	bool (*is_wanted_back)(
-		struct nvme_function *function); /* Control. The kernel asks for it. */
+	/* Control. Whether the kernel has asked to unbind the device. */
+	bool (*is_wanted_back)(struct nvme_function *function);
 
 	/* A reset of the link or the firmware hides the registers until this is called. */
 	void (*enable_memory)(struct nvme_function *function);
