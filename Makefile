@@ -16,7 +16,8 @@ FLAGS_asan := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-om
 FLAGS_tsan := -O1 -fsanitize=thread -Wno-tsan
 FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 
-SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude -iquote lib -iquote src/vscsid $(DPDK_CFLAGS) -march=x86-64-v2
+SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude -iquote lib -iquote src/vscsid $(DPDK_CFLAGS) \
+	-DALLOW_EXPERIMENTAL_API -march=x86-64-v2 -mprfchw
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
@@ -52,7 +53,8 @@ $(OUT)/obj/%.o: %.c build/config.mk Makefile
 
 $(OUT)/obj/test/%.o: SOURCE_FLAGS += -Itest/unit
 # The tests and their models keep their assertions in every flavour.
-$(OUT)/obj/test/%.o: BUILD_FLAGS += -UNDEBUG
+# control_test.c must see whether the library has assertions.
+$(OUT)/obj/test/%.o: BUILD_FLAGS += $(if $(filter %/control_test.o,$@),,-UNDEBUG)
 
 $(LIBRARY): $(call objects,lib/*/*.c lib/*/*/*.c)
 $(TEST_LIBRARY): $(call objects,test/unit/support/*.c)

@@ -102,7 +102,10 @@ struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error); /
 
 void shared_map_close(struct shared_map *map);
 
-/* Where the SIGBUS handler resumes after a probe. Each is relative to its own address. */
+/*
+ * Where the SIGBUS handler resumes after a probe. Each is relative to its own address. Probes are
+ * in assembly because neither C nor EAL can survive a fault without a sigsetjmp() for each access.
+ */
 struct probe_fixup {
 	int32_t probe, failure;
 };

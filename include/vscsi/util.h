@@ -2,6 +2,9 @@
 #pragma once
 
 #include <errno.h>
+#include <rte_branch_prediction.h>
+#include <rte_common.h>
+#include <rte_prefetch.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -10,14 +13,15 @@
 #include <sys/param.h>
 #include <sys/queue.h>
 
-#define ARRAY_SIZE(array)		(sizeof(array) / sizeof((array)[0]))
-#define BIT(n)				(UINT64_C(1) << (n))
+/* EAL's also checks the type, and so refuses pointers to const and to void. */
+#undef container_of
 #define container_of(ptr, type, member) ((type *)((char *)(ptr)-offsetof(type, member)))
-#define likely(x)			__builtin_expect(!!(x), 1)
-#define unlikely(x)			__builtin_expect(!!(x), 0)
-#define COLD				__attribute__((cold, noinline))
-#define FLAT				__attribute__((flatten)) /* inlines all that is not COLD, across files */
-#define PRINTF_LIKE(text, args)		__attribute__((format(printf, text, args)))
+
+#define ARRAY_SIZE(array)	(sizeof(array) / sizeof((array)[0]))
+#define BIT(n)			(UINT64_C(1) << (n))
+#define COLD			__attribute__((cold, noinline))
+#define FLAT			__attribute__((flatten)) /* inlines all that is not COLD, across files */
+#define PRINTF_LIKE(text, args) __attribute__((format(printf, text, args)))
 
 #define KiB	  UINT64_C(1024)
 #define MiB	  (1024 * KiB)
@@ -26,19 +30,20 @@
 #define NS_PER_MS UINT64_C(1000000)
 #define NS_PER_S  UINT64_C(1000000000)
 
-#define CACHE_LINE 64
-#define PAGE_BYTES 4096
+#define CACHE_LINE RTE_CACHE_LINE_SIZE
+#define PAGE_BYTES 4096 /* the unit of NVMe's and vhost's formats, so not rte_mem_page_size() */
 
-/* Not the builtin: GCC drops a function that does nothing else, as having no effect. */
 static inline void prefetch_to_read(const volatile void *address)
 {
-	__asm__ volatile("prefetcht0 %0" : : "m"(*(const char *)address));
+	rte_prefetch0(address);
 }
 
-/* Older x86-64 CPUs ignore the instruction, but the compiler will not emit it for them. */
+/* This is `prefetchw` only with -mprfchw. Older x86-64 CPUs ignore that instruction. */
 static inline void prefetch_to_write(const void *address)
 {
-	__asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+	rte_prefetch0_write(address);
+	/* GCC would otherwise drop calls to a function that only prefetches. */
+	__asm__ volatile("");
 }
 
 uint64_t monotonic_ns(void);

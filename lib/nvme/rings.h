@@ -1,6 +1,8 @@
 /* A submission queue and its completion queue, as the drive sees them. */
 #pragma once
 
+#include <rte_atomic.h>
+
 #include "vscsi/nvme.h"
 
 #define NVME_PSDT_SGL	    (1 << 6) /* in a command's flags */
@@ -93,11 +95,12 @@ static inline struct nvme_command *nvme_rings_push(struct nvme_rings *rings)
 }
 
 /*
- * Release: the drive must see the commands and their lists before the doorbell. x86 keeps stores to
- * memory ahead of a later one to a register; another processor would need an I/O barrier here.
+ * The drive must see the commands and their lists before the doorbell. This is rte_write32() with
+ * an atomic store, which ThreadSanitizer can follow to a model of a drive.
  */
 static inline void nvme_rings_ring_sq(struct nvme_rings *rings)
 {
+	rte_io_wmb();
 	__atomic_store_n(rings->sq_doorbell, rings->sq_tail, __ATOMIC_RELEASE);
 }
 
@@ -109,6 +112,7 @@ static inline const struct nvme_completion *nvme_rings_pop(struct nvme_rings *ri
 	/* Acquire: the rest of the entry, and the data, are read after the phase. */
 	if ((__atomic_load_n(&completion->status_and_phase, __ATOMIC_ACQUIRE) & 1) != rings->phase)
 		return NULL;
+	rte_io_rmb();
 	if (unlikely(++rings->cq_head == rings->entries)) {
 		rings->cq_head = 0;
 		rings->phase ^= 1;

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <linux/pci_regs.h>
 #include <linux/vfio.h>
+#include <rte_io.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -33,7 +34,7 @@ static struct vfio_function *vfio_of(struct nvme_function *function)
 
 static void write_register(struct nvme_function *function, unsigned offset, uint32_t value)
 {
-	__atomic_store_n((volatile uint32_t *)(function->bar + offset), value, __ATOMIC_RELEASE);
+	rte_write32(value, function->bar + offset);
 }
 
 static bool is_wanted_back(struct nvme_function *function)
@@ -88,7 +89,7 @@ static bool decodes_memory(const struct vfio_function *vfio)
 
 static uint32_t read_register(struct nvme_function *function, unsigned offset)
 {
-	uint32_t value = *(volatile uint32_t *)(function->bar + offset);
+	uint32_t value = rte_read32(function->bar + offset);
 	const struct vfio_function *vfio = vfio_of(function);
 
 	/* A lost mapping reads as zeroes, and behind some bridges so does an absent device. */

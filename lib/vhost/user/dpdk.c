@@ -2,7 +2,7 @@
  * The only user of DPDK. librte_vhost would read all VMs' messages on one thread, with blocking
  * calls, so that one VM could hold up the rest. It has no call to hand a connection over, and none
  * to wake that thread. So mk/dpdk.mk links four of DPDK's system calls to the functions below, and
- * fails the build if DPDK no longer makes them.
+ * fails the build if DPDK no longer makes them. Each socket is checked again as it is opened.
  */
 #include "dpdk.h"
 
@@ -32,7 +32,7 @@ int dpdk_nanosleep(const struct timespec *duration, struct timespec *left);
 
 static void (*report_caller)(const char *path, int socket);
 static int epoll_fd, wake_fd;
-static _Thread_local bool starting;
+static _Thread_local bool starting, listen_intercepted;
 
 /* ---- In place of DPDK's system calls ---- */
 
@@ -55,6 +55,7 @@ static int watch(int fd)
 
 int dpdk_listen(int socket, int backlog)
 {
+	listen_intercepted = true;
 	return fcntl(socket, F_SETFL, O_NONBLOCK) ?: listen(socket, backlog) ?: watch(socket);
 }
 
@@ -89,7 +90,16 @@ int dpdk_nanosleep(const struct timespec *duration, struct timespec *left)
 
 bool dpdk_open_socket(const char *path)
 {
-	return !rte_vhost_driver_register(path, 0) && !rte_vhost_driver_start(path);
+	listen_intercepted = false;
+	if (rte_vhost_driver_register(path, 0) || rte_vhost_driver_start(path))
+		return false;
+	/* The build sees that the library calls listen() somewhere, but not that it does so here.
+	 */
+	if (!listen_intercepted) {
+		log_error("%s: this DPDK opens sockets in a way that vscsid does not know", path);
+		errno = ENOTSUP;
+	}
+	return listen_intercepted;
 }
 
 void dpdk_close_socket(const char *path)
