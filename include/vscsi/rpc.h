@@ -130,4 +130,7 @@ int rpc_serve(rpc_run_fn *run, rpc_commit_fn *commit, struct error *error);
 void rpc_stop(void);
 bool rpc_is_stopping(void);
 
+/* For control_wait() in calls that wait for a change of configuration. rpc_stop() wakes it too. */
+extern const char rpc_wait_key;
+
 void rpc_close(void); /* removes the socket, and gives up the claim */

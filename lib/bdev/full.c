@@ -78,6 +78,7 @@ static void review(struct message *message)
 		announce(core->bdev, stage);
 	fullness->announced = stage;
 	fullness->review_posted = false;
+	control_wake(fullness);
 	control_unlock();
 }
 
@@ -247,5 +248,5 @@ void bdev_full_close(struct bdev *bdev)
 	if (!bdev->core->fullness.refused_ns)
 		return;
 	reactors_call(stop_timer, bdev);
-	control_wait_until(!bdev->core->fullness.review_posted);
+	control_wait(&bdev->core->fullness, !bdev->core->fullness.review_posted);
 }

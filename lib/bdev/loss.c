@@ -13,9 +13,9 @@ struct bdev_loss {
 	struct bdev *bdev;
 	_Atomic bool marked;
 	bool interrupted;
-	unsigned users; /* that wait; closing waits for them */
+	struct refcount refs;
 
-	bool claimed; /* by the one thread that may use the fields below */
+	struct object_lock lock; /* for the fields below */
 	struct loss_record record;
 	struct loss_file file; /* has no path if there is no state folder */
 	bool unsaved;	       /* the file lacks the mark */
@@ -43,15 +43,14 @@ bool bdev_has_lost_writes(const struct bdev *bdev)
 
 static void claim(struct bdev_loss *loss)
 {
-	loss->users++;
-	control_wait_until(!loss->claimed);
-	loss->claimed = true;
+	refcount_get(&loss->refs);
+	object_lock(&loss->lock);
 }
 
 static void unclaim(struct bdev_loss *loss)
 {
-	loss->claimed = false;
-	loss->users--;
+	object_unlock(&loss->lock);
+	refcount_put(&loss->refs);
 }
 
 static int save(struct bdev_loss *loss, struct loss_record record, bool durable,
@@ -59,9 +58,8 @@ static int save(struct bdev_loss *loss, struct loss_record record, bool durable,
 {
 	int rc;
 
-	control_unlock();
-	rc = loss->file.path ? loss_record_write(&loss->file, &record, durable, error) : 0;
-	control_lock();
+	WITHOUT_CONTROL_LOCK(
+		rc = loss->file.path ? loss_record_write(&loss->file, &record, durable, error) : 0);
 	return rc;
 }
 
@@ -233,7 +231,7 @@ static unsigned find_shared(struct bdev *bdev, struct bdev_loss **found)
 	struct bdev *base;
 
 	if (count && found) {
-		loss->users++;
+		refcount_get(&loss->refs);
 		*found = loss;
 	}
 	for (unsigned i = 0; (base = bdev_base(bdev, i)); i++)
@@ -269,7 +267,7 @@ void bdev_reread_losses(struct bdev *const *bdevs, unsigned count)
 		listed += find_shared(bdevs[i], found + listed);
 	for (unsigned i = 0; i < total; i++) {
 		reread(found[i]);
-		found[i]->users--;
+		refcount_put(&found[i]->refs);
 	}
 	free(found);
 }
@@ -335,7 +333,7 @@ void bdev_loss_close(struct bdev *bdev)
 
 	if (!loss)
 		return;
-	control_wait_until(loss->users == 0);
+	refcount_drain(&loss->refs);
 	bdev->loss = NULL;
 	if (loss->retry)
 		periodic_stop(loss->retry);
@@ -343,10 +341,8 @@ void bdev_loss_close(struct bdev *bdev)
 
 	/* A device that was registered has had its last flush, which worked or left a mark. */
 	flushed = !loss->marked && (bdev->core || !loss->interrupted);
-	control_unlock();
 	if (flushed)
-		loss_record_remove(&loss->file);
-	control_lock();
+		WITHOUT_CONTROL_LOCK(loss_record_remove(&loss->file));
 	free(loss->file.path);
 	free(loss);
 }

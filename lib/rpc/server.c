@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "private.h"
+#include "vscsi/control.h"
 
 #define MAX_CLIENTS	    128
 #define PATIENCE_NS	    (5 * NS_PER_S) /* for the next byte of a request, or of a reply */
@@ -34,6 +35,7 @@ static pthread_t acceptor;
 static rpc_run_fn *run_call;
 static rpc_commit_fn *commit_changes;
 static _Atomic bool stopping;
+const char rpc_wait_key;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t client_left = PTHREAD_COND_INITIALIZER;
@@ -243,6 +245,7 @@ int rpc_serve(rpc_run_fn *run, rpc_commit_fn *commit, struct error *error)
 void rpc_stop(void)
 {
 	stopping = true;
+	control_wake(&rpc_wait_key);
 	eventfd_write(stop_fd, 1);
 	pthread_join(acceptor, NULL);
 	pthread_mutex_lock(&lock);

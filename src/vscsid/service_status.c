@@ -72,9 +72,7 @@ static char *describe(void)
 
 static void notify(const char *variable, const char *value)
 {
-	control_unlock();
-	sd_notifyf(false, "%s%s", variable, value);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(sd_notifyf(false, "%s%s", variable, value));
 }
 
 static void report(void *unused)

@@ -98,7 +98,7 @@ static void a_huge_mapping_holds_up_no_other(void)
 	CU_ASSERT_FATAL(iommu_model_join(&error) == 0);
 	iommu_model.before_map = dawdle;
 	pthread_create(&thread, NULL, map_huge, &huge);
-	control_wait_until(iommu_model.pinned_bytes);
+	control_poll_until(iommu_model.pinned_bytes);
 	CU_ASSERT(dma_map(memory + 64 * GiB, 4096, &small, &error) == 0);
 	dma_unmap(small, 4096);
 	CU_ASSERT(iommu_model.pinned_bytes < 48 * GiB);

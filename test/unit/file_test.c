@@ -182,7 +182,7 @@ static void the_reactor_sleeps_once_transfers_end(void)
 
 		prepare(bdev, BDEV_WRITE, BATCH);
 		CU_ASSERT_EQUAL(run_batch(), 0);
-		control_wait_until(reactor_sleeps() || monotonic_ns() > deadline_ns);
+		control_poll_until(reactor_sleeps() || monotonic_ns() > deadline_ns);
 		CU_ASSERT(monotonic_ns() < deadline_ns);
 		CU_ASSERT_TRUE(bdev_delete(bdev));
 	}

@@ -280,11 +280,11 @@ static void an_idle_queue_asks_for_kicks_and_wakes_on_one(void)
 {
 	prepare(0);
 	start();
-	control_wait_until(ring_load(bed.ring.used->flags) == 0);
+	control_poll_until(ring_load(bed.ring.used->flags) == 0);
 	bed.ring.desc[0] = (struct vring_desc){ DATA, 512, WRITE, 0 };
 	ring_store(bed.ring.avail->idx, 1);
 	eventfd_write(bed.config.kick_fd, 1);
-	control_wait_until(counter_read(&bed.counters.started) == 1);
+	control_poll_until(counter_read(&bed.counters.started) == 1);
 	vq_catch_up(bed.vq);
 	CU_ASSERT_PTR_NOT_NULL(bed.held[0]);
 	finish();

@@ -47,6 +47,7 @@ static void look_up(struct message *message)
 
 	disk->watch.place = find_place(disk);
 	disk->watch.looking = false;
+	control_wake(&disk->watch);
 }
 
 static void report(struct file_disk *disk, enum file_place place)
@@ -106,10 +107,10 @@ void file_watch_stop(struct file_disk *disk)
 {
 	struct file_system *system = disk->watch.system;
 
-	control_wait_until(!disk->watch.looking);
+	control_wait(&disk->watch, !disk->watch.looking);
 	if (!system || --system->users)
 		return;
 	LIST_REMOVE(system, link);
-	control_wait_until(workqueue_is_idle(&system->workqueue));
+	workqueue_drain(&system->workqueue);
 	free(system);
 }

@@ -402,11 +402,9 @@ static void ram_destroy(struct bdev *bdev)
 	struct ram_disk *disk = container_of(bdev, struct ram_disk, bdev);
 	uint64_t bytes = data_bytes(bdev) + tuple_bytes(bdev);
 
-	control_wait_until(workqueue_is_idle(&disk->slow_work));
+	workqueue_drain(&disk->slow_work);
 	/* Giving back many GiB takes seconds. */
-	control_unlock();
-	free_disk(disk);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(free_disk(disk));
 	promised_bytes -= bytes;
 }
 

@@ -22,9 +22,7 @@ static int follow_size(struct ceph_disk *disk, struct error *error)
 	uint64_t blocks_before = bdev->nblocks, bytes, nblocks;
 	int rc;
 
-	control_unlock();
-	rc = libceph.rbd_get_size(disk->image, &bytes);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(rc = libceph.rbd_get_size(disk->image, &bytes));
 	if (rc)
 		return ceph_failure(disk, "find the size of", rc, error);
 	nblocks = bytes / bdev->block_size;
@@ -70,10 +68,9 @@ int bdev_rbd_resize(struct bdev *bdev, uint64_t bytes, struct error *error)
 	if (bdev->read_only)
 		return fail(error, EROFS, "'%s' is read-only, so it cannot resize its image.",
 			    bdev->name);
-	disk->resizes++;
-	control_unlock();
-	rc = libceph.rbd_resize2(disk->image, bytes, false, ignore_progress, NULL);
-	control_lock();
+	refcount_get(&disk->refs);
+	WITHOUT_CONTROL_LOCK(
+		rc = libceph.rbd_resize2(disk->image, bytes, false, ignore_progress, NULL));
 	if (rc == -EINVAL)
 		error_set(error,
 			  "%s cannot have %" PRIu64
@@ -82,7 +79,7 @@ int bdev_rbd_resize(struct bdev *bdev, uint64_t bytes, struct error *error)
 			  disk->spec, bytes / MiB);
 	else
 		rc = rc ? ceph_failure(disk, "resize", rc, error) : follow_size(disk, error);
-	disk->resizes--;
+	refcount_put(&disk->refs);
 	return rc;
 }
 
@@ -105,16 +102,13 @@ static void destroy(struct bdev *bdev)
 	struct ceph_disk *disk = ceph_disk_of(bdev);
 
 	ceph_lease_stop(disk);
-	control_unlock();
-	if (disk->watched)
-		libceph.rbd_update_unwatch(disk->image, disk->watch);
-	control_lock();
-	control_wait_until(workqueue_is_idle(&disk->submitter) &&
-			   workqueue_is_idle(&disk->follower) && disk->resizes == 0);
-	control_unlock();
-	if (disk->cluster)
-		close_image(disk);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(if (disk->watched)
+				     libceph.rbd_update_unwatch(disk->image, disk->watch));
+	refcount_drain(&disk->refs);
+	/* In this order, as the first may post to the second. */
+	workqueue_drain(&disk->submitter);
+	workqueue_drain(&disk->follower);
+	WITHOUT_CONTROL_LOCK(if (disk->cluster) close_image(disk));
 	if (disk->claimed)
 		LIST_REMOVE(disk, claims);
 	free(disk->header);
@@ -265,9 +259,7 @@ struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error 
 		rc = become_writer(disk, error);
 	if (rc == 0) {
 		/* A write that had timed out could still land, after the guest's next. */
-		control_unlock();
-		ceph_set_timeout(disk->cluster, 0);
-		control_lock();
+		WITHOUT_CONTROL_LOCK(ceph_set_timeout(disk->cluster, 0));
 	}
 	if (rc || ceph_lease_start(disk, error) ||
 	    bdev_register(&disk->bdev, config->name, error)) {

@@ -45,7 +45,7 @@ struct ceph_disk {
 	atomic_bool changed; /* `change` is on its way to `follower` */
 	struct message change;
 	struct workqueue follower;
-	unsigned resizes; /* under way; Control */
+	struct refcount refs;
 
 	alignas(CACHE_LINE) struct workqueue submitter;
 };

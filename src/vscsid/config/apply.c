@@ -156,8 +156,8 @@ struct config_entry *entry_find_at_rest(enum entry_role role, const char *key)
 	uint64_t deadline_ns = monotonic_ns() + PATIENCE_WITH_RETRY_NS;
 	struct config_entry *entry;
 
-	control_wait_until(!(entry = entry_lookup(role, key)) || !entry->attempt ||
-			   monotonic_ns() > deadline_ns);
+	control_wait_deadline(&rpc_wait_key, !(entry = entry_lookup(role, key)) || !entry->attempt,
+			      deadline_ns);
 	return entry;
 }
 

@@ -43,6 +43,8 @@ void entry_move_to(struct config_entry *entry, struct entry_list *queue)
 	due_count += (queue == &due) - (entry->queue == &due);
 	untried += entry->failures ? 0 : (queue == &due) - (entry->queue == &due);
 	entry->queue = queue;
+	if (!untried)
+		control_wake(&rpc_wait_key);
 	if (queue)
 		TAILQ_INSERT_TAIL(queue, entry, queue_link);
 }
@@ -53,6 +55,7 @@ void entry_cancel_attempts(struct config_entry *entry)
 	if (entry->attempt)
 		entry->attempt->entry = NULL;
 	entry->attempt = NULL;
+	control_wake(&rpc_wait_key);
 }
 
 static void supervise_soon(void);
@@ -116,6 +119,7 @@ void attempt_end(struct attempt *attempt)
 	current_attempt = NULL;
 	if (attempt->entry)
 		attempt->entry->attempt = NULL;
+	control_wake(&rpc_wait_key);
 }
 
 int attempt_run(struct attempt *attempt, struct rpc_call *call)
@@ -184,6 +188,8 @@ static void try_entry(struct config_entry *entry)
 		retry_later(entry, &call.error);
 	}
 	untried -= is_first;
+	if (!untried)
+		control_wake(&rpc_wait_key);
 	if (is_first)
 		last_end_ns = monotonic_ns();
 	json_object_put(call.params);
@@ -208,6 +214,7 @@ static void work(struct message *message)
 	}
 	container_of(message, struct worker, message)->busy = false;
 	busy_workers--;
+	control_wake(&busy_workers);
 	control_unlock();
 }
 
@@ -236,9 +243,7 @@ static void supervise(struct message *message)
 		uint64_t now_ns;
 
 		taken_this_tick = 0;
-		control_unlock();
-		usleep(tick_us);
-		control_lock();
+		WITHOUT_CONTROL_LOCK(usleep(tick_us));
 		if (taken_this_tick < (busy_workers < MOST_SLOW_WORKERS ? BRISK_PER_TICK : 1))
 			add_workers(MIN(due_count, MAX(busy_workers, 1)));
 		now_ns = monotonic_ns();
@@ -301,8 +306,7 @@ bool config_stop(void)
 	for (enum entry_role role = 0; role < ENTRY_ROLE_COUNT; role++)
 		for (struct config_entry *entry = NULL; (entry = entry_next(role, entry));)
 			entry_cancel_attempts(entry);
-	control_wait_until(!busy_workers || monotonic_ns() > deadline_ns);
-	ended = !busy_workers;
+	ended = control_wait_deadline(&busy_workers, !busy_workers, deadline_ns);
 	control_unlock();
 	return ended;
 }

@@ -38,6 +38,7 @@ bool config_stop(void);
 
 /* Control. Whether everything in the file has been tried once, or has had long enough. */
 bool config_has_settled(void);
+void config_await_settling(void); /* Control, waits until then, or until the server stops */
 
 /* ---- Saving. Control. ---- */
 

@@ -111,7 +111,7 @@ static void keep_until_saved(struct message *message)
 			log_error("the configuration is not saved: %s", error.text);
 		failed = true;
 		control_lock();
-		control_wait_until(!keeping || monotonic_ns() > retry_ns);
+		control_wait_deadline(&keeping, !keeping, retry_ns);
 		control_unlock();
 	}
 }
@@ -148,6 +148,7 @@ void config_keep_stop(void)
 		log_error("the configuration is not saved: %s", error.text);
 	control_lock();
 	keeping = false;
-	control_wait_until(workqueue_is_idle(&workqueue));
+	control_wake(&keeping);
+	workqueue_drain(&workqueue);
 	control_unlock();
 }

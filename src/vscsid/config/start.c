@@ -36,6 +36,7 @@ bool start_note_mistake(json_object *origin, const struct error *error)
 	if (!found_mistake)
 		config_step_fail(origin, error->text, mistake);
 	found_mistake = true;
+	control_wake(&rpc_wait_key);
 	return true;
 }
 
@@ -51,10 +52,34 @@ bool config_has_settled(void)
 	return mistake || has_settled(PATIENCE_BEFORE_READY_NS);
 }
 
+static bool is_cut_short(void)
+{
+	return found_mistake || rpc_is_stopping();
+}
+
+static void await_settling(uint64_t patience_ns)
+{
+	uint64_t last_end_ns;
+
+	/* Each attempt that ends moves the deadline. */
+	while (!is_cut_short() && !has_settled(patience_ns)) {
+		attempts_untried(&last_end_ns);
+		control_wait_deadline(&rpc_wait_key,
+				      is_cut_short() || !attempts_untried(&last_end_ns),
+				      last_end_ns + patience_ns);
+	}
+}
+
+void config_await_settling(void)
+{
+	if (!config_has_settled())
+		await_settling(PATIENCE_BEFORE_READY_NS);
+}
+
 static int run_what_can_run(void)
 {
 	attempts_start();
-	control_wait_until(found_mistake || has_settled(PATIENCE_BEFORE_RPC_NS));
+	await_settling(PATIENCE_BEFORE_RPC_NS);
 	return found_mistake ? -EINVAL : 0;
 }
 

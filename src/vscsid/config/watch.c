@@ -81,6 +81,7 @@ static void added(struct bdev *bdev)
 	struct declared_disk *disk = disk_declare(bdev->name, attempt ? attempt->entry : NULL);
 
 	disk->bdev = bdev;
+	control_wake(&rpc_wait_key);
 	if (!disk_find_maker(disk))
 		return;
 	TAILQ_REMOVE(&disk->maker->disks, disk, link);

@@ -121,8 +121,8 @@ static int get_bdevs(struct rpc_call *call)
 		list_all(call->result);
 		return 0;
 	}
-	control_wait_until(bdev_find(name, NULL) || monotonic_ns() >= deadline_ns ||
-			   rpc_is_stopping());
+	control_wait_deadline(&rpc_wait_key, bdev_find(name, NULL) || rpc_is_stopping(),
+			      deadline_ns);
 	bdev = device_find(name, &call->error);
 	/* Whoever gives a time-out is waiting for a device to use. */
 	waiting = timeout_ns ? NULL : disk_find_waiting(name);
@@ -135,7 +135,7 @@ static int get_bdevs(struct rpc_call *call)
 
 static int wait_for_examine(struct rpc_call *call)
 {
-	control_wait_until(config_has_settled() || rpc_is_stopping());
+	config_await_settling();
 	return 0;
 }
 

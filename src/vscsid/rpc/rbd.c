@@ -10,8 +10,8 @@
 
 #define DEFAULT_TIMEOUT_S 15
 
-static json_object *clusters; /* by name, the parameters that registered each */
-static unsigned creations;    /* disks being created on registered clusters */
+static json_object *clusters;	  /* by name, the parameters that registered each */
+static struct refcount creations; /* disks being created on registered clusters */
 static struct name_series default_names = { "Ceph", 0 };
 
 /* ---- Reaching a cluster ---- */
@@ -82,9 +82,8 @@ static int put_key_away(json_object *options, struct error *error)
 	uuid_unparse_lower(digest, name);
 	folder = xasprintf("%s/ceph-keys", path_state_dir());
 	path = xasprintf("%s/%s", folder, name);
-	control_unlock();
-	rc = make_folders(folder, error) ?: file_replace(path, key, strlen(key), error);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(rc = make_folders(folder, error)
+					  ?: file_replace(path, key, strlen(key), error));
 	json_object_object_del(options, "key");
 	rpc_add_string(options, "keyfile", path);
 	free(folder);
@@ -164,7 +163,8 @@ static int unregister_cluster(struct rpc_call *call)
 	const char *name = rpc_string(call->params, "name");
 	struct config_entry *entry;
 
-	control_wait_until(creations == 0 || !rpc_member(clusters, name));
+	if (rpc_member(clusters, name))
+		refcount_drain(&creations);
 	entry = entry_named(ENTRY_CLUSTER, name);
 	if (!entry && !find_cluster(name, &call->error))
 		return -ENOENT;
@@ -247,9 +247,9 @@ static int create_on_cluster(struct rpc_call *call, const char *name)
 
 	if (!cluster)
 		return -ENOENT;
-	creations++;
+	refcount_get(&creations);
 	bdev = create_through(cluster, call);
-	creations--;
+	refcount_put(&creations);
 	return device_created(bdev, call);
 }
 
