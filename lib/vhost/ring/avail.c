@@ -133,28 +133,29 @@ static inline struct vq_request *spare_request(struct vq *vq)
 	return SLIST_FIRST(&vq->free_requests);
 }
 
-/* The header may straddle two lines. The answer is the first or the last writable buffer. */
-static inline void prefetch_header_and_answer(const struct vq_request *request)
+/*
+ * A loop of its own: a prefetch that misses the TLB stalls the core, and only page walks that are
+ * this close together overlap.
+ */
+static inline void prefetch_buffers(const struct vq *vq)
 {
-	if (unlikely(request->writable == request->end))
-		return;
-	prefetch_to_read(request->segments->iov_base);
-	prefetch_to_read((uint8_t *)request->segments->iov_base + CACHE_LINE / 2);
-	prefetch_to_write(request->writable->iov_base);
-	prefetch_to_write(request->end[-1].iov_base);
-}
+	bool dma = vq->config.mem->dma_ready;
 
-/* For the check before DMA. The data ends the chain, or comes just before the answer. */
-static inline void prefetch_pin_checks(const struct vq *vq)
-{
 	for (size_t i = 0, count = vq->batch.count; i < count; i++) {
 		const struct vq_request *request = vq->batch.requests[i];
-		const struct iovec *data = request->end;
+		const struct iovec *first = request->segments, *last = request->end - 1;
+		bool ends_in_data;
 
-		if (unlikely(data < request->segments + 2))
+		if (unlikely(request->writable > last || request->writable == first))
 			continue;
-		data -= data[-1].iov_len >= SMALLEST_BLOCK_BYTES ? 1 : 2;
-		pinned_map_prefetch(data->iov_base);
+		/* The header may straddle two lines. */
+		prefetch_to_read(first->iov_base);
+		prefetch_to_read((uint8_t *)first->iov_base + CACHE_LINE / 2);
+		/* The chain ends in the answer and then data, or the other way round. */
+		ends_in_data = last->iov_len >= SMALLEST_BLOCK_BYTES;
+		prefetch_to_write((ends_in_data ? request->writable : last)->iov_base);
+		if (dma)
+			pinned_map_prefetch((ends_in_data ? last : last - 1)->iov_base);
 	}
 }
 
@@ -179,7 +180,6 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 	SLIST_REMOVE_HEAD(&vq->free_requests, link);
 	vq->busy[head] = HEAD_BUSY;
 	inflight_begin(vq->config.records, head, vq->order++);
-	prefetch_header_and_answer(request);
 	return request;
 }
 
@@ -244,8 +244,7 @@ static void take_requests(struct source *source)
 	}
 	vq->batch.count = count;
 	vq->batch.bytes = bytes;
-	if (vq->config.mem->dma_ready)
-		prefetch_pin_checks(vq);
+	prefetch_buffers(vq);
 	move_past(vq, count);
 	counter_add(&vq->config.counters->started, count);
 	counter_add(&vq->config.counters->work, (bytes >> shift) + descriptor_work);
