@@ -54,7 +54,8 @@ inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct m
 	return usable_bytes(limits, NULL, data, wanted, most_segments);
 }
 
-inline bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)
+FLAT __attribute__((noinline)) bool bdev_io_fits(const struct bdev_chan *chan,
+						 const struct bdev_io *io)
 {
 	const struct bdev_limits *limits = &chan->limits;
 

@@ -162,7 +162,7 @@ static bool is_daemons_flush(struct bdev_io *io)
 	return io->op == BDEV_FLUSH && bdev_io_root(io)->flags & BDEV_INDIVISIBLE;
 }
 
-enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
+__attribute__((noinline)) enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io)
 {
 	struct throttle_queue *queue = &chan->throttle.queues[io->op == BDEV_READ];
 

@@ -127,7 +127,7 @@ void scsi_protect(struct bdev_io *io, const struct scsi_chan *chan, unsigned cod
 bool scsi_check_protect_code(struct scsi_task *task, unsigned code);
 
 /* The same for a READ or WRITE, with the guest's tuples. False if the command is over. */
-bool scsi_protect_transfer(struct scsi_task *task, unsigned code);
+bool scsi_protect_transfer(struct scsi_task *task, unsigned code) __attribute__((noinline));
 
 /* ---- Handlers, by file ---- */
 

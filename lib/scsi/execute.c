@@ -90,7 +90,7 @@ static COLD bool examine(const struct scsi_command *command, struct scsi_task *t
 	return verdict ? scsi_end(task, verdict) : command->run(task);
 }
 
-bool scsi_dispatch(struct scsi_task *task)
+inline bool scsi_dispatch(struct scsi_task *task)
 {
 	const struct scsi_command *command = scsi_commands_by_opcode[task->cdb[0]];
 

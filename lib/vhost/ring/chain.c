@@ -28,6 +28,7 @@ static inline bool broken(struct vq *vq, const char *why)
 static void move_to_list(struct vq_request *request, struct iovec *list, size_t length)
 {
 	memcpy(list, request->segments, (request->limit - request->segments) * sizeof(*list));
+	request->writable = list + (request->writable - request->segments);
 	request->segments = list;
 	request->limit = list + length - VQ_SPARE_SEGMENTS;
 	request->has_long_list = true;
@@ -123,13 +124,13 @@ static inline bool open_table(struct vq *vq, const struct descriptor *pointer, v
 }
 
 /* Indirect tables are taken even if they were not negotiated, as some Windows drivers send them. */
-inline bool vq_read_chain(struct vq *vq, struct vq_request *request)
+__attribute__((noinline)) bool vq_read_chain(struct vq *vq, struct vq_request *request)
 {
 	void *table = vq->config.descriptors;
-	uint32_t table_size = vq->config.size, index = request->head;
-	struct iovec *end = request->segments;
+	uint32_t table_size = vq->config.size;
+	size_t index = request->head;
+	struct iovec *end = request->writable = request->segments;
 	uint64_t bytes = 0;
-	size_t readable_count = 0;
 	unsigned visits = 0, way = 0; /* VRING_DESC_F_WRITE from the first writable buffer on */
 	bool indirect = false;
 
@@ -138,22 +139,25 @@ inline bool vq_read_chain(struct vq *vq, struct vq_request *request)
 
 		if (unlikely(visits++ > VQ_MAX_SEGMENTS))
 			return broken(vq, "a descriptor chain loops or is too long");
-		if (descriptor.flags & VRING_DESC_F_INDIRECT) {
-			if (unlikely(indirect))
-				return broken(vq, "an indirect table points to another");
-			if (!open_table(vq, &descriptor, &table))
-				return false;
-			table_size = descriptor.bytes / sizeof(descriptor);
-			index = 0;
-			indirect = true;
-			continue;
-		}
-		if ((descriptor.flags & VRING_DESC_F_WRITE) != way && descriptor.bytes) {
-			if (unlikely(way))
-				return broken(vq, "a readable buffer follows a writable one");
-			way = VRING_DESC_F_WRITE;
-			request->readable_bytes = bytes;
-			readable_count = end - request->segments;
+		if ((descriptor.flags & (VRING_DESC_F_INDIRECT | VRING_DESC_F_WRITE)) != way) {
+			if (descriptor.flags & VRING_DESC_F_INDIRECT) {
+				if (unlikely(indirect))
+					return broken(vq, "an indirect table points to another");
+				if (!open_table(vq, &descriptor, &table))
+					return false;
+				table_size = descriptor.bytes / sizeof(descriptor);
+				index = 0;
+				indirect = true;
+				continue;
+			}
+			if (likely(descriptor.bytes)) {
+				if (unlikely(way))
+					return broken(vq,
+						      "a readable buffer follows a writable one");
+				way = VRING_DESC_F_WRITE;
+				request->readable_bytes = bytes;
+				request->writable = end;
+			}
 		}
 		if (!add_buffer(vq, request, &end, descriptor.address, descriptor.bytes))
 			return false;
@@ -168,27 +172,14 @@ inline bool vq_read_chain(struct vq *vq, struct vq_request *request)
 		return broken(vq, "a request is larger than 2 GiB");
 	if (unlikely(!way)) {
 		request->readable_bytes = bytes;
-		readable_count = end - request->segments;
+		request->writable = end;
 	}
 
 	request->next = request->segments;
-	request->writable = request->segments + readable_count;
 	request->end = end;
 	request->descriptor_count = visits;
 	request->writable_bytes = bytes - request->readable_bytes;
 	return true;
-}
-
-/* Not cold: a guest with memory above 4 GiB uses two regions turn about. */
-__attribute__((noinline)) bool vq_enter_region(struct vq *vq, uint64_t address)
-{
-	const struct mem_region *region = mem_find_guest(vq->config.mem, address);
-
-	if (region)
-		vq->region = (struct mem_region){ .guest_address = region->guest_address,
-						  .bytes = region->bytes,
-						  .host = region->host };
-	return region;
 }
 
 static void split_segment(struct vq_request *request, struct iovec *segment, size_t bytes)

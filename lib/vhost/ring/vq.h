@@ -194,18 +194,21 @@ static inline void vq_use_inline_segments(struct vq_request *request)
 	request->has_long_list = false;
 }
 
-/* Makes the address's region the last one used. False if it lies in none. */
-bool vq_enter_region(struct vq *vq, uint64_t address);
-
 /* Returns how much of its region lies from a guest address on: 0 if it is in none. */
 static inline size_t vq_locate(struct vq *vq, uint64_t address, void **host)
 {
 	uint64_t offset = address - vq->region.guest_address;
 
+	/* Not out of line: a guest with memory above 4 GiB uses two regions turn about. */
 	if (unlikely(offset >= vq->region.bytes)) {
-		if (!vq_enter_region(vq, address))
+		const struct mem_region *region = mem_find_guest(vq->config.mem, address);
+
+		if (!region)
 			return 0;
-		offset = address - vq->region.guest_address;
+		vq->region.guest_address = region->guest_address;
+		vq->region.bytes = region->bytes;
+		vq->region.host = region->host;
+		offset = address - region->guest_address;
 	}
 	*host = vq->region.host + offset;
 	return vq->region.bytes - offset;

@@ -2,7 +2,16 @@
 #include "device.h"
 
 #define RESPONSE_BYTES sizeof(struct virtio_scsi_cmd_resp)
-#define STATUS_BYTES   offsetof(struct virtio_scsi_cmd_resp, sense)
+
+/* A response up to its sense data. In whole words, so that it is three stores. */
+struct response_head {
+	uint32_t sense_bytes;
+	uint32_t residual_bytes;
+	uint32_t verdict; /* the qualifier, the status and the response */
+} __attribute__((packed));
+
+_Static_assert(sizeof(struct response_head) == offsetof(struct virtio_scsi_cmd_resp, sense),
+	       "wire format");
 
 struct command {
 	struct vq_request request;
@@ -28,38 +37,48 @@ volatile uint16_t *virtio_scsi_note_of(struct scsi_task *task)
 static COLD void respond_in_full(struct command *command, uint32_t sense_bytes,
 				 uint32_t residual_bytes, uint32_t verdict)
 {
-	const uint32_t words[] = { sense_bytes, residual_bytes, verdict };
+	const struct response_head head = { sense_bytes, residual_bytes, verdict };
 
-	io_vec_write(&command->response, 0, words, STATUS_BYTES);
-	io_vec_write(&command->response, STATUS_BYTES, command->task.sense, sense_bytes);
+	io_vec_write(&command->response, 0, &head, sizeof(head));
+	io_vec_write(&command->response, sizeof(head), command->task.sense, sense_bytes);
 }
 
 static inline void respond(struct command *command, uint8_t response, uint8_t status,
 			   uint32_t sense_bytes, uint32_t residual_bytes)
 {
 	uint32_t written_bytes = command->request.writable_bytes;
-	/* In whole words: reading back what was stored bytewise would stall the core. */
-	const uint32_t answer[STATUS_BYTES / sizeof(uint32_t)] = { sense_bytes, residual_bytes,
-								   status << 16 | response << 24 };
+	uint32_t verdict = status << 16 | response << 24;
 
 	if (likely(command->response.count == 1 && !sense_bytes))
-		memcpy(command->response.iov->iov_base, answer, sizeof(answer));
+		*(struct response_head *)command->response.iov->iov_base =
+			(struct response_head){ 0, residual_bytes, verdict };
 	else
-		respond_in_full(command, answer[0], answer[1], answer[2]);
+		respond_in_full(command, sense_bytes, residual_bytes, verdict);
 	if (unlikely(residual_bytes))
 		written_bytes -= MIN(residual_bytes, written_bytes - RESPONSE_BYTES);
 	vq_complete(&command->request, written_bytes);
+}
+
+static __attribute__((noinline)) void finish_otherwise(struct command *command)
+{
+	const struct scsi_task *task = &command->task;
+
+	if (task->outcome == SCSI_CANCELLED)
+		vq_put_back(&command->request);
+	else
+		respond(command, responses[task->outcome], task->status, task->sense_bytes,
+			task->residual_bytes);
 }
 
 static void finish(struct scsi_task *task)
 {
 	struct command *command = container_of(task, struct command, task);
 
-	if (unlikely(task->outcome == SCSI_CANCELLED))
-		vq_put_back(&command->request);
+	if (likely(task->outcome == SCSI_COMPLETED && !task->status && !task->sense_bytes &&
+		   !task->residual_bytes))
+		respond(command, VIRTIO_SCSI_S_OK, 0, 0, 0);
 	else
-		respond(command, responses[task->outcome], task->status, task->sense_bytes,
-			task->residual_bytes);
+		finish_otherwise(command);
 }
 
 static inline size_t header_bytes(bool with_pi)
@@ -88,7 +107,8 @@ static inline uint32_t read_header(struct command *command, bool with_pi, uint8_
 }
 
 /* Readable: header, tuples, data. Writable: response, tuples, data. */
-static inline void start_command(struct command *command, struct scsi_port *port, bool with_pi)
+static inline __attribute__((always_inline)) void
+start_command(struct command *command, struct scsi_port *port, bool with_pi)
 {
 	struct vq_request *request = &command->request;
 	uint32_t out_bytes = request->readable_bytes - header_bytes(with_pi);
@@ -132,10 +152,16 @@ static inline void start_command(struct command *command, struct scsi_port *port
 static void start_commands(struct vq *vq, struct vq_request *const *requests, unsigned count)
 {
 	struct scsi_port *port = scsi_ctrlr_of(vq->config.device)->port;
-	bool with_pi = vq_has_feature(vq, VIRTIO_SCSI_F_T10_PI);
 
-	for (unsigned i = 0; i < count; i++)
-		start_command(container_of(requests[i], struct command, request), port, with_pi);
+	for (struct vq_request *const *end = requests + count; requests < end; requests++) {
+		struct command *command = container_of(*requests, struct command, request);
+
+		/* With a constant, the compiler drops all that concerns the other form. */
+		if (vq_has_feature(vq, VIRTIO_SCSI_F_T10_PI))
+			start_command(command, port, true);
+		else
+			start_command(command, port, false);
+	}
 }
 
 static void cancel_command(struct vq_request *request)
