@@ -75,7 +75,7 @@ void control_wake(const volatile void *key);
 
 /*
  * Control, waits. Only for changes that nobody can announce: those made by a device or another
- * process, or by a reactor for each request. Checks after 20 us at first, and every 10 ms at last.
+ * process, or by a reactor for each request. The interval grows from 20 us to 10 ms.
  */
 #define control_poll_until(condition)                                                              \
 	for (unsigned round_ = (assert(control_may_wait()), 0); !(condition);)                     \
@@ -111,7 +111,7 @@ struct refcount {
 	_Atomic unsigned count;
 };
 
-/* From any thread that knows the object to be alive, as one does that found it under the lock. */
+/* From any thread that knows the object to be alive, such as one that found it under the lock. */
 static inline void refcount_get(struct refcount *refs)
 {
 	atomic_fetch_add(&refs->count, 1);

@@ -1,6 +1,6 @@
 /*
  * How long requests take: from the start of the reactor's pass that began one to the end of the
- * pass that ended it. A reactor reads the clock there anyway, so timing reads it no more. Requests
+ * pass that ended it. A reactor reads the clock there anyway, so timing adds no reads. Requests
  * that begin together and end together took equally long, and are entered once, as a batch.
  */
 #pragma once

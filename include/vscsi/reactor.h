@@ -61,7 +61,7 @@ struct reactor_info {
 	int tid;
 	bool asleep;
 	uint64_t busy_ns;
-	uint64_t idle_ns; /* polling in vain or asleep */
+	uint64_t idle_ns; /* asleep, or polling and finding no work */
 };
 
 /* Also starts the workers. Reactors are known by their index, from 0. */
@@ -142,8 +142,8 @@ struct source;
 struct source_ops {
 	unsigned (*poll)(struct source *source); /* how many pieces of work it found */
 	/*
-	 * These do that work. Each asks for the memory that the next needs, and sources with little
-	 * work go through them side by side, so that their waits overlap.
+	 * The stages process that work. Each prefetches what the next needs. Sources with little
+	 * work go through the stages together, so that their cache misses overlap.
 	 */
 	void (*stages[SOURCE_STAGES])(struct source *source);
 	bool (*has_work)(struct source *source); /* cheap, and changes nothing */
@@ -163,7 +163,7 @@ struct source {
 
 void source_add(struct source *source);
 void source_remove(struct source *source);   /* not from a source's own callbacks */
-void source_serve(struct source *source);    /* one turn, out of turn; from a message */
+void source_serve(struct source *source);    /* polls it once, now; from a message */
 void source_activate(struct source *source); /* counts as work; not from a source's own callbacks */
 
 /*
