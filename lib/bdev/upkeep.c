@@ -4,7 +4,7 @@
 #define TICK_MS	    1000
 #define STALL_TICKS 5
 
-static struct periodic *routine;
+static struct periodic *ticker;
 
 static void check_progress(struct bdev *bdev)
 {
@@ -44,17 +44,17 @@ static void tick(void *unused)
 
 int bdev_upkeep_start(const struct bdev *bdev, struct error *error)
 {
-	if (routine || !(bdev->driver->progress || bdev->driver->tick))
+	if (ticker || !(bdev->driver->progress || bdev->driver->tick))
 		return 0;
-	routine = periodic_start("bdev-upkeep", TICK_MS, tick, NULL);
-	return routine ? 0 : fail(error, EAGAIN, "Cannot start a thread to watch the storage.");
+	ticker = periodic_start("bdev-upkeep", TICK_MS, tick, NULL);
+	return ticker ? 0 : fail(error, EAGAIN, "Cannot start a thread to watch the storage.");
 }
 
 void bdev_upkeep_stop(void)
 {
-	struct periodic *running = routine;
+	struct periodic *running = ticker;
 
-	routine = NULL;
+	ticker = NULL;
 	if (running)
 		periodic_stop(running);
 }

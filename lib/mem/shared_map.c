@@ -31,7 +31,7 @@ static bool replace_with_zeroes(uint8_t *start, size_t bytes)
 		    MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == start;
 }
 
-/* Only the missing page, as writes on their way to a disk may still need the others. */
+/* Replaces only the missing page, as writes in flight may still need the others. */
 static bool patch(struct shared_map *map, size_t offset)
 {
 	map->lost = true;
@@ -176,7 +176,7 @@ struct shared_map *shared_map_open_empty(uint64_t bytes, struct error *error)
 	return map;
 }
 
-/* Only those two have seals. Any other question could wait for a dead file server. */
+/* Only tmpfs and hugetlbfs have seals. fstatfs() could hang on a dead file server. */
 bool shared_map_accepts(int fd)
 {
 	return fcntl(fd, F_GET_SEALS) >= 0;

@@ -62,13 +62,12 @@ static void await_answer(struct nvme_controller *controller)
 	struct nvme_admin *admin = &controller->admin;
 
 	for (unsigned round = 0; admin->awaits_answer && !admin->broken;) {
-		bool hopeless;
+		bool fatal;
 
 		control_pause(&round);
-		hopeless =
-			monotonic_ns() > deadline_ns || NVME_CSTS_CFS(nvme_read_status(controller));
+		fatal = monotonic_ns() > deadline_ns || NVME_CSTS_CFS(nvme_read_status(controller));
 		nvme_admin_poll(admin);
-		admin->broken |= hopeless && admin->awaits_answer;
+		admin->broken |= fatal && admin->awaits_answer;
 	}
 }
 

@@ -96,7 +96,7 @@ static void learn_power_cycles(struct nvme_controller *controller)
 	controller->info.power_cycles = count;
 }
 
-/* Users rely on the limits and promises that they were first told. New firmware may change them. */
+/* New firmware may change limits and features that the disks have already advertised. */
 static bool is_same_drive(const struct nvme_id_ctrl *old, const struct nvme_id_ctrl *now)
 {
 	return !memcmp(old->sn, now->sn, sizeof(old->sn)) &&

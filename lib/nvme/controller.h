@@ -12,7 +12,7 @@ enum nvme_quirk {
 	NVME_QUIRK_VENDOR_STRIPE = 1 << 5,  /* the I/O boundary is in a vendor's byte */
 	NVME_QUIRK_BROKEN_WRITE_ZEROES = 1 << 6,
 	NVME_QUIRK_NO_DESCRIPTOR_LIST = 1 << 7,
-	NVME_QUIRK_MEDIUM_PRIORITY = 1 << 8, /* it takes a queue with no priority for urgent */
+	NVME_QUIRK_MEDIUM_PRIORITY = 1 << 8, /* it treats a queue with no priority as urgent */
 };
 
 unsigned nvme_quirks(uint16_t vendor_id, uint16_t device_id);
@@ -42,8 +42,8 @@ struct nvme_controller {
 	struct nvme_queue **queues;
 	TAILQ_HEAD(, nvme_namespace) namespaces;
 	struct periodic *watch;
-	struct object_lock lock;   /* for the registers and the admin queue */
-	unsigned fruitless_resets; /* in a row, with no completion in between */
+	struct object_lock lock;	  /* for the registers and the admin queue */
+	unsigned resets_without_progress; /* in a row, with no completion in between */
 };
 
 /* ---- registers.c ---- */
@@ -106,4 +106,4 @@ void nvme_free_namespaces(struct nvme_controller *controller);
 
 /* ---- watch.c ---- */
 
-void nvme_watch(void *arg); /* the routine of a controller */
+void nvme_watch(void *arg); /* a controller's periodic task */

@@ -75,9 +75,9 @@ bool nvme_await_presence(struct nvme_controller *controller)
 	return true;
 }
 
-/* False on a time-out, on removal, or when a `hopeless` bit is set. */
+/* False on a time-out, on removal, or when a `fatal` bit is set. */
 static bool await_status(struct nvme_controller *controller, uint32_t mask, uint32_t wanted,
-			 uint32_t hopeless, uint64_t timeout_ns)
+			 uint32_t fatal, uint64_t timeout_ns)
 {
 	uint64_t deadline_ns = monotonic_ns() + timeout_ns;
 
@@ -87,7 +87,7 @@ static bool await_status(struct nvme_controller *controller, uint32_t mask, uint
 
 		if (status == NVME_ABSENT && nvme_await_presence(controller))
 			status = nvme_read_status(controller);
-		if (status == NVME_ABSENT || status & hopeless)
+		if (status == NVME_ABSENT || status & fatal)
 			return false;
 		if ((status & mask) == wanted)
 			return true;
@@ -207,7 +207,7 @@ int nvme_enable(struct nvme_controller *controller, struct error *error)
 	uint32_t configuration =
 		NVME_SET(NVME_LOG2_SQE_BYTES, CC_IOSQES) | NVME_SET(NVME_LOG2_CQE_BYTES, CC_IOCQES);
 
-	/* A drive that was only cut off still has its old commands, and must stay cut off. */
+	/* If only its DMA was disabled, the drive still has its old commands. Keep DMA disabled. */
 	if (nvme_read_status(controller) & (READY | FATAL) || get(controller, NVME_REG_CC) & ENABLE)
 		return fail(error, EIO, "The drive does not obey a reset. Cycle its power.");
 	if (!set_bus_master(controller, true))

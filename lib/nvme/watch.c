@@ -2,7 +2,7 @@
 #include "controller.h"
 
 /* A drive that starts well but never completes anything must not hold requests for ever. */
-#define MAX_FRUITLESS_RESETS 8
+#define MAX_RESETS_WITHOUT_PROGRESS 8
 
 static void enter(struct nvme_controller *controller, enum nvme_state state)
 {
@@ -59,9 +59,9 @@ static int reset(struct nvme_controller *controller, enum nvme_blame blame, stru
 
 	stop(controller);
 	controller->info.resets++;
-	if (controller->fruitless_resets > MAX_FRUITLESS_RESETS)
+	if (controller->resets_without_progress > MAX_RESETS_WITHOUT_PROGRESS)
 		rc = fail(error, EIO, "The drive has completed nothing through %d resets.",
-			  MAX_FRUITLESS_RESETS);
+			  MAX_RESETS_WITHOUT_PROGRESS);
 	else
 		rc = nvme_bring_up(controller, error);
 	if (rc) {
@@ -81,7 +81,7 @@ int nvme_reset(struct nvme_controller *controller, struct error *error)
 	int rc;
 
 	object_lock(&controller->lock);
-	controller->fruitless_resets = 0;
+	controller->resets_without_progress = 0;
 	error_set(&controller->info.trouble, "The drive is being reset, on request.");
 	rc = reset(controller, NVME_BLAME_NONE, error);
 	object_unlock(&controller->lock);
@@ -96,8 +96,8 @@ static void recover(struct nvme_controller *controller, enum nvme_blame blame, c
 	error_set(&controller->info.trouble, "The drive is being reset, because %s.", cause);
 	for (unsigned i = 0; i < controller->info.queue_count; i++)
 		if (atomic_exchange(&controller->queues[i]->answered, false))
-			controller->fruitless_resets = 0;
-	controller->fruitless_resets++;
+			controller->resets_without_progress = 0;
+	controller->resets_without_progress++;
 	reset(controller, blame, &error);
 }
 

@@ -32,8 +32,9 @@ static void destroy(struct bdev *bdev)
 	struct file_disk *disk = file_disk_of(bdev);
 
 	for (unsigned i = 0; i < FILE_HELPERS; i++)
-		control_wait_until(workqueue_is_idle(&disk->helpers[i]));
-	control_wait_until(workqueue_is_idle(&disk->flusher) && disk->rescans == 0);
+		workqueue_drain(&disk->helpers[i]);
+	workqueue_drain(&disk->flusher);
+	refcount_drain(&disk->refs);
 	file_watch_stop(disk);
 	free_disk(disk);
 }
@@ -150,9 +151,7 @@ struct bdev *bdev_file_create(const struct bdev_file_config *config, struct erro
 	pthread_mutex_init(&disk->ranges_lock, NULL);
 	pthread_cond_init(&disk->range_unlocked, NULL);
 
-	control_unlock();
-	rc = open_disk(disk, config, error);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(rc = open_disk(disk, config, error));
 
 	rc = rc ?: file_check_for_loss(disk, error);
 	if (rc == 0 && uuid_is_null(config->uuid))
@@ -172,11 +171,9 @@ int bdev_file_rescan(struct bdev *bdev, struct error *error)
 
 	if (!disk)
 		return fail(error, EINVAL, "%s is not on a file or block device.", bdev->name);
-	disk->rescans++;
-	control_unlock();
-	rc = count_blocks(disk, &nblocks, error);
-	control_lock();
-	disk->rescans--;
+	refcount_get(&disk->refs);
+	WITHOUT_CONTROL_LOCK(rc = count_blocks(disk, &nblocks, error));
+	refcount_put(&disk->refs);
 	if (bdev_find(bdev->name, NULL) != bdev)
 		return fail(error, ENODEV, "%s has been deleted.", bdev->name);
 	return rc ? rc : bdev_resize(bdev, nblocks, error);

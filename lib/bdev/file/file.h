@@ -59,7 +59,7 @@ struct file_disk {
 	bool size_is_cached; /* file_blocks_now() never waits */
 	bool may_be_reflinked;
 	SLIST_HEAD(, file_queue) queues;
-	unsigned rescans; /* under way; Control */
+	struct refcount refs;
 	LIST_ENTRY(file_disk) claimed;
 
 	alignas(CACHE_LINE) _Atomic unsigned partial_writes; /* under way */

@@ -69,17 +69,16 @@ static bool has_failed_writeback(const struct file_disk *disk)
 
 	SLIST_FOREACH(result, &results, link) {
 		if (result->device == disk->status.st_dev) {
-			control_wait_until(result->examined);
+			control_wait(result, result->examined);
 			return result->failed;
 		}
 	}
 	result = xalloc(sizeof(*result));
 	result->device = disk->status.st_dev;
 	SLIST_INSERT_HEAD(&results, result, link);
-	control_unlock();
-	failed = syncfs(disk->fd) != 0;
-	control_lock();
+	WITHOUT_CONTROL_LOCK(failed = syncfs(disk->fd) != 0);
 	result->examined = true;
+	control_wake(result);
 	result->failed = failed;
 	return failed;
 }
@@ -95,8 +94,6 @@ int file_check_for_loss(struct file_disk *disk, struct error *error)
 		return rc;
 	if (uses_page_cache(disk) && has_failed_writeback(disk))
 		bdev_mark_loss(bdev, BDEV_LOSS_FAILED_WRITEBACK);
-	control_unlock();
-	file_sync(disk, file_sync_mark(disk));
-	control_lock();
+	WITHOUT_CONTROL_LOCK(file_sync(disk, file_sync_mark(disk)));
 	return 0;
 }

@@ -61,7 +61,7 @@ static void announce_loss(struct message *message)
 void ceph_lose_image(struct ceph_disk *disk, int cause)
 {
 	if (atomic_compare_exchange_strong(&disk->lease.loss, &(int){ 0 }, cause))
-		workqueue_post(&disk->follower, &disk->lease.loss_message, announce_loss);
+		workqueue_post(&disk->events, &disk->lease.loss_message, announce_loss);
 }
 
 /* ---- Renewal, on a thread of its own ---- */

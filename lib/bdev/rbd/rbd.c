@@ -52,7 +52,7 @@ static void note_change(void *arg)
 	struct ceph_disk *disk = arg;
 
 	if (!atomic_exchange(&disk->changed, true))
-		workqueue_post(&disk->follower, &disk->change, follow_change);
+		workqueue_post(&disk->events, &disk->change, follow_change);
 }
 
 static int ignore_progress(uint64_t done, uint64_t total, void *arg)
@@ -107,7 +107,7 @@ static void destroy(struct bdev *bdev)
 	refcount_drain(&disk->refs);
 	/* In this order, as the first may post to the second. */
 	workqueue_drain(&disk->submitter);
-	workqueue_drain(&disk->follower);
+	workqueue_drain(&disk->events);
 	WITHOUT_CONTROL_LOCK(if (disk->cluster) close_image(disk));
 	if (disk->claimed)
 		LIST_REMOVE(disk, claims);

@@ -42,9 +42,9 @@ struct ceph_disk {
 
 	bool watched;
 	uint64_t watch;
-	atomic_bool changed; /* `change` is on its way to `follower` */
+	atomic_bool changed; /* `change` is on its way to `events` */
 	struct message change;
-	struct workqueue follower;
+	struct workqueue events;
 	struct refcount refs;
 
 	alignas(CACHE_LINE) struct workqueue submitter;

@@ -99,8 +99,9 @@ void balance_place(struct vhost_ctrlr *ctrlr, struct queue *queue, const void *r
 	queue->reactor = placement_choose(reactors, reactor_count(), &newcomer);
 }
 
-/* Or it would be chosen and paused in every period, and a queue that can move never would be. */
-void balance_call_off_move(struct queue *queue)
+/* The queue then stays for a while. Otherwise it would be chosen again, ahead of ones that can
+ * move. */
+void balance_cancel_move(struct queue *queue)
 {
 	queue->reactor = queue->vq->config.reactor;
 	queue->periods_to_stay = PERIODS_TO_STAY;
@@ -128,11 +129,11 @@ static void measure_queues(struct placement_queue *queues, unsigned count)
 		uint64_t work = counter_read(&queue->counters.work);
 
 		queues[i] = describe(at.ctrlr, queue);
-		queues[i].load = (double)(work - queue->weighed_work);
+		queues[i].load = (double)(work - queue->measured_work);
 		queues[i].stays = queue->periods_to_stay;
-		if (queues[i].stays && work != queue->weighed_work)
+		if (queues[i].stays && work != queue->measured_work)
 			queue->periods_to_stay--;
-		queue->weighed_work = work;
+		queue->measured_work = work;
 		reactor_work[queue->reactor] += queues[i].load;
 	}
 	for (struct placement_queue *queue = queues; queue < queues + count; queue++)
@@ -156,7 +157,7 @@ void balance_tick(void)
 	measure_queues(queues, count);
 
 	placement_rebalance(reactors, reactor_count(), queues, count);
-	/* upkeep_tick() sees the difference, and has each queue moved. */
+	/* maintenance_tick() sees the difference, and has each queue moved. */
 	for (unsigned i = 0; i < count; i++)
 		next_queue(&at)->reactor = queues[i].reactor;
 	free(queues);

@@ -190,7 +190,7 @@ static void tick(void *unused)
 	balance_tick();
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link)
 		if (ctrlr->session)
-			WITHOUT_WAITING(upkeep_tick(ctrlr->session));
+			WITHOUT_WAITING(maintenance_tick(ctrlr->session));
 }
 
 int vhost_init(const struct vhost_options *options, struct error *error)
@@ -199,7 +199,7 @@ int vhost_init(const struct vhost_options *options, struct error *error)
 
 	if (rc)
 		return rc;
-	ticker = periodic_start("vhost-upkeep", TICK_MS, tick, NULL);
+	ticker = periodic_start("vhost-tick", TICK_MS, tick, NULL);
 	if (!ticker)
 		return fail(error, EAGAIN,
 			    "Cannot start a thread. Raise this user's process limit.");
@@ -216,7 +216,7 @@ static void stop_all_queues(void)
 	TAILQ_FOREACH(ctrlr, &ctrlrs, link) {
 		ctrlr->daemon_leaving = true;
 		if (ctrlr->session && session_is_running(ctrlr->session))
-			upkeep_tick(ctrlr->session);
+			maintenance_tick(ctrlr->session);
 	}
 	sessions_await_stop();
 }

@@ -42,12 +42,12 @@ struct vhost_ctrlr {
 	unsigned sessions_so_far;
 	TAILQ_ENTRY(vhost_ctrlr) link;
 
-	/* Only work on this workqueue changes the session, so waiting there needs no second look.
+	/* Only this workqueue changes the session, so it stays the same while work there waits.
 	 */
 	struct workqueue workqueue;
 	struct session *session;
-	struct message upkeep;
-	bool upkeep_posted;
+	struct message maintenance;
+	bool maintenance_posted;
 
 	/* Reactors add to it. A SCSI controller's port counts the commands that reach it. */
 	alignas(CACHE_LINE) _Atomic uint64_t failed_requests;
@@ -76,8 +76,8 @@ struct queue {
 	int kick_fd, call_fd, error_fd;
 	int reactor; /* where it runs, or is to run */
 	int memory_node;
-	uint64_t weighed_work;	  /* `counters.work` when load was last measured */
-	unsigned periods_to_stay; /* of those in which it has work, after a move was called off */
+	uint64_t measured_work;	  /* `counters.work` when load was last measured */
+	unsigned periods_to_stay; /* busy periods before it may move, after a cancelled move */
 	struct stall_watch watch;
 };
 
@@ -134,19 +134,19 @@ bool session_try_stop_queue(struct session *session, struct queue *queue, uint64
 void session_stop_queues(struct session *session);
 void session_suspend_if_stopped(struct session *session);
 
-/* Starts each queue that should run. `patient` lets one wait for memory that is yet to come. */
-int session_start_queues(struct session *session, bool patient, struct error *error);
+/* Starts each queue that should run. `may_defer` lets one wait for memory that is yet to come. */
+int session_start_queues(struct session *session, bool may_defer, struct error *error);
 
 /* Waits, on any control thread, until no session has a running queue. */
 void sessions_await_stop(void);
 
-/* upkeep.c. Not on the workqueue: it posts there what has to be done. */
-void upkeep_tick(struct session *session);
+/* maintenance.c. Does not wait: it posts any work to the workqueue. */
+void maintenance_tick(struct session *session);
 
 /* messages.c. Returns 1 if `message` has been made into its reply, 0 if it has none, or -errno. */
 int session_handle(struct session *session, struct vhost_message *message, struct error *error);
 
 /* balance.c */
 void balance_place(struct vhost_ctrlr *ctrlr, struct queue *queue, const void *ring);
-void balance_call_off_move(struct queue *queue);
+void balance_cancel_move(struct queue *queue);
 void balance_tick(void);

@@ -30,7 +30,7 @@ int dpdk_listen(int socket, int backlog);
 int dpdk_poll(struct pollfd *fds, nfds_t count, int timeout_ms);
 int dpdk_nanosleep(const struct timespec *duration, struct timespec *left);
 
-static void (*report_caller)(const char *path, int socket);
+static void (*report_connection)(const char *path, int socket);
 static int epoll_fd, wake_fd;
 static _Thread_local bool starting, listen_intercepted;
 
@@ -42,7 +42,7 @@ int dpdk_accept(int socket, struct sockaddr *peer, socklen_t *peer_bytes)
 	struct sockaddr_un own = { 0 };
 
 	getsockname(socket, (struct sockaddr *)&own, &(socklen_t){ sizeof(own) });
-	report_caller(own.sun_path, socket);
+	report_connection(own.sun_path, socket);
 	errno = EAGAIN;
 	return -1;
 }
@@ -161,10 +161,10 @@ static int start_eal(unsigned heap_mib, struct error *error)
 	return 0;
 }
 
-int dpdk_start(unsigned heap_mib, void (*on_caller)(const char *path, int socket),
+int dpdk_start(unsigned heap_mib, void (*on_connection)(const char *path, int socket),
 	       struct error *error)
 {
-	report_caller = on_caller;
+	report_connection = on_connection;
 	wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
 	epoll_fd = epoll_create1(EPOLL_CLOEXEC);
 	if (wake_fd < 0 || epoll_fd < 0 || watch(wake_fd))

@@ -13,9 +13,9 @@
 #define MAX_GUEST_BYTES (16 * 1024 * GiB)
 
 /* However much a guest discards, pinning it again takes at most a quarter of a core. */
-#define PIN_TURN_NS	(10 * NS_PER_MS)
-#define PIN_REST_FACTOR 3
-#define PIN_RETRY_NS	(60 * NS_PER_S)
+#define PIN_TURN_NS	 (10 * NS_PER_MS)
+#define PIN_PAUSE_FACTOR 3
+#define PIN_RETRY_NS	 (60 * NS_PER_S)
 
 #define UNKNOWN_BLOCKS (-1)
 
@@ -281,13 +281,13 @@ int guest_memory_enable_dma(struct guest_memory *memory, struct error *error)
 	return first_rc;
 }
 
-/* ---- Following discards ---- */
+/* ---- Discards ---- */
 
 /*
- * Requests find the discards that matter to them. The scan finds the others, whose old pages would
- * otherwise stay pinned beside the new ones.
+ * A request notices if its own pages were discarded. The scan finds the other discarded pages,
+ * which would otherwise stay pinned.
  */
-bool guest_memory_needs_upkeep(struct guest_memory *memory)
+bool guest_memory_needs_maintenance(struct guest_memory *memory)
 {
 	bool needed = memory->has_retired_steps, may_pin = monotonic_ns() >= memory->next_pin_ns;
 
@@ -356,6 +356,6 @@ int guest_memory_pin_wanted(struct guest_memory *memory, struct error *error)
 				     spent_ns = monotonic_ns() - start_ns);
 		region->file_blocks = UNKNOWN_BLOCKS;
 	}
-	memory->next_pin_ns = monotonic_ns() + (rc ? PIN_RETRY_NS : PIN_REST_FACTOR * spent_ns);
+	memory->next_pin_ns = monotonic_ns() + (rc ? PIN_RETRY_NS : PIN_PAUSE_FACTOR * spent_ns);
 	return rc;
 }

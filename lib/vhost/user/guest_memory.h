@@ -34,7 +34,7 @@ int guest_memory_enable_dma(struct guest_memory *memory, struct error *error);
  * Following a VM that discards pages, as a balloon does. A step that has lost a page is retired,
  * is unpinned once the requests in flight have ended, and is pinned again if a request wants it.
  */
-bool guest_memory_needs_upkeep(struct guest_memory *memory); /* Control */
+bool guest_memory_needs_maintenance(struct guest_memory *memory); /* Control */
 
 /* Control, waits. Queues may be running. */
 void guest_memory_retire_stale(struct guest_memory *memory);

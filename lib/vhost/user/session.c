@@ -1,6 +1,6 @@
 /*
  * One VM's connection. Whatever the front end changes, the queues that it touches are drained and
- * stopped first and started again afterwards, so a running queue's world never changes under it.
+ * stopped first and started again afterwards. So a running queue's set-up never changes.
  */
 #include <linux/virtio_config.h>
 #include <stdlib.h>
@@ -212,7 +212,7 @@ static int find_records(const struct session *session, struct vq_config *config,
 	return 0;
 }
 
-static int start_queue(struct session *session, unsigned index, bool patient, struct error *error)
+static int start_queue(struct session *session, unsigned index, bool may_defer, struct error *error)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
 	struct queue *queue = session->queues[index];
@@ -232,7 +232,8 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 	};
 
 	if (!find_rings(session, queue, &config))
-		return patient ? 0
+		return may_defer
+			       ? 0
 			       : fail(error, EFAULT,
 				      "Queue %u is misaligned or not in shared guest memory. Give "
 				      "QEMU its RAM as -object memory-backend-memfd,share=on.",
@@ -265,7 +266,7 @@ static int start_queue(struct session *session, unsigned index, bool patient, st
 	return 0;
 }
 
-int session_start_queues(struct session *session, bool patient, struct error *error)
+int session_start_queues(struct session *session, bool may_defer, struct error *error)
 {
 	bool more_to_come = false;
 	int rc = 0;
@@ -275,7 +276,7 @@ int session_start_queues(struct session *session, bool patient, struct error *er
 		bool is_management = i == 0 && !is_request_queue(session, i);
 
 		if (!queue->vq && should_run(session, queue) && !(is_management && more_to_come))
-			rc = start_queue(session, i, patient, error);
+			rc = start_queue(session, i, may_defer, error);
 		more_to_come |= !queue->vq && (should_run(session, queue) || queue->awaits_enable);
 	}
 	return rc;
@@ -336,7 +337,7 @@ void session_drop(struct session *session, const char *why)
 	connection_hang_up(session->connection);
 }
 
-/* Waits for a dead predecessor's last I/O, which must not land after the newcomer's first. */
+/* If the previous VM has died, waits for its I/O, which must not land after the new VM's. */
 static bool make_room(struct vhost_ctrlr *ctrlr, struct connection *newcomer)
 {
 	if (!ctrlr->session)
@@ -359,7 +360,7 @@ static void on_connected(void *ctrlr, struct connection *connection)
 	make_room(ctrlr, connection);
 }
 
-/* A session begins with its first message, so one that only probes the socket displaces nobody. */
+/* A session begins with the first message, so a client that only probes the socket gets none. */
 static void on_received(void *owner, struct connection *connection, struct vhost_message *message)
 {
 	struct vhost_ctrlr *ctrlr = owner;

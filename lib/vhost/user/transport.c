@@ -154,7 +154,7 @@ static bool receive(int socket, void *to, size_t bytes, struct vhost_message *me
 	return true;
 }
 
-/* Of one that is too long, only the header: that is enough to have it refused. */
+/* If the message is too long, reads only its header, which is enough to refuse it. */
 static bool receive_message(int socket, struct vhost_message *message)
 {
 	memset(message, 0, sizeof(*message));
@@ -238,7 +238,7 @@ static void take_connection(const char *path, int listening)
 
 /* ---- Control ---- */
 
-/* For one that is not in the list. */
+/* It must not be in the list. */
 static void free_listener(struct listener *listener)
 {
 	dpdk_close_socket(listener->path);
@@ -247,7 +247,7 @@ static void free_listener(struct listener *listener)
 	free(listener);
 }
 
-/* The group first, so that the mode never applies to another. */
+/* Sets the group first, so that the mode never applies to the wrong group. */
 static int grant_access(const char *path, const struct socket_access *access)
 {
 	return lchown(path, -1, access->group) ?: lchmod(path, access->mode);
@@ -276,7 +276,7 @@ struct listener *listener_open(const char *path, const struct socket_access *acc
 				       .ops = ops,
 				       .owner = owner,
 				       .workqueue = workqueue };
-	/* The lock keeps an early caller out until it is known that the listener stays. */
+	/* The lock holds back early connections until we know that the listener stays. */
 	pthread_mutex_lock(&lock);
 	listening = dpdk_open_socket(path) && !grant_access(path, access);
 	if (listening) {
@@ -299,7 +299,7 @@ void listener_stop(struct listener *listener)
 	pthread_mutex_lock(&lock);
 	if (!listener->stopped) {
 		listener->stopped = true;
-		/* Or a QEMU that reconnects would get through, only to be turned away. */
+		/* Otherwise a QEMU that reconnects would succeed, and then be dropped. */
 		unlink(listener->path);
 	}
 	LIST_FOREACH(connection, &listener->connections, link)

@@ -1,9 +1,9 @@
-/* What a session needs done though its front end has not asked. */
+/* Background work on a session: moving queues, pinning memory again, and reporting stalls. */
 #include "ctrlr.h"
 
 /* A queue that takes longer to drain has a slow disk, which must not hold up its other disks. */
-#define MOVE_PATIENCE_NS (20 * NS_PER_MS)
-#define STALL_S		 5
+#define MOVE_TIMEOUT_NS (20 * NS_PER_MS)
+#define STALL_S		5
 
 /* A driver sends its first request as soon as its queues run. */
 #define SILENCE_NS (2 * NS_PER_S)
@@ -16,7 +16,7 @@ static bool has_had_a_request(const struct session *session)
 	return false;
 }
 
-static bool is_oddly_silent(const struct session *session)
+static bool is_silent_too_long(const struct session *session)
 {
 	return !session->sharing_checked && session->silent_since_ns &&
 	       monotonic_ns() - session->silent_since_ns >= SILENCE_NS;
@@ -51,8 +51,8 @@ static bool has_marked_requests(const struct session *session)
 	return false;
 }
 
-/* No queue stops for this. A request that hangs only keeps the retired steps on bounce buffers. */
-static void follow_discards(struct session *session)
+/* No queue stops for this. If a request hangs, I/O to the retired steps is just bounced longer. */
+static void handle_discards(struct session *session)
 {
 	struct guest_memory *memory = &session->memory;
 	struct error error;
@@ -70,7 +70,7 @@ static void follow_discards(struct session *session)
 			    session->ctrlr->name, error.text);
 }
 
-static void keep_up(struct session *session)
+static void maintain(struct session *session)
 {
 	struct error error;
 
@@ -85,33 +85,33 @@ static void keep_up(struct session *session)
 	}
 	if (session->ctrlr->daemon_leaving)
 		return;
-	if (is_oddly_silent(session))
+	if (is_silent_too_long(session))
 		check_sharing(session);
-	follow_discards(session);
+	handle_discards(session);
 	session_map_for_dma(session);
 	for (unsigned i = 0; i < session->queue_count; i++) {
 		struct queue *queue = session->queues[i];
 
 		if (is_misplaced(queue) &&
-		    !session_try_stop_queue(session, queue, monotonic_ns() + MOVE_PATIENCE_NS))
-			balance_call_off_move(queue);
+		    !session_try_stop_queue(session, queue, monotonic_ns() + MOVE_TIMEOUT_NS))
+			balance_cancel_move(queue);
 	}
 	if (session_start_queues(session, true, &error))
 		session_drop(session, error.text);
 }
 
-static void run_upkeep(struct message *message)
+static void run_maintenance(struct message *message)
 {
-	struct vhost_ctrlr *ctrlr = container_of(message, struct vhost_ctrlr, upkeep);
+	struct vhost_ctrlr *ctrlr = container_of(message, struct vhost_ctrlr, maintenance);
 
 	control_lock();
 	if (ctrlr->session && connection_is_alive(ctrlr->session->connection)) {
-		keep_up(ctrlr->session);
+		maintain(ctrlr->session);
 		/* Checked last, as the daemon may have begun to leave while that waited. */
 		if (ctrlr->daemon_leaving)
 			session_stop_queues(ctrlr->session);
 	}
-	ctrlr->upkeep_posted = false;
+	ctrlr->maintenance_posted = false;
 	control_unlock();
 }
 
@@ -136,7 +136,7 @@ static void watch_for_stall(const struct vhost_ctrlr *ctrlr, struct queue *queue
 	}
 }
 
-void upkeep_tick(struct session *session)
+void maintenance_tick(struct session *session)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
 	bool wanted = ctrlr->daemon_leaving || session->memory.table.lost || session->shares_lost ||
@@ -146,15 +146,15 @@ void upkeep_tick(struct session *session)
 	session->sharing_checked = session->sharing_checked || has_had_a_request(session);
 	session->silent_since_ns =
 		session_is_running(session) ? session->silent_since_ns ?: now_ns : 0;
-	wanted |= is_oddly_silent(session);
-	wanted |= guest_memory_needs_upkeep(&session->memory);
+	wanted |= is_silent_too_long(session);
+	wanted |= guest_memory_needs_maintenance(&session->memory);
 	for (unsigned i = 0; i < session->queue_count; i++) {
 		wanted |= is_misplaced(session->queues[i]);
 		watch_for_stall(ctrlr, session->queues[i], i, now_ns);
 	}
-	if (wanted && !ctrlr->upkeep_posted) {
-		ctrlr->upkeep_posted = true;
-		workqueue_post(&ctrlr->workqueue, &ctrlr->upkeep, run_upkeep);
+	if (wanted && !ctrlr->maintenance_posted) {
+		ctrlr->maintenance_posted = true;
+		workqueue_post(&ctrlr->workqueue, &ctrlr->maintenance, run_maintenance);
 	}
 	ctrlr->type->notify(ctrlr, DEVICE_TICK);
 }
