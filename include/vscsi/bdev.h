@@ -121,7 +121,7 @@ struct bdev *bdev_of_channel(const struct bdev_chan *chan);
 enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io);
 
 /*
- * On the request's reactor. If it waits at a rate limit or for room, it ends soon with
+ * On the request's reactor. If it waits at a rate limit, a pause or for room, it ends soon with
  * BDEV_CANCELLED. Otherwise nothing happens, even if it is not under way. It may begin to wait
  * later, so call this again until it has ended.
  */
@@ -150,13 +150,27 @@ enum bdev_compare {
 	BDEV_COMPARE_NEVER,	/* other hosts write it too, and it has not */
 };
 
-/* The one user of a device: a logical unit, a blk controller, or a device stacked on it. */
+/* A device has one writer or any number of stable readers, and live readers beside either. */
+enum bdev_access {
+	BDEV_WRITER,
+	BDEV_STABLE_READER, /* the content must not change, as under a clone */
+	BDEV_LIVE_READER,   /* accepts that a writer changes it meanwhile */
+};
+
+/* A user of a device: a logical unit, a blk controller, or a device stacked on it. */
 struct bdev_holder {
 	const char *kind; /* for messages, such as "the RAID device" */
 	const char *name;
 	void (*resized)(struct bdev_holder *holder); /* Control; may be NULL */
 	/* Control, waits. Stop using the device and release it, unless that has already begun. */
 	void (*evict)(struct bdev_holder *holder);
+	/* Control. Use `successor` and its channels from now on. If NULL, bdev_replace() refuses.
+	 */
+	void (*replaced)(struct bdev_holder *holder, struct bdev *successor);
+	enum bdev_access access;
+	/* private */
+	struct bdev_holder *next;
+	bool evicted;
 };
 
 struct bdev {
@@ -186,8 +200,8 @@ struct bdev {
 	_Atomic uint64_t nblocks; /* may grow */
 
 	/* Control. */
-	struct bdev_holder *holder;
-	void *tag; /* for whoever asked for the device */
+	struct bdev_holder *holder; /* the first, which is the writer if there is one */
+	void *tag;		    /* for whoever asked for the device */
 	/* private */
 	struct bdev_core *core;
 	struct bdev_loss *loss;
@@ -224,9 +238,23 @@ struct bdev *bdev_partition_base(struct bdev *bdev, uint64_t *start_lba);
 
 /* Control. Release only when no request of yours is left. */
 int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error);
-void bdev_release(struct bdev *bdev);
+void bdev_release_holder(struct bdev *bdev, struct bdev_holder *holder); /* if it holds it */
+void bdev_release(struct bdev *bdev);					 /* its writer */
 
-/* Control, waits. Evicts the holder, flushes, and frees. False if the flush failed. */
+/*
+ * Control, waits until no request is under way on the device or on any device above it. New ones
+ * wait, and those devices stay alive, until bdev_resume(). Pauses may overlap.
+ */
+struct bdev_pause *bdev_pause(struct bdev *bdev);
+void bdev_resume(struct bdev_pause *pause); /* Control */
+
+/*
+ * Control, while `old` is paused. Moves its holders and its waiting requests to `successor`, which
+ * has no holder. The caller has seen to it that both have the same content.
+ */
+int bdev_replace(struct bdev *old, struct bdev *successor, struct error *error);
+
+/* Control, waits. Evicts the holders, flushes, and frees. False if the flush failed. */
 bool bdev_delete(struct bdev *bdev);
 bool bdev_delete_all(void);
 

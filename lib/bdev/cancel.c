@@ -1,4 +1,4 @@
-/* Ending requests that the core keeps waiting, at a rate limit or for room. */
+/* Ending requests that the core keeps waiting, at a rate limit, at a pause or for room. */
 #include "core.h"
 
 static enum poll_result sweep(struct poller *poller);
@@ -21,7 +21,7 @@ void bdev_cancel_unwatch(struct bdev_chan *chan)
 	chan->watched = false;
 }
 
-bool bdev_io_is_cancelled(struct bdev_io *io)
+static bool is_cancelled(struct bdev_io *io)
 {
 	const struct bdev_io *root = bdev_io_root(io);
 
@@ -31,17 +31,24 @@ bool bdev_io_is_cancelled(struct bdev_io *io)
 	return root->cancelled;
 }
 
-void bdev_take_cancelled(struct bdev_io_queue *from, struct bdev_io_queue *to)
+void bdev_take_from(struct bdev_io_queue *from, bdev_io_test *wanted, struct bdev_io_queue *to)
 {
 	struct bdev_io_queue all = STAILQ_HEAD_INITIALIZER(all);
 	struct bdev_io *io;
 
 	STAILQ_CONCAT(&all, from);
 	while ((io = bdev_io_dequeue(&all))) {
-		struct bdev_io_queue *queue = bdev_io_is_cancelled(io) ? to : from;
+		struct bdev_io_queue *queue = wanted(io) ? to : from;
 
 		STAILQ_INSERT_TAIL(queue, io, link);
 	}
+}
+
+void bdev_take_waiting(struct bdev_chan *chan, bdev_io_test *wanted, struct bdev_io_queue *to)
+{
+	bdev_take_from(&chan->full.waiting, wanted, to);
+	bdev_take_from(&chan->paused_requests, wanted, to);
+	bdev_throttle_take(chan, wanted, to);
 }
 
 /* Collects them all first, as a completion may submit more. */
@@ -51,10 +58,8 @@ static enum poll_result sweep(struct poller *poller)
 	struct bdev_chan *chan;
 	struct bdev_io *io;
 
-	LIST_FOREACH(chan, &watched, watched_link) {
-		bdev_throttle_take_cancelled(chan, &cancelled);
-		bdev_take_cancelled(&chan->full.waiting, &cancelled);
-	}
+	LIST_FOREACH(chan, &watched, watched_link)
+		bdev_take_waiting(chan, is_cancelled, &cancelled);
 	while ((io = bdev_io_dequeue(&cancelled)))
 		bdev_complete(io, BDEV_CANCELLED);
 	return POLL_DONE;

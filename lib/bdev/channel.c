@@ -62,8 +62,10 @@ void bdev_complete(struct bdev_io *io, enum bdev_status status)
 	io->status = status;
 	if (unlikely(status != BDEV_OK) && handle_failure(io) == BDEV_QUEUED)
 		return;
-	if (likely(io->origin))
+	if (likely(io->origin)) {
+		io->origin->outstanding--;
 		account(io);
+	}
 	io->done(io);
 }
 
@@ -120,23 +122,25 @@ inline enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io)
 	return bdev_issue(chan, io);
 }
 
-static inline enum bdev_result enter(struct bdev_chan *chan, struct bdev_io *io, uint64_t lba)
+inline enum bdev_result bdev_enter(struct bdev_chan *chan, struct bdev_io *io, uint64_t lba)
 {
 	io->chan = chan;
 	io->device_lba = lba;
-	return unlikely(chan->throttled) ? bdev_throttle(chan, io) : bdev_admit(chan, io);
+	if (likely(!chan->gated))
+		return bdev_admit(chan, io);
+	return chan->throttled ? bdev_throttle(chan, io) : bdev_admit_unless_paused(chan, io);
 }
 
 enum bdev_result bdev_resubmit(struct bdev_io *io)
 {
 	io->status = BDEV_OK;
-	return enter(io->origin, io, io->lba);
+	return bdev_enter(io->origin, io, io->lba);
 }
 
 enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64_t lba)
 {
 	count_request(base, io);
-	return enter(base, io, lba);
+	return bdev_enter(base, io, lba);
 }
 
 static inline bool in_range(uint64_t device_blocks, uint64_t lba, uint32_t nblocks)
@@ -151,24 +155,24 @@ static COLD enum bdev_status check_copy_source(const struct bdev_chan *chan,
 
 	if (!in_range(source->nblocks, io->source.lba, io->nblocks))
 		return BDEV_OUT_OF_RANGE;
-	/* An offload would slip past the source's budgets. */
+	/* An offload would slip past the source's rate limits, or a pause. */
 	for (struct bdev *on = io->source.bdev; on; on = bdev_partition_base(on, NULL))
-		if (bdev_channel(on, reactor_self())->throttled)
+		if (bdev_channel(on, reactor_self())->gated)
 			return BDEV_UNSUPPORTED;
 	return BDEV_OK;
 }
 
 static inline enum bdev_status check(const struct bdev_chan *chan, struct bdev_io *io)
 {
-	if (unlikely(io->op == BDEV_FLUSH)) {
+	if (likely(!(chan->special_ops & BIT(io->op))))
+		return in_range(chan->nblocks, io->lba, io->nblocks) ? BDEV_OK : BDEV_OUT_OF_RANGE;
+	if (io->op == BDEV_FLUSH) {
 		io->lba = io->nblocks = 0;
 		return BDEV_OK;
 	}
-	if (unlikely(!in_range(chan->nblocks, io->lba, io->nblocks)))
+	if (!in_range(chan->nblocks, io->lba, io->nblocks))
 		return BDEV_OUT_OF_RANGE;
-	if (unlikely(chan->refused_ops & BIT(io->op)))
-		return BDEV_READ_ONLY;
-	return unlikely(io->op == BDEV_COPY) ? check_copy_source(chan, io) : BDEV_OK;
+	return chan->bdev->read_only ? BDEV_READ_ONLY : check_copy_source(chan, io);
 }
 
 enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
@@ -177,8 +181,10 @@ enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
 	io->cancelled = false;
 	io->start_ns = reactor_now_ns();
 	io->status = check(chan, io);
-	if (likely(io->status == BDEV_OK) && enter(chan, io, io->lba) == BDEV_QUEUED)
+	if (likely(io->status == BDEV_OK) && bdev_enter(chan, io, io->lba) == BDEV_QUEUED) {
+		chan->outstanding++;
 		return BDEV_QUEUED;
+	}
 	account(io);
 	return BDEV_DONE;
 }
@@ -252,11 +258,13 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->bdev = bdev;
 	chan->submit = driver->submit;
 	chan->nblocks = bdev->nblocks;
-	chan->refused_ops = bdev->read_only ? BDEV_WRITING_OPS : 0;
+	chan->special_ops =
+		BIT(BDEV_FLUSH) | BIT(BDEV_COPY) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
 	chan->limits = bdev->limits;
 	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
 	chan->retry.poll = retry_backlog;
 	STAILQ_INIT(&chan->backlog);
+	STAILQ_INIT(&chan->paused_requests);
 	chan->queue = driver->open_queue ? driver->open_queue(bdev, reactor, error) : bdev;
 	return chan->queue ? 0 : -ENODEV;
 }

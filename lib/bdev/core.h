@@ -66,9 +66,10 @@ struct bdev_chan {
 	alignas(CACHE_LINE) enum bdev_result (*submit)(void *queue, struct bdev_io *io);
 	void *queue;
 	uint64_t nblocks;
-	uint16_t refused_ops; /* a bit for each */
-	bool throttled;
+	uint16_t special_ops;	      /* a bit for each that needs more than a range check */
+	bool gated;		      /* throttled or paused */
 	bool shaped;		      /* some requests may not fit */
+	uint32_t outstanding;	      /* requests that were submitted here and have not ended */
 	struct bdev_io_queue backlog; /* what the driver was too busy for */
 	struct op_counters counters[BDEV_OP_COUNT];
 
@@ -78,6 +79,8 @@ struct bdev_chan {
 	counter_t bounced_bytes;
 	counter_t throttled_requests, throttled_ns;
 	struct poller retry;
+	bool throttled, paused;
+	struct bdev_io_queue paused_requests;
 	struct throttle throttle;
 	struct full_queue full;
 	bool watched; /* by cancel.c */
@@ -94,7 +97,9 @@ struct bdev_core {
 	TAILQ_ENTRY(bdev_core) link;
 	struct bdev *bdev;
 	bool deleting;
-	unsigned flushers; /* control threads in bdev_flush() */
+	TAILQ_ENTRY(bdev_core) graph_link;
+	struct refcount references; /* of flushes and pauses */
+	unsigned pauses;
 	struct budget_user budgets[BUDGET_SLOTS];
 	struct bdev_children *splitter;	   /* NULL if no request needs it */
 	struct buffer_pool *tuple_buffers; /* one for each of its children */
@@ -107,12 +112,29 @@ struct bdev_core {
 	struct bdev_chan chans[];	 /* one for each reactor */
 };
 
+typedef bool bdev_io_test(struct bdev_io *io);
+
 /* channel.c. A request passes the throttle, is admitted, is split if need be, and is issued. */
 int bdev_channels_open(struct bdev *bdev, struct error *error);
 void bdev_channels_close(struct bdev *bdev);	    /* waits */
 enum bdev_result bdev_resubmit(struct bdev_io *io); /* from the top, once it has failed */
+enum bdev_result bdev_enter(struct bdev_chan *chan, struct bdev_io *io, uint64_t lba);
 enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
+
+/* graph.c */
+void bdev_graph_add(struct bdev *bdev);
+void bdev_graph_remove(struct bdev *bdev);
+unsigned bdev_height(struct bdev *bdev); /* 0 without bases, or one more than its highest base's */
+struct bdev *bdev_next_above(struct bdev *bdev, struct bdev *previous); /* directly on `bdev` */
+void bdev_evict_holders(struct bdev *bdev); /* waits until all have released it */
+
+/* pause.c */
+void bdev_update_gate(struct bdev_chan *chan);
+enum bdev_result bdev_admit_unless_paused(struct bdev_chan *chan, struct bdev_io *io);
+
+/* sharing.c. Whether their users mark the same bytes of the same storage, or none. */
+bool bdev_has_same_marks(struct bdev *a, struct bdev *b);
 
 /* state.c */
 void bdev_states_free(struct bdev_core *core);
@@ -141,9 +163,10 @@ enum bdev_result bdev_split_request(struct bdev_io *io, bool write_out_zeroes);
 void bdev_throttle_open(struct bdev *bdev);
 void bdev_throttle_close(struct bdev *bdev);
 enum bdev_result bdev_throttle(struct bdev_chan *chan, struct bdev_io *io);
-void bdev_throttle_take_cancelled(struct bdev_chan *chan, struct bdev_io_queue *to);
+void bdev_throttle_take(struct bdev_chan *chan, bdev_io_test *wanted, struct bdev_io_queue *to);
 
 /* full.c */
+void bdev_full_forget(struct bdev_io *io); /* as it leaves its origin for another */
 void bdev_full_open(struct bdev *bdev);
 void bdev_full_close(struct bdev *bdev);		 /* waits */
 enum bdev_result bdev_wait_for_room(struct bdev_io *io); /* BDEV_DONE if it is to fail */
@@ -151,8 +174,8 @@ enum bdev_result bdev_wait_for_room(struct bdev_io *io); /* BDEV_DONE if it is t
 /* cancel.c. It looks for cancelled requests only at channels that it has been told to watch. */
 void bdev_cancel_watch(struct bdev_chan *chan);
 void bdev_cancel_unwatch(struct bdev_chan *chan);
-bool bdev_io_is_cancelled(struct bdev_io *io);
-void bdev_take_cancelled(struct bdev_io_queue *from, struct bdev_io_queue *to);
+void bdev_take_waiting(struct bdev_chan *chan, bdev_io_test *wanted, struct bdev_io_queue *to);
+void bdev_take_from(struct bdev_io_queue *from, bdev_io_test *wanted, struct bdev_io_queue *to);
 
 /* stats.c */
 int bdev_histograms_open(struct bdev *bdev, struct error *error);

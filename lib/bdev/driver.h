@@ -106,7 +106,7 @@ int bdev_check_geometry(const struct bdev *bdev, struct error *error);
 /* Control. The part that a driver may want made before it touches any storage. */
 int bdev_check_unused(const char *name, const uuid_t uuid, struct error *error);
 
-/* Control. Tells the holder too. Fails if the device would shrink. */
+/* Control. Tells the holders too. Fails if the device would shrink. */
 int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error);
 
 /*

@@ -14,6 +14,22 @@ static void evict(struct bdev_holder *holder)
 	bdev_delete(&container_of(holder, struct filter, holder)->bdev);
 }
 
+static void change_channel(void *arg)
+{
+	struct filter *filter = arg;
+	struct filter_queue *queue = filter->queues[reactor_self()];
+
+	queue->base = bdev_channel(filter->base, reactor_self());
+}
+
+static void change_base(struct bdev_holder *holder, struct bdev *successor)
+{
+	struct filter *filter = container_of(holder, struct filter, holder);
+
+	filter->base = successor;
+	reactors_call(change_channel, filter);
+}
+
 struct bdev *filter_register(struct filter *filter, const char *name, const uuid_t uuid,
 			     struct error *error)
 {
@@ -28,6 +44,7 @@ struct bdev *filter_register(struct filter *filter, const char *name, const uuid
 	filter->holder.name = bdev->name;
 	filter->holder.resized = follow_size;
 	filter->holder.evict = evict;
+	filter->holder.replaced = change_base;
 	if (bdev_hold(filter->base, &filter->holder, error) || bdev_register(bdev, name, error)) {
 		bdev->driver->destroy(bdev);
 		return NULL;
@@ -42,7 +59,6 @@ struct bdev *filter_base(struct bdev *bdev, unsigned index)
 
 void filter_destroy(struct bdev *bdev)
 {
-	if (filter_of(bdev)->base->holder == &filter_of(bdev)->holder)
-		bdev_release(filter_of(bdev)->base);
+	bdev_release_holder(filter_of(bdev)->base, &filter_of(bdev)->holder);
 	free(filter_of(bdev));
 }

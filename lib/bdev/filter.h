@@ -3,12 +3,17 @@
 
 #include "driver.h"
 
+/* The first member of each of the driver's queues. */
+struct filter_queue {
+	struct bdev_chan *base;
+};
+
 /* The first member of a driver's own device, which comes from xalloc(). */
 struct filter {
 	struct bdev bdev;
 	struct bdev *base;
 	struct bdev_holder holder;
-	void *queues[MAX_REACTORS]; /* for the driver's use */
+	void *queues[MAX_REACTORS]; /* the driver's open_queue() sets these */
 };
 
 static inline struct filter *filter_of(struct bdev *bdev)

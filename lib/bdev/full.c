@@ -132,6 +132,12 @@ static void end_probe(struct full_queue *queue)
 	queue->probe = NULL;
 }
 
+void bdev_full_forget(struct bdev_io *io)
+{
+	if (io == io->origin->full.probe)
+		end_probe(&io->origin->full);
+}
+
 static void probe_completed(struct bdev_io *io)
 {
 	struct full_queue *queue = &io->origin->full;
@@ -181,8 +187,7 @@ enum bdev_result bdev_wait_for_room(struct bdev_io *io)
 	if (io->flags & BDEV_INDIVISIBLE || !bdev_may_wait_for_room(io))
 		return BDEV_DONE;
 	io->flags |= BDEV_WAITED_FOR_ROOM;
-	if (io == origin->full.probe)
-		end_probe(&origin->full);
+	bdev_full_forget(io);
 	STAILQ_INSERT_TAIL(&origin->full.waiting, io, link);
 	bdev_cancel_watch(origin);
 	return BDEV_QUEUED;

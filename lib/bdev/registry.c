@@ -1,4 +1,4 @@
-/* Which devices exist, under what names, and who holds them. */
+/* Which devices exist, and under what names. */
 #include <inttypes.h>
 #include <search.h>
 #include <stdarg.h>
@@ -11,7 +11,7 @@
 
 static TAILQ_HEAD(core_list, bdev_core) devices = TAILQ_HEAD_INITIALIZER(devices);
 static void *by_name, *by_uuid; /* trees of struct bdev */
-static unsigned deletions_under_way;
+static struct refcount deletions;
 static const struct bdev_watcher *watcher;
 static char *instance_name;
 
@@ -85,31 +85,6 @@ const char *bdev_driver_name(const struct bdev *bdev)
 const char *bdev_product_name(const struct bdev *bdev)
 {
 	return bdev->driver->product;
-}
-
-struct bdev *bdev_base(struct bdev *bdev, unsigned index)
-{
-	return bdev->driver->base ? bdev->driver->base(bdev, index) : NULL;
-}
-
-struct bdev *bdev_partition_base(struct bdev *bdev, uint64_t *start_lba)
-{
-	if (!bdev->driver->partition_start)
-		return NULL;
-	if (start_lba)
-		*start_lba = bdev->driver->partition_start(bdev);
-	return bdev_base(bdev, 0);
-}
-
-struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba)
-{
-	struct bdev *bdev = io->source.bdev, *base;
-	uint64_t start_lba;
-
-	*lba = io->source.lba;
-	for (; (base = bdev_partition_base(bdev, &start_lba)); bdev = base)
-		*lba += start_lba;
-	return bdev;
 }
 
 /* ---- Arriving ---- */
@@ -223,6 +198,7 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	tsearch(bdev, &by_name, compare_names);
 	tsearch(bdev, &by_uuid, compare_uuids);
 	TAILQ_INSERT_TAIL(&devices, bdev->core, link);
+	bdev_graph_add(bdev);
 	bdev_loss_show(bdev);
 	log_debug(LOG_BDEV, "%s: created, %" PRIu64 " blocks of %u bytes", bdev->name,
 		  (uint64_t)bdev->nblocks, bdev->block_size);
@@ -231,25 +207,7 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	return 0;
 }
 
-/* ---- Holding and growing ---- */
-
-int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error)
-{
-	if (bdev->core->deleting)
-		return fail(error, ENODEV, "'%s' is being deleted.", bdev->name);
-	if (bdev->holder)
-		return fail(error, EBUSY,
-			    "'%s' is in use by %s '%s', and a second user could overwrite its "
-			    "data. Remove that one first.",
-			    bdev->name, bdev->holder->kind, bdev->holder->name);
-	bdev->holder = holder;
-	return 0;
-}
-
-void bdev_release(struct bdev *bdev)
-{
-	bdev->holder = NULL;
-}
+/* ---- Growing ---- */
 
 struct growth {
 	struct bdev *bdev;
@@ -281,8 +239,9 @@ int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error)
 	bdev->nblocks = nblocks;
 	if (watcher)
 		watcher->resized(bdev);
-	if (bdev->holder && bdev->holder->resized)
-		bdev->holder->resized(bdev->holder);
+	for (struct bdev_holder *holder = bdev->holder; holder; holder = holder->next)
+		if (holder->resized)
+			holder->resized(holder);
 	return 0;
 }
 
@@ -304,11 +263,10 @@ enum bdev_status bdev_flush(struct bdev *bdev)
 
 	if (!bdev->write_cache || bdev->read_only)
 		return BDEV_OK;
-	bdev->core->flushers++;
-	control_unlock();
-	status = bdev_submit_and_wait(bdev, &(struct bdev_io){ .op = BDEV_FLUSH });
-	control_lock();
-	bdev->core->flushers--;
+	refcount_get(&bdev->core->references);
+	WITHOUT_CONTROL_LOCK(
+		status = bdev_submit_and_wait(bdev, &(struct bdev_io){ .op = BDEV_FLUSH }));
+	refcount_put(&bdev->core->references);
 	return status;
 }
 
@@ -329,14 +287,15 @@ bool bdev_delete(struct bdev *bdev)
 
 	if (core->deleting)
 		return true;
-	deletions_under_way++;
+	refcount_get(&deletions);
 	unpublish(bdev);
 	if (bdev->driver->stop_holding)
 		bdev->driver->stop_holding(bdev);
-	if (bdev->holder)
-		bdev->holder->evict(bdev->holder);
-	control_wait_until(!bdev->holder && !core->flushers);
+	bdev_evict_holders(bdev);
+	refcount_drain(&core->references);
 	flushed = flush_for_good(bdev);
+	refcount_drain(&core->references); /* a device under it may have been paused meanwhile */
+	bdev_graph_remove(bdev);
 	bdev_loss_close(bdev);
 
 	log_debug(LOG_BDEV, "%s: deleted", bdev->name);
@@ -344,17 +303,35 @@ bool bdev_delete(struct bdev *bdev)
 	bdev->driver->destroy(bdev);
 	bdev_states_free(core);
 	free(core);
-	deletions_under_way--;
+	refcount_put(&deletions);
 	return flushed;
+}
+
+/* A base can be newer than the devices on it, once it has replaced another. */
+static void sort_bases_first(void)
+{
+	struct core_list sorted = TAILQ_HEAD_INITIALIZER(sorted);
+
+	for (unsigned height = 0; !TAILQ_EMPTY(&devices); height++) {
+		for (struct bdev_core *core = TAILQ_FIRST(&devices), *next; core; core = next) {
+			next = TAILQ_NEXT(core, link);
+			if (bdev_height(core->bdev) == height) {
+				TAILQ_REMOVE(&devices, core, link);
+				TAILQ_INSERT_TAIL(&sorted, core, link);
+			}
+		}
+	}
+	TAILQ_CONCAT(&devices, &sorted, link);
 }
 
 bool bdev_delete_all(void)
 {
 	bool flushed = true;
 
+	sort_bases_first();
 	while (!TAILQ_EMPTY(&devices))
 		flushed &= bdev_delete(TAILQ_LAST(&devices, core_list)->bdev);
-	control_wait_until(deletions_under_way == 0);
+	refcount_drain(&deletions);
 	bdev_upkeep_stop();
 	return flushed;
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "core.h"
 #include "marks.h"
 
 #define MARK_VERSION "1."
@@ -69,6 +70,18 @@ struct bdev_user *bdev_user_create(struct bdev *bdev)
 	else
 		uuid_copy(user->layout, bdev->uuid);
 	return user;
+}
+
+bool bdev_has_same_marks(struct bdev *a, struct bdev *b)
+{
+	struct bdev_user *of_a = bdev_user_create(a), *of_b = bdev_user_create(b);
+	bool same =
+		of_a->extent_count == of_b->extent_count &&
+		!memcmp(of_a->extents, of_b->extents, of_a->extent_count * sizeof(struct extent));
+
+	free(of_a);
+	free(of_b);
+	return same;
 }
 
 bool bdev_user_needs_marks(const struct bdev_user *user)

@@ -170,11 +170,11 @@ __attribute__((noinline)) enum bdev_result bdev_throttle(struct bdev_chan *chan,
 	if (io->op == BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
 	if (is_daemons_flush(io))
-		return bdev_admit(chan, io);
+		return bdev_admit_unless_paused(chan, io);
 	*bdev_io_scratch(io, struct hold) =
 		(struct hold){ .since_ns = reactor_now_ns(), .unpaid_bytes = bytes_moved(io) };
 	if (STAILQ_EMPTY(&queue->held) && pay(queue, io))
-		return bdev_admit(chan, io);
+		return bdev_admit_unless_paused(chan, io);
 	count_wait(io, 1, 0);
 	STAILQ_INSERT_TAIL(&queue->held, io, link);
 	bdev_cancel_watch(chan);
@@ -212,7 +212,7 @@ static void release(struct throttle_queue *queue)
 	}
 	while ((io = bdev_io_dequeue(&going))) {
 		end_wait(io);
-		if (bdev_admit(io->chan, io) == BDEV_DONE)
+		if (bdev_admit_unless_paused(io->chan, io) == BDEV_DONE)
 			bdev_complete(io, io->status);
 	}
 }
@@ -225,15 +225,15 @@ static void release_due(struct timer *timer)
 	release(queue);
 }
 
-static void take_cancelled(struct throttle_queue *queue, struct bdev_io_queue *to)
+static void take(struct throttle_queue *queue, bdev_io_test *wanted, struct bdev_io_queue *to)
 {
-	struct bdev_io_queue cancelled = STAILQ_HEAD_INITIALIZER(cancelled);
+	struct bdev_io_queue taken = STAILQ_HEAD_INITIALIZER(taken);
 	struct bdev_io *first = STAILQ_FIRST(&queue->held), *io;
 
-	bdev_take_cancelled(&queue->held, &cancelled);
-	STAILQ_FOREACH(io, &cancelled, link)
+	bdev_take_from(&queue->held, wanted, &taken);
+	STAILQ_FOREACH(io, &taken, link)
 		end_wait(io);
-	STAILQ_CONCAT(to, &cancelled);
+	STAILQ_CONCAT(to, &taken);
 	if (first == STAILQ_FIRST(&queue->held))
 		return;
 	if (queue->instalment_pending)
@@ -245,10 +245,10 @@ static void take_cancelled(struct throttle_queue *queue, struct bdev_io_queue *t
 		timer_start(&queue->timer, 0);
 }
 
-void bdev_throttle_take_cancelled(struct bdev_chan *chan, struct bdev_io_queue *to)
+void bdev_throttle_take(struct bdev_chan *chan, bdev_io_test *wanted, struct bdev_io_queue *to)
 {
 	for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.queues); i++)
-		take_cancelled(&chan->throttle.queues[i], to);
+		take(&chan->throttle.queues[i], wanted, to);
 }
 
 static bool limits_anything(const struct bdev_budget *budget)
@@ -272,6 +272,7 @@ static void adopt_budgets(void *arg)
 		throttle->budgets[slot] = limits_anything(budget) ? budget : NULL;
 		chan->throttled |= throttle->budgets[slot] != NULL;
 	}
+	bdev_update_gate(chan);
 	memset(throttle->credit, 0, sizeof(throttle->credit));
 	for (unsigned i = 0; i < ARRAY_SIZE(throttle->queues); i++)
 		release(&throttle->queues[i]);

@@ -163,7 +163,8 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 
 	lu->bdev = bdev;
 	lu->identity = *identity;
-	lu->holder = (struct bdev_holder){ "the SCSI disk", bdev->name, resized, evict };
+	lu->holder = (struct bdev_holder){ "the SCSI disk", bdev->name, .resized = resized,
+					   .evict = evict };
 	if (bdev_hold(bdev, &lu->holder, error)) {
 		free(lu);
 		return NULL;

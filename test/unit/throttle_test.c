@@ -109,6 +109,11 @@ static void run_to_the_end(void)
 	run_until(UINT64_MAX);
 }
 
+static bool is_cancelled(struct bdev_io *io)
+{
+	return io->cancelled;
+}
+
 /* As the reactor's poller would, which cannot run within a scenario. */
 static void cancel(struct request *request)
 {
@@ -116,7 +121,7 @@ static void cancel(struct request *request)
 	struct bdev_io *io;
 
 	bdev_cancel(&request->io);
-	bdev_throttle_take_cancelled(request->io.origin, &cancelled);
+	bdev_throttle_take(request->io.origin, is_cancelled, &cancelled);
 	while ((io = bdev_io_dequeue(&cancelled)))
 		bdev_complete(io, BDEV_CANCELLED);
 }

@@ -22,7 +22,7 @@ struct held {
 };
 
 struct delay_queue {
-	struct bdev_chan *base;
+	struct filter_queue filter;
 	uint64_t latency_us[BDEV_LATENCY_COUNT];
 	TAILQ_HEAD(, held) held;
 	unsigned arrivals;
@@ -52,7 +52,7 @@ static void let_go(struct timer *timer)
 	struct held *held = container_of(timer, struct held, timer);
 
 	TAILQ_REMOVE(&held->queue->held, held, link);
-	filter_resume(held->queue->base, bdev_io_of_scratch(held));
+	filter_resume(held->queue->filter.base, bdev_io_of_scratch(held));
 }
 
 static enum bdev_result delay_submit(void *opaque, struct bdev_io *io)
@@ -62,7 +62,7 @@ static enum bdev_result delay_submit(void *opaque, struct bdev_io *io)
 	uint64_t wait_ns;
 
 	if (io->op > BDEV_WRITE_ZEROES)
-		return filter_pass(queue->base, io);
+		return filter_pass(queue->filter.base, io);
 	*held = (struct held){
 		.timer.expire = let_go,
 		.queue = queue,
@@ -72,7 +72,7 @@ static enum bdev_result delay_submit(void *opaque, struct bdev_io *io)
 	};
 	wait_ns = latency_ns(held);
 	if (wait_ns == 0)
-		return filter_pass(queue->base, io);
+		return filter_pass(queue->filter.base, io);
 	TAILQ_INSERT_TAIL(&queue->held, held, link);
 	timer_start(&held->timer, held->arrived_ns + wait_ns);
 	return BDEV_QUEUED;
@@ -110,7 +110,7 @@ static void *delay_open_queue(struct bdev *bdev, unsigned reactor, struct error 
 {
 	struct delay_queue *queue = xalloc(sizeof(*queue));
 
-	queue->base = bdev_channel(filter_of(bdev)->base, reactor);
+	queue->filter.base = bdev_channel(filter_of(bdev)->base, reactor);
 	queue->random_state[2] = reactor + 1;
 	TAILQ_INIT(&queue->held);
 	return filter_of(bdev)->queues[reactor] = queue;

@@ -24,8 +24,8 @@ struct error_parent {
 };
 
 struct error_queue {
+	struct filter_queue filter;
 	struct error_disk *disk;
-	struct bdev_chan *base;
 	struct bdev_fault faults[FAULTY_OPS];
 	struct bdev_io_queue held;
 	bool counts_depth;
@@ -61,7 +61,7 @@ static enum bdev_result start_child(void *opaque, struct bdev_child *child)
 		io_vec_read(&io->parent->data, 0, state->copy.iov_base, io->data.bytes);
 		corrupt(io, state);
 	}
-	return bdev_submit(queue->base, io);
+	return bdev_submit(queue->filter.base, io);
 }
 
 static enum bdev_result end_child(void *opaque, struct bdev_child *child)
@@ -109,11 +109,11 @@ static enum bdev_result error_submit(void *opaque, struct bdev_io *io)
 	const struct bdev_fault *fault;
 
 	if (io->op >= FAULTY_OPS)
-		return filter_pass(queue->base, io);
+		return filter_pass(queue->filter.base, io);
 	fault = draw_fault(queue, io);
 	if (!fault)
 		return queue->counts_depth ? send_as_child(queue, io, 0, 0)
-					   : filter_pass(queue->base, io);
+					   : filter_pass(queue->filter.base, io);
 	switch (fault->kind) {
 	case BDEV_FAULT_HOLD:
 		STAILQ_INSERT_TAIL(&queue->held, io, link);
@@ -158,7 +158,7 @@ static void resume_held(void *opaque)
 	struct bdev_io *io;
 
 	while ((io = bdev_io_dequeue(&queue->held)))
-		filter_resume(queue->base, io);
+		filter_resume(queue->filter.base, io);
 }
 
 void bdev_error_clear(struct bdev *bdev)
@@ -173,7 +173,7 @@ static void *error_open_queue(struct bdev *bdev, unsigned reactor, struct error 
 	struct error_queue *queue = xalloc(sizeof(*queue));
 
 	queue->disk = error_of(bdev);
-	queue->base = bdev_channel(filter_of(bdev)->base, reactor);
+	queue->filter.base = bdev_channel(filter_of(bdev)->base, reactor);
 	STAILQ_INIT(&queue->held);
 	return filter_of(bdev)->queues[reactor] = queue;
 }

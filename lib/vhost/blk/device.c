@@ -187,8 +187,8 @@ struct vhost_ctrlr *vhost_blk_create(const char *name, const cpu_set_t *cpus, st
 {
 	struct blk_ctrlr *blk = xalloc(sizeof(*blk));
 
-	blk->holder =
-		(struct bdev_holder){ "the blk controller", blk->ctrlr.name, note_change, evict };
+	blk->holder = (struct bdev_holder){ "the blk controller", blk->ctrlr.name,
+					    .resized = note_change, .evict = evict };
 	if (ctrlr_init(&blk->ctrlr, &blk_type, name, cpus, error) == 0)
 		blk->user = bdev_hold_unfenced(bdev, &blk->holder, error);
 	/* Again, as the name may have been taken during the wait. */
