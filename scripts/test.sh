@@ -93,6 +93,7 @@ stage_lint() {
 	mapfile -t shell_files < <(find scripts test -name '*.sh')
 
 	step clang-format 2 clang-format --dry-run --Werror "${c_files[@]}"
+	step includes 1 "$TOOLS/python" test/lint/layers.py
 	step clang-tidy 15 make --no-print-directory --keep-going -j"$CORES" tidy
 	step "ruff check" 2 "$TOOLS/ruff" check
 	step "ruff format" 2 "$TOOLS/ruff" format --check

@@ -16,7 +16,7 @@ static inline struct bdev_io *bdev_io_dequeue(struct bdev_io_queue *queue)
 }
 
 /* The core bounces data rather than split off less than this: a copy costs less than a command. */
-#define BDEV_NEVER_CUT_BYTES (16 * KiB)
+#define BDEV_NEVER_SPLIT_BYTES (16 * KiB)
 
 /* Of the requests that one queue has sent to the storage. */
 struct bdev_progress {

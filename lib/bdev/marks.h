@@ -32,8 +32,6 @@ struct bdev_mark_ops {
 			  struct error *error);
 };
 
-extern const struct bdev_mark_ops file_mark_ops, ceph_mark_ops;
-
 /* A mark as part of an attribute's name. It is stored, and starts with its version. Free it. */
 char *bdev_mark_text(const struct bdev_mark *mark);
 

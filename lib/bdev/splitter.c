@@ -66,7 +66,7 @@ static bool choose_size(struct bdev_io *io)
 					   MIN(chan->limits.max_segments, CHILD_SEGMENTS));
 	if (usable == wanted)
 		return false;
-	if (usable >= BDEV_NEVER_CUT_BYTES) {
+	if (usable >= BDEV_NEVER_SPLIT_BYTES) {
 		io->nblocks = usable / block_size;
 		return false;
 	}

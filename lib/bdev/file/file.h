@@ -263,3 +263,5 @@ void file_request_return(struct file_request *request, int result);
 
 struct io_uring_sqe;
 void file_uring_describe(struct io_uring_sqe *entry, struct file_request *request);
+
+extern const struct bdev_mark_ops file_mark_ops;

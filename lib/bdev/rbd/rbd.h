@@ -100,3 +100,5 @@ int ceph_search_blocklists(struct ceph_disk *disk, time_t since);
 void *ceph_open_queue(struct bdev *bdev, unsigned reactor, struct error *error);
 const struct bdev_progress *ceph_progress(void *queue);
 enum bdev_result ceph_submit(void *opaque, struct bdev_io *io);
+
+extern const struct bdev_mark_ops ceph_mark_ops;
