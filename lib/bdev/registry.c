@@ -181,7 +181,8 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	memmove(bdev->name, name, strlen(name) + 1);
 	if (uuid_is_null(bdev->storage))
 		uuid_copy(bdev->storage, bdev->uuid);
-	rc = watcher ? watcher->admit(bdev, name, error) : 0;
+	if (watcher)
+		WITHOUT_WAITING(rc = watcher->admit(bdev, name, error));
 	if (rc)
 		return rc;
 	bdev->physical_block_size = bdev->physical_block_size ?: bdev->block_size;
@@ -203,7 +204,7 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	log_debug(LOG_BDEV, "%s: created, %" PRIu64 " blocks of %u bytes", bdev->name,
 		  (uint64_t)bdev->nblocks, bdev->block_size);
 	if (watcher)
-		watcher->added(bdev);
+		WITHOUT_WAITING(watcher->added(bdev));
 	return 0;
 }
 
@@ -238,7 +239,7 @@ int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error)
 	reactors_call(grow_channel, &(struct growth){ bdev, nblocks });
 	bdev->nblocks = nblocks;
 	if (watcher)
-		watcher->resized(bdev);
+		WITHOUT_WAITING(watcher->resized(bdev));
 	for (struct bdev_holder *holder = bdev->holder; holder; holder = holder->next)
 		if (holder->resized)
 			holder->resized(holder);
@@ -254,7 +255,7 @@ static void unpublish(struct bdev *bdev)
 	tdelete(bdev, &by_uuid, compare_uuids);
 	TAILQ_REMOVE(&devices, bdev->core, link);
 	if (watcher)
-		watcher->deleted(bdev);
+		WITHOUT_WAITING(watcher->deleted(bdev));
 }
 
 enum bdev_status bdev_flush(struct bdev *bdev)

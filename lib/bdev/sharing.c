@@ -236,9 +236,7 @@ struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *hold
 	user = bdev_user_create(bdev);
 	if (!bdev_user_needs_marks(user))
 		return user;
-	control_unlock();
-	rc = bdev_join(user, NULL, error);
-	control_lock();
+	WITHOUT_CONTROL_LOCK(rc = bdev_join(user, NULL, error));
 	if (rc == 0 && bdev_find(bdev->name, NULL) != bdev)
 		rc = fail(error, ENODEV, "'%s' is being deleted.", bdev->name);
 	if (rc == 0)
@@ -249,11 +247,8 @@ struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *hold
 
 void bdev_release_unfenced(struct bdev_user *user)
 {
-	if (bdev_user_needs_marks(user)) {
-		control_unlock();
-		bdev_leave(user);
-		control_lock();
-	}
+	if (bdev_user_needs_marks(user))
+		WITHOUT_CONTROL_LOCK(bdev_leave(user));
 	bdev_release(user->bdev);
 	free(user);
 }
