@@ -18,8 +18,8 @@ enum bdev_op {
 	BDEV_QUERY_EXTENT, /* is the start of the range allocated, and how far does that hold? */
 	BDEV_WRITE_SAME,   /* only with `can_write_same`; `data` is one block, in one segment */
 	/*
-	 * Only with BDEV_COMPARE_BY_DEVICE. One block, written durably. `data` is
-	 * the old and the new, in one segment.
+	 * Only with BDEV_COMPARE_BY_DEVICE. One block, written durably. `data` holds the old block
+	 * and then the new one, in one segment.
 	 */
 	BDEV_COMPARE_AND_WRITE,
 	BDEV_OP_COUNT,
@@ -34,7 +34,7 @@ enum bdev_io_flag {
 	BDEV_CHECK_REF_TAG = 1 << 3,
 	BDEV_CHECK_APP_TAG = 1 << 4,
 	BDEV_WAITED_FOR_ROOM = 1 << 5, /* private */
-	/* Cannot be repeated if half done: never waits for room, nor is cancelled part way. */
+	/* Must not be left half done, so it never waits for room and is not cancelled part way. */
 	BDEV_INDIVISIBLE = 1 << 6,
 	BDEV_CHILD = 1 << 7, /* private: `parent` is set */
 };
@@ -147,7 +147,7 @@ struct bdev_limits {
 enum bdev_compare {
 	BDEV_COMPARE_BY_CALLER, /* by keeping its other requests away */
 	BDEV_COMPARE_BY_DEVICE, /* other hosts write it too, and it has BDEV_COMPARE_AND_WRITE */
-	BDEV_COMPARE_NEVER,	/* other hosts write it too, and it has not */
+	BDEV_COMPARE_NEVER,	/* other hosts write it too, and it lacks that op */
 };
 
 /* A device has one writer or any number of stable readers, and live readers beside either. */
@@ -164,7 +164,9 @@ struct bdev_holder {
 	void (*resized)(struct bdev_holder *holder); /* Control; may be NULL */
 	/* Control, waits. Stop using the device and release it, unless that has already begun. */
 	void (*evict)(struct bdev_holder *holder);
-	/* Control. Use `successor` and its channels from now on. If NULL, bdev_replace() refuses.
+	/*
+	 * Control. Use `successor` and its channels from now on. Without this hook, bdev_replace()
+	 * fails.
 	 */
 	void (*replaced)(struct bdev_holder *holder, struct bdev *successor);
 	enum bdev_access access;
@@ -207,10 +209,10 @@ struct bdev {
 	struct bdev_loss *loss;
 };
 
-/* Devices that have no identity of their own take one from this name and theirs. */
+/* A device with no identity of its own derives one from `instance` and its name. */
 void bdev_set_instance(const char *instance);
 
-/* Hears of every device, whatever the cause. Each hook is Control, and must not wait. */
+/* Is told of every device that comes, grows or goes. Each hook is Control, and must not wait. */
 struct bdev_watcher {
 	/* May refuse a device that is about to be published. */
 	int (*admit)(const struct bdev *bdev, const char *name, struct error *error);
@@ -296,7 +298,7 @@ void bdev_set_state_dir(const char *path);
 /* From any thread. Whether this very device is marked, and so fails every flush. */
 bool bdev_has_lost_writes(const struct bdev *bdev);
 
-/* Control, waits. Clears the mark, if there is one. Fails if it is a device's under this one. */
+/* Control, waits. Clears the mark, if there is one. Fails if the mark is on a base. */
 int bdev_accept_loss(struct bdev *bdev, struct error *error);
 
 /* ---- Statistics ---- */
@@ -331,7 +333,7 @@ struct bdev_histograms {
 	struct histogram_shape shape;
 };
 
-/* Control. Setting them starts them anew. */
+/* Control. Setting them resets their counts. */
 int bdev_set_histograms(struct bdev *bdev, struct bdev_histograms wanted, struct error *error);
 struct bdev_histograms bdev_get_histograms(const struct bdev *bdev);
 const struct latency *bdev_latency(struct bdev *bdev, unsigned reactor, enum bdev_op op);
@@ -363,7 +365,7 @@ void bdev_set_group_budget(struct bdev *bdev, struct bdev_budget *budget); /* ma
 #define BDEV_FULL_FOREVER   (-1)
 #define BDEV_FULL_INHERIT   (-2) /* from the first device under it that has one, or the default */
 
-/* Control. For how long after the device has become full its writes wait, rather than fail. */
+/* Control. How long writes wait once the device is full, before they fail. */
 void bdev_set_full_timeout(struct bdev *bdev, int32_t timeout_s);
 int32_t bdev_own_full_timeout(const struct bdev *bdev);
 int32_t bdev_full_timeout(const struct bdev *bdev); /* the one in force */
