@@ -86,9 +86,6 @@ void control_pause(unsigned *round);
 
 void control_sleep_ms(unsigned ms); /* Control, waits */
 
-/* Its former name. */
-#define control_wait_until control_poll_until
-
 /* For the macros above. */
 struct control_waiter {
 	struct wait_bucket *bucket;

@@ -164,14 +164,14 @@ static COLD enum bdev_status check_copy_source(const struct bdev_chan *chan,
 
 static inline enum bdev_status check(const struct bdev_chan *chan, struct bdev_io *io)
 {
-	if (likely(!(chan->special_ops & BIT(io->op))))
-		return in_range(chan->nblocks, io->lba, io->nblocks) ? BDEV_OK : BDEV_OUT_OF_RANGE;
-	if (io->op == BDEV_FLUSH) {
+	if (unlikely(io->op == BDEV_FLUSH)) {
 		io->lba = io->nblocks = 0;
 		return BDEV_OK;
 	}
-	if (!in_range(chan->nblocks, io->lba, io->nblocks))
+	if (unlikely(!in_range(chan->nblocks, io->lba, io->nblocks)))
 		return BDEV_OUT_OF_RANGE;
+	if (likely(!(chan->special_ops & BIT(io->op))))
+		return BDEV_OK;
 	return chan->bdev->read_only ? BDEV_READ_ONLY : check_copy_source(chan, io);
 }
 
@@ -258,10 +258,10 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->bdev = bdev;
 	chan->submit = driver->submit;
 	chan->nblocks = bdev->nblocks;
-	chan->special_ops =
-		BIT(BDEV_FLUSH) | BIT(BDEV_COPY) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
+	chan->special_ops = BIT(BDEV_COPY) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
 	chan->limits = bdev->limits;
 	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
+	chan->max_direct_blocks = bdev_checks_tuples(bdev) ? 0 : chan->limits.max_blocks;
 	chan->retry.poll = retry_backlog;
 	STAILQ_INIT(&chan->backlog);
 	STAILQ_INIT(&chan->paused_requests);

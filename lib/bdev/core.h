@@ -74,7 +74,8 @@ struct bdev_chan {
 	struct op_counters counters[BDEV_OP_COUNT];
 
 	struct bdev *bdev;
-	struct bdev_limits limits; /* with every "no limit" spelled as a number */
+	struct bdev_limits limits;  /* with every "no limit" spelled as a number */
+	uint32_t max_direct_blocks; /* of a READ or WRITE that skips the splitter */
 	counter_t errors;
 	counter_t bounced_bytes;
 	counter_t throttled_requests, throttled_ns;

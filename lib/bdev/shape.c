@@ -2,6 +2,11 @@
 #include "core.h"
 #include "vscsi/pinned_map.h"
 
+static inline uint32_t blocks_to_boundary(const struct bdev_limits *limits, uint64_t lba)
+{
+	return limits->boundary_blocks - lba % limits->boundary_blocks;
+}
+
 inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op op, uint64_t lba)
 {
 	uint32_t most = bdev_op_has_data(op)	  ? limits->max_blocks
@@ -11,7 +16,7 @@ inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op 
 
 	if (limits->boundary_blocks &&
 	    !((op == BDEV_UNMAP || op == BDEV_WRITE_ZEROES) && limits->clears_across_boundary))
-		most = MIN(most, limits->boundary_blocks - lba % limits->boundary_blocks);
+		most = MIN(most, blocks_to_boundary(limits, lba));
 	return most;
 }
 
@@ -62,8 +67,9 @@ FLAT __attribute__((noinline)) bool bdev_io_fits(const struct bdev_chan *chan,
 	if (unlikely(!bdev_op_has_data(io->op)))
 		return io->op == BDEV_FLUSH || io->op == BDEV_COPY ||
 		       io->nblocks <= bdev_most_blocks(limits, io->op, io->device_lba);
-	return io->nblocks <= bdev_most_blocks(limits, io->op, io->device_lba) &&
-	       !bdev_checks_tuples(chan->bdev) &&
+	return io->nblocks <= chan->max_direct_blocks &&
+	       (!limits->boundary_blocks ||
+		io->nblocks <= blocks_to_boundary(limits, io->device_lba)) &&
 	       bdev_usable_bytes(limits, io->data.mem, (struct io_cursor){ io->data.iov, 0 },
 				 io->data.bytes, limits->max_segments) == io->data.bytes;
 }
