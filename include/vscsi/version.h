@@ -2,7 +2,7 @@
 #pragma once
 
 #define VSCSI_VERSION_MAJOR 0
-#define VSCSI_VERSION_MINOR 1
+#define VSCSI_VERSION_MINOR 2
 #define VSCSI_VERSION_PATCH 0
 
 #define STRINGIFY(x)	    #x
