@@ -69,15 +69,22 @@ static inline void enter(struct latency *latency, uint64_t took_ns, uint64_t req
 		counter_add(&latency->buckets[bucket_of(latency->shape, took_ns)], requests);
 }
 
+/* Batches that began together lie side by side, and count for the reactor as one. */
 void latency_settle(void)
 {
-	for (const struct batch *batch = batches; batch < batches + batch_count; batch++) {
-		uint64_t took_ns = reactor_now_ns() - batch->start_ns;
+	const struct batch *batch = batches, *end = batches + batch_count;
 
-		batch->latency->batch_start_ns = 0;
-		enter(batch->latency, took_ns, batch->size);
-		if (batch->latency->counts_for_reactor)
-			enter(&reactor_at(reactor_self())->latency, took_ns, batch->size);
+	while (batch < end) {
+		uint64_t start_ns = batch->start_ns, took_ns = reactor_now_ns() - start_ns;
+		uint64_t for_reactor = 0;
+
+		for (; batch < end && batch->start_ns == start_ns; batch++) {
+			batch->latency->batch_start_ns = 0;
+			enter(batch->latency, took_ns, batch->size);
+			for_reactor += batch->latency->counts_for_reactor ? batch->size : 0;
+		}
+		if (for_reactor)
+			enter(&reactor_at(reactor_self())->latency, took_ns, for_reactor);
 	}
 	batch_count = 0;
 }
