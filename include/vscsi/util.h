@@ -38,6 +38,12 @@ static inline void prefetch_to_read(const volatile void *address)
 	rte_prefetch0(address);
 }
 
+/* For what is read once, and should not push other lines out of the caches. */
+static inline void prefetch_to_read_once(const void *address)
+{
+	rte_prefetch_non_temporal(address);
+}
+
 /* This is `prefetchw` only with -mprfchw. Older x86-64 CPUs ignore that instruction. */
 static inline void prefetch_to_write(const void *address)
 {

@@ -15,6 +15,7 @@
 #define SMALL_BYTES	  (64 * KiB)  /* up to this, a copy is made in one go */
 #define SLICE_BYTES	  (128 * KiB) /* of larger copies, each pass makes this much */
 #define STEP_BYTES	  256
+#define EARLY_BYTES	  512 /* of a read, fetched as it is submitted: the smallest block */
 #define LEAST_LEAD_BYTES  (4 * KiB)
 #define MOST_LEAD_BYTES	  (16 * KiB) /* well within the first-level cache */
 #define EXTENT_SCAN_BYTES (64 * MiB)
@@ -85,6 +86,13 @@ struct prefetcher {
 	size_t lead_bytes;
 };
 
+static inline void prefetcher_enter_next(struct prefetcher *prefetcher)
+{
+	prefetcher->at = address_of(prefetcher->queue, prefetcher->next);
+	prefetcher->end = prefetcher->at + prefetcher->next->data.bytes;
+	prefetcher->next = STAILQ_NEXT(prefetcher->next, link);
+}
+
 /* False if it stays where it is. */
 static inline bool prefetcher_step(struct prefetcher *prefetcher)
 {
@@ -93,12 +101,10 @@ static inline bool prefetcher_step(struct prefetcher *prefetcher)
 	if (prefetcher->at == prefetcher->end) {
 		if (!prefetcher->next)
 			return false;
-		prefetcher->at = address_of(prefetcher->queue, prefetcher->next);
-		prefetcher->end = prefetcher->at + prefetcher->next->data.bytes;
-		prefetcher->next = STAILQ_NEXT(prefetcher->next, link);
+		prefetcher_enter_next(prefetcher);
 	}
 	for (size_t i = 0; i < STEP_BYTES; i += CACHE_LINE)
-		prefetch_to_read(prefetcher->at + i);
+		prefetch_to_read_once(prefetcher->at + i);
 	prefetcher->at += STEP_BYTES;
 	prefetcher->lead_bytes += STEP_BYTES;
 	return true;
@@ -150,30 +156,54 @@ static inline void finish_copy(const struct ram_queue *queue, struct bdev_io *io
 	bdev_complete(io, BDEV_OK);
 }
 
+/* Only this close together do the page walks overlap. */
+static void prefetch_pages(const struct ram_queue *queue, const struct bdev_io_queue *batch)
+{
+	const struct bdev_io *io;
+
+	STAILQ_FOREACH(io, batch, link) {
+		prefetch_to_read_once(address_of(queue, io));
+		if (!clears(io))
+			prefetch_to_read(io->data.iov->iov_base);
+		if (queue->disk->tuples)
+			prefetch_to_read(queue->disk->tuples + io->device_lba);
+	}
+}
+
+static inline void copy_whole(struct bdev_io *io, struct prefetcher *prefetcher)
+{
+	copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(prefetcher->queue, io),
+	     length_of(prefetcher->queue, io), prefetcher);
+}
+
 static void copy_small(struct ram_queue *queue)
 {
-	struct bdev_io_queue batch = STAILQ_HEAD_INITIALIZER(batch);
+	struct bdev_io_queue changes = STAILQ_HEAD_INITIALIZER(changes);
+	struct bdev_io_queue reads = STAILQ_HEAD_INITIALIZER(reads);
 	struct prefetcher prefetcher = { .queue = queue,
 					 .next = STAILQ_FIRST(&queue->small_reads) };
 	struct bdev_io *io, *next;
 
-	/* Writes first: they need no waiting, and the reads' memory is on its way meanwhile. */
-	STAILQ_CONCAT(&batch, &queue->small_changes);
-	STAILQ_CONCAT(&batch, &queue->small_reads);
-	/* Only this close together do the page walks overlap. */
-	STAILQ_FOREACH(io, &batch, link) {
-		prefetch_to_read(address_of(queue, io));
-		if (queue->disk->tuples)
-			prefetch_to_read(queue->disk->tuples + io->device_lba);
-	}
+	STAILQ_CONCAT(&changes, &queue->small_changes);
+	STAILQ_CONCAT(&reads, &queue->small_reads);
+	prefetch_pages(queue, &changes);
+	prefetch_pages(queue, &reads);
 	while (prefetcher.lead_bytes < LEAST_LEAD_BYTES && prefetcher_step(&prefetcher))
 		;
-	STAILQ_FOREACH(io, &batch, link)
-		copy(io, &(struct io_cursor){ io->data.iov, 0 }, address_of(queue, io),
-		     length_of(queue, io), &prefetcher);
+	/* Writes first: they need no waiting, and the reads' memory is on its way meanwhile. */
+	STAILQ_FOREACH(io, &changes, link)
+		copy_whole(io, &prefetcher);
 	_mm_sfence();
-	for (io = STAILQ_FIRST(&batch); io; io = next) {
+	for (io = STAILQ_FIRST(&changes); io; io = next) {
 		next = STAILQ_NEXT(io, link);
+		finish_copy(queue, io);
+	}
+	/* Each read ends while memory for the next is on its way. */
+	for (io = STAILQ_FIRST(&reads); io; io = next) {
+		next = STAILQ_NEXT(io, link);
+		if (prefetcher.next == io) /* it must never be left at one that has ended */
+			prefetcher_enter_next(&prefetcher);
+		copy_whole(io, &prefetcher);
 		finish_copy(queue, io);
 	}
 }
@@ -212,6 +242,10 @@ static inline enum bdev_result queue_copy(struct ram_queue *queue, struct bdev_i
 				     : io->op == BDEV_READ		? &queue->small_reads
 									: &queue->small_changes;
 
+	/* Memory would be idle while the rest of the batch is parsed. */
+	if (io->op == BDEV_READ)
+		for (size_t i = 0; i < EARLY_BYTES; i += CACHE_LINE)
+			prefetch_to_read_once(address_of(queue, io) + i);
 	STAILQ_INSERT_TAIL(list, io, link);
 	poller_wake(&queue->poller);
 	return BDEV_QUEUED;
