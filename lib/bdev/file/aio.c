@@ -95,12 +95,12 @@ static void submit_blocks(io_context_t context, struct iocb **blocks, unsigned c
 static void start(struct file_request *request)
 {
 	io_context_t context = aio_ring_of(request->ring)->context;
-	struct iocb blocks[FILE_MOST_PER_SUBMISSION], *pointers[FILE_MOST_PER_SUBMISSION];
+	struct iocb blocks[FILE_MOST_PER_WORKER_CALL], *pointers[FILE_MOST_PER_WORKER_CALL];
 
 	while (request) {
 		unsigned count = 0;
 
-		for (struct file_request *next; request && count < FILE_MOST_PER_SUBMISSION;
+		for (struct file_request *next; request && count < FILE_MOST_PER_WORKER_CALL;
 		     request = next) {
 			next = STAILQ_NEXT(request, link);
 			pointers[count] = &blocks[count];

@@ -14,7 +14,9 @@
 #define FILE_MOST_SLOTS_PER_DISK (FILE_RING_SLOTS / 4)
 /* The kernel holds a batch back until it has prepared the last request, and the drive idles. */
 #define FILE_MOST_PER_SUBMISSION 4
-#define FILE_MOST_ALIGN		 (64 * KiB)
+/* A worker can afford more system calls. The kernel does not hold back so small a batch. */
+#define FILE_MOST_PER_WORKER_CALL 2
+#define FILE_MOST_ALIGN		  (64 * KiB)
 
 enum file_access {
 	FILE_DIRECT,

@@ -58,7 +58,7 @@ static void start_reads(struct blocking_call *call)
 		request->rw_flags |= RWF_NOWAIT;
 		file_uring_describe(io_uring_get_sqe(&self->uring), request);
 		self->in_kernel++;
-		if (io_uring_sq_ready(&self->uring) == FILE_MOST_PER_SUBMISSION)
+		if (io_uring_sq_ready(&self->uring) == FILE_MOST_PER_WORKER_CALL)
 			submit();
 	}
 	submit();
@@ -75,7 +75,7 @@ static bool open_ring(struct bound_worker *worker)
 	};
 
 	self = container_of(worker, struct worker_ring, worker);
-	if (io_uring_queue_init_params(FILE_MOST_PER_SUBMISSION, &self->uring, &params))
+	if (io_uring_queue_init_params(FILE_MOST_PER_WORKER_CALL, &self->uring, &params))
 		return false;
 	self->flags = self->uring.sq.kflags;
 	return true;
