@@ -33,9 +33,15 @@
 #define CACHE_LINE RTE_CACHE_LINE_SIZE
 #define PAGE_BYTES 4096 /* the unit of NVMe's and vhost's formats, so not rte_mem_page_size() */
 
+/*
+ * Not rte_prefetch0(), whose volatile operand costs an instruction to compute an indexed address.
+ * Without the empty statement, GCC drops calls to a function that only prefetches.
+ * That statement stops loops from being unrolled, so use rte_prefetch0() over a range.
+ */
 static inline void prefetch_to_read(const volatile void *address)
 {
-	rte_prefetch0(address);
+	__builtin_prefetch((const void *)address);
+	__asm__ volatile("");
 }
 
 /* For what is read once, and should not push other lines out of the caches. */
@@ -48,7 +54,6 @@ static inline void prefetch_to_read_once(const void *address)
 static inline void prefetch_to_write(const void *address)
 {
 	rte_prefetch0_write(address);
-	/* GCC would otherwise drop calls to a function that only prefetches. */
 	__asm__ volatile("");
 }
 
