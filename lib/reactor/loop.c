@@ -12,7 +12,7 @@
 #define WAKE_EVENTS	     32
 
 /* With more in a pass, the first requests would wait for the doorbell, and leave the cache. */
-#define BATCHES_PER_PASS 4
+#define BATCHES_PER_PASS 2
 #define SOURCE_LOOKAHEAD 4
 
 _Thread_local struct reactor_local reactor_local;
