@@ -3,10 +3,13 @@
 
 /* ---- Completion ---- */
 
-static inline void count_request(struct bdev_chan *chan, const struct bdev_io *io)
+static inline struct op_counters *count_request(struct bdev_chan *chan, const struct bdev_io *io)
 {
-	counter_add(&chan->counters[io->op].requests, 1);
-	counter_add(&chan->counters[io->op].blocks, io->nblocks);
+	struct op_counters *counters = &chan->counters[io->op];
+
+	counter_add(&counters->requests, 1);
+	counter_add(&counters->blocks, io->nblocks);
+	return counters;
 }
 
 static inline void account(const struct bdev_io *io)
@@ -17,8 +20,7 @@ static inline void account(const struct bdev_io *io)
 							 io->status != BDEV_CANCELLED);
 		return;
 	}
-	count_request(io->origin, io);
-	latency_record(&io->origin->counters[io->op].latency, io->start_ns);
+	latency_record(&count_request(io->origin, io)->latency, io->start_ns);
 }
 
 /* Does what the driver said it cannot, where the core can. */
