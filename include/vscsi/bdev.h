@@ -94,6 +94,7 @@ struct bdev_io {
 		struct {
 			struct bdev *bdev;
 			uint64_t lba;
+			void (*done)(struct bdev_io *io); /* private */
 		} source;
 		/* The result of QUERY_EXTENT. */
 		struct {
@@ -165,8 +166,8 @@ struct bdev_holder {
 	/* Control, waits. Stop using the device and release it, unless that has already begun. */
 	void (*evict)(struct bdev_holder *holder);
 	/*
-	 * Control. Use `successor` and its channels from now on. Without this hook, bdev_replace()
-	 * fails.
+	 * Control. Use `successor` and its channels from now on. bdev_replace() fails while this is
+	 * NULL, as it should be while the holder uses the device without the control lock.
 	 */
 	void (*replaced)(struct bdev_holder *holder, struct bdev *successor);
 	enum bdev_access access;
@@ -179,7 +180,7 @@ struct bdev {
 	/* Set by the driver before it registers the device, and constant from then on. */
 	const struct bdev_driver *driver;
 	char name[NAME_BYTES];
-	uuid_t uuid;	     /* the same whenever and wherever this storage is served */
+	uuid_t uuid;	     /* the same wherever this content is served; see bdev_replace() */
 	uuid_t storage;	     /* tells it from any other storage, whatever UUID the user gave */
 	uint32_t block_size; /* a power of two from 512 to 4096 */
 	uint32_t physical_block_size; /* 0 means block_size */
@@ -252,7 +253,8 @@ void bdev_resume(struct bdev_pause *pause); /* Control */
 
 /*
  * Control, while `old` is paused. Moves its holders and its waiting requests to `successor`, which
- * has no holder. The caller has seen to it that both have the same content.
+ * has no holder, and also takes its rate limits and full timeout. The two exchange their UUIDs. The
+ * caller has seen to it that both have the same content.
  */
 int bdev_replace(struct bdev *old, struct bdev *successor, struct error *error);
 

@@ -11,6 +11,9 @@
 /* Control. For the device's holder, who frees it with free(). */
 struct bdev_user *bdev_user_create(struct bdev *bdev);
 
+/* Control. For a holder's `replaced` hook. */
+void bdev_user_move(struct bdev_user *user, struct bdev *successor);
+
 /* False if only this daemon can reach the storage, so that the calls below do nothing. */
 bool bdev_user_needs_marks(const struct bdev_user *user);
 

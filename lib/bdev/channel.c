@@ -172,23 +172,42 @@ static inline enum bdev_status check(const struct bdev_chan *chan, struct bdev_i
 	}
 	if (unlikely(!in_range(chan->nblocks, io->lba, io->nblocks)))
 		return BDEV_OUT_OF_RANGE;
-	if (likely(!(chan->special_ops & BIT(io->op))))
-		return BDEV_OK;
-	return chan->bdev->read_only ? BDEV_READ_ONLY : check_copy_source(chan, io);
+	return BDEV_OK;
 }
 
-enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
+static inline enum bdev_result start(struct bdev_chan *chan, struct bdev_io *io,
+				     enum bdev_status status)
 {
 	io->origin = chan;
 	io->cancelled = false;
 	io->start_ns = reactor_now_ns();
-	io->status = check(chan, io);
+	io->status = status;
 	if (likely(io->status == BDEV_OK) && bdev_enter(chan, io, io->lba) == BDEV_QUEUED) {
 		chan->outstanding++;
 		return BDEV_QUEUED;
 	}
 	account(io);
 	return BDEV_DONE;
+}
+
+/* A COPY, or a write to a read-only device. */
+static COLD enum bdev_result submit_special(struct bdev_chan *chan, struct bdev_io *io)
+{
+	enum bdev_status status = check(chan, io);
+
+	if (status == BDEV_OK)
+		status = chan->bdev->read_only ? BDEV_READ_ONLY : check_copy_source(chan, io);
+	if (start(chan, io, status) == BDEV_DONE)
+		return BDEV_DONE;
+	bdev_count_at_source(io);
+	return BDEV_QUEUED;
+}
+
+enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io)
+{
+	if (unlikely(chan->special_ops & BIT(io->op)))
+		return submit_special(chan, io);
+	return start(chan, io, check(chan, io));
 }
 
 /* ---- From a thread that may wait ---- */
@@ -279,6 +298,7 @@ static void close_channel(void *bdev)
 	poller_cancel(&chan->retry);
 	if (chan->queue && chan->bdev->driver->close_queue)
 		chan->bdev->driver->close_queue(chan->queue);
+	chan->queue = NULL;
 }
 
 int bdev_channels_open(struct bdev *bdev, struct error *error)

@@ -123,15 +123,20 @@ enum bdev_result bdev_enter(struct bdev_chan *chan, struct bdev_io *io, uint64_t
 enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
 
+/* registry.c */
+void bdev_exchange_uuids(struct bdev *a, struct bdev *b);
+
 /* graph.c */
 void bdev_graph_add(struct bdev *bdev);
 void bdev_graph_remove(struct bdev *bdev);
 unsigned bdev_height(struct bdev *bdev); /* 0 without bases, or one more than its highest base's */
 struct bdev *bdev_next_above(struct bdev *bdev, struct bdev *previous); /* directly on `bdev` */
+bool bdev_is_above(struct bdev *upper, struct bdev *lower);
 void bdev_evict_holders(struct bdev *bdev); /* waits until all have released it */
 
 /* pause.c */
 void bdev_update_gate(struct bdev_chan *chan);
+void bdev_count_at_source(struct bdev_io *copy); /* once it is queued */
 enum bdev_result bdev_admit_unless_paused(struct bdev_chan *chan, struct bdev_io *io);
 
 /* sharing.c. Whether their users mark the same bytes of the same storage, or none. */

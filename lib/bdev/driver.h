@@ -117,6 +117,9 @@ void bdev_enter_state(struct bdev *bdev, enum bdev_state state, const char *form
 	PRINTF_LIKE(3, 4);
 void bdev_leave_state(struct bdev *bdev, enum bdev_state state);
 
+/* Control. After a change of base, for a driver whose queues keep no requests or other state. */
+void bdev_reopen_queues(struct bdev *bdev);
+
 /* Gives a stacked device its base's geometry and promises, but no identity, size or limits. */
 void bdev_inherit(struct bdev *bdev, const struct bdev *base);
 

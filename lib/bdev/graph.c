@@ -67,6 +67,16 @@ struct bdev *bdev_next_above(struct bdev *bdev, struct bdev *previous)
 	return NULL;
 }
 
+bool bdev_is_above(struct bdev *upper, struct bdev *lower)
+{
+	struct bdev *base;
+
+	for (unsigned i = 0; (base = bdev_base(upper, i)); i++)
+		if (base == lower || bdev_is_above(base, lower))
+			return true;
+	return false;
+}
+
 /* ---- Holders ---- */
 
 static bool conflict(const struct bdev_holder *a, const struct bdev_holder *b)

@@ -24,9 +24,27 @@ enum bdev_result bdev_admit_unless_paused(struct bdev_chan *chan, struct bdev_io
 {
 	if (!chan->paused)
 		return bdev_admit(chan, io);
+	/* A COPY that waited here would hold up a pause of its source. */
+	if (io->op == BDEV_COPY)
+		return bdev_done(io, BDEV_UNSUPPORTED);
 	STAILQ_INSERT_TAIL(&chan->paused_requests, io, link);
 	bdev_cancel_watch(chan);
 	return BDEV_QUEUED;
+}
+
+static void end_copy(struct bdev_io *copy)
+{
+	bdev_channel(copy->source.bdev, reactor_self())->outstanding--;
+	copy->done = copy->source.done;
+	copy->done(copy);
+}
+
+/* A COPY reads its source without passing through it, yet a pause there must wait for it. */
+void bdev_count_at_source(struct bdev_io *copy)
+{
+	bdev_channel(copy->source.bdev, reactor_self())->outstanding++;
+	copy->source.done = copy->done;
+	copy->done = end_copy;
 }
 
 static void follow_pauses(void *arg)
@@ -167,11 +185,48 @@ static void move_waiting_requests(void *arg)
 	}
 }
 
+struct reopening {
+	struct bdev *bdev;
+	void *queues[MAX_REACTORS];
+};
+
+static void change_queue(void *arg)
+{
+	const struct reopening *reopening = arg;
+	struct bdev_chan *chan = bdev_channel(reopening->bdev, reactor_self());
+
+	reopening->bdev->driver->close_queue(chan->queue);
+	chan->queue = reopening->queues[reactor_self()];
+}
+
+void bdev_reopen_queues(struct bdev *bdev)
+{
+	struct reopening reopening = { .bdev = bdev };
+
+	if (!bdev_channel(bdev, 0)->queue)
+		return; /* its deletion has closed them */
+	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
+		reopening.queues[reactor] = bdev->driver->open_queue(bdev, reactor, NULL);
+	reactors_call(change_queue, &reopening);
+}
+
+/* Whether `successor` could cut a write that `old` keeps whole. */
+static bool tears_more(const struct bdev *old, const struct bdev *successor)
+{
+	uint32_t whole = MIN(old->atomic_blocks, old->limits.max_blocks ?: UINT32_MAX);
+
+	return whole > 1 &&
+	       (successor->atomic_blocks % whole || successor->limits.boundary_blocks % whole ||
+		(successor->limits.max_blocks ?: UINT32_MAX) < whole);
+}
+
 /* How `successor` falls short of what the users of `old` rely on, or NULL. */
 static const char *shortfall(struct bdev *old, struct bdev *successor)
 {
 	if (successor->holder || successor->core->deleting)
 		return "it is in use";
+	if (successor == old || bdev_is_above(successor, old))
+		return "it depends on that device";
 	if (successor->block_size != old->block_size || successor->pi_type != old->pi_type)
 		return "its blocks have another size or protection type";
 	if (successor->nblocks < old->nblocks)
@@ -180,14 +235,25 @@ static const char *shortfall(struct bdev *old, struct bdev *successor)
 	    successor->can_unmap < old->can_unmap || successor->unmap_zeroes < old->unmap_zeroes ||
 	    successor->can_write_same < old->can_write_same || successor->compare != old->compare ||
 	    successor->atomic_blocks < old->atomic_blocks ||
-	    successor->atomic_unaligned < old->atomic_unaligned)
+	    successor->atomic_unaligned < old->atomic_unaligned || tears_more(old, successor))
 		return "it promises less about writes";
 	if (!bdev_has_same_marks(old, successor))
-		return "the users' marks on shared storage would be left behind";
+		return "one of them is on a file, a kernel block device or a Ceph image, whose "
+		       "marks "
+		       "of users and fences cannot be moved";
 	for (const struct bdev_holder *holder = old->holder; holder; holder = holder->next)
 		if (!holder->replaced)
-			return "one of the users cannot change its device";
+			return "a user of that device is being added or removed";
 	return NULL;
+}
+
+static void copy_limits(struct bdev *old, struct bdev *successor)
+{
+	for (enum bdev_rate rate = 0; rate < BDEV_RATE_COUNT; rate++)
+		bdev_budget_set(bdev_own_budget(successor), rate,
+				bdev_budget_get(bdev_own_budget(old), rate));
+	bdev_set_group_budget(successor, bdev_group_budget(old));
+	bdev_set_full_timeout(successor, bdev_own_full_timeout(old));
 }
 
 int bdev_replace(struct bdev *old, struct bdev *successor, struct error *error)
@@ -200,10 +266,16 @@ int bdev_replace(struct bdev *old, struct bdev *successor, struct error *error)
 	if (reason)
 		return fail(error, EINVAL, "'%s' cannot take the place of '%s': %s.",
 			    successor->name, old->name, reason);
+	/* Serial numbers and reservations go by the UUID, also for users that come later. */
+	bdev_exchange_uuids(old, successor);
+	WITHOUT_WAITING(copy_limits(old, successor));
 	successor->holder = old->holder;
 	old->holder = NULL;
 	for (struct bdev_holder *holder = successor->holder; holder; holder = holder->next)
 		WITHOUT_WAITING(holder->replaced(holder, successor));
 	reactors_call(move_waiting_requests, &(struct replacement){ old, successor });
+	for (struct bdev_holder *holder = successor->holder; holder; holder = holder->next)
+		if (holder->resized && successor->nblocks > old->nblocks)
+			holder->resized(holder);
 	return 0;
 }

@@ -87,6 +87,19 @@ const char *bdev_product_name(const struct bdev *bdev)
 	return bdev->driver->product;
 }
 
+void bdev_exchange_uuids(struct bdev *a, struct bdev *b)
+{
+	uuid_t of_a;
+
+	tdelete(a, &by_uuid, compare_uuids);
+	tdelete(b, &by_uuid, compare_uuids);
+	uuid_copy(of_a, a->uuid);
+	uuid_copy(a->uuid, b->uuid);
+	uuid_copy(b->uuid, of_a);
+	tsearch(a, &by_uuid, compare_uuids);
+	tsearch(b, &by_uuid, compare_uuids);
+}
+
 /* ---- Arriving ---- */
 
 void bdev_watch(const struct bdev_watcher *chosen)

@@ -84,6 +84,11 @@ bool bdev_has_same_marks(struct bdev *a, struct bdev *b)
 	return same;
 }
 
+void bdev_user_move(struct bdev_user *user, struct bdev *successor)
+{
+	user->bdev = successor;
+}
+
 bool bdev_user_needs_marks(const struct bdev_user *user)
 {
 	return user->extent_count;

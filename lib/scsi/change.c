@@ -22,7 +22,7 @@ static bool has_changed(const struct draft *draft)
 static enum scsi_verdict load_and_edit(struct draft *draft)
 {
 	struct scsi_change *change = draft->change;
-	int rc = scsi_state_load(draft->lu->bdev->uuid, &draft->before, &draft->error);
+	int rc = scsi_state_load(draft->lu->shown.uuid, &draft->before, &draft->error);
 	enum scsi_verdict verdict;
 
 	draft->has_file = rc == 0;
@@ -65,7 +65,7 @@ static bool is_fence(const struct draft *draft)
 /* Fails if another daemon or host could ignore the fence. */
 static int prepare_fence(struct draft *draft)
 {
-	const unsigned char *disk = draft->lu->bdev->uuid;
+	const unsigned char *disk = draft->lu->shown.uuid;
 	int rc = draft->has_file ? 0 : scsi_state_save(disk, &draft->before, &draft->error);
 
 	rc = rc ?: scsi_state_check_alone(disk, &draft->error);
@@ -83,7 +83,7 @@ static int replace_file(struct draft *draft)
 				   (struct scsi_intent){
 					   .before = scsi_checksum(&draft->before, sizeof(*after)),
 					   .after = scsi_checksum(after, sizeof(*after)) });
-	rc = scsi_state_save(draft->lu->bdev->uuid, after, &draft->error);
+	rc = scsi_state_save(draft->lu->shown.uuid, after, &draft->error);
 	if (task)
 		scsi_journal_end(task, INTENT_CHANGE, rc ? EFFECT_UNKNOWN : EFFECT_LANDED);
 	return rc;
@@ -111,7 +111,7 @@ static enum scsi_verdict edit_and_save(struct draft *draft)
 	/* Most reconnections change nothing, and then need no lock. */
 	if (verdict || !has_changed(draft))
 		return verdict;
-	if (scsi_state_lock(draft->lu->bdev->uuid, &lock, &draft->error))
+	if (scsi_state_lock(draft->lu->shown.uuid, &lock, &draft->error))
 		return INTERNAL_TARGET_FAILURE;
 	verdict = load_and_edit(draft);
 	if (verdict == GOOD && save(draft))
@@ -132,17 +132,17 @@ static void become_present(struct scsi_lu *lu, const char *initiator)
 
 	if (lu->present)
 		return;
-	lu->present = scsi_state_set_present(lu->bdev->uuid, true, &error) == 0;
+	lu->present = scsi_state_set_present(lu->shown.uuid, true, &error) == 0;
 	if (lu->present)
-		scsi_state_await_saves(lu->bdev->uuid);
+		scsi_state_await_saves(lu->shown.uuid);
 	else if (!could_be_overlooked(lu))
 		log_warning("%s: disk %s: other daemons cannot tell that it is in use. %s",
-			    initiator, lu->bdev->name, error.text);
+			    initiator, lu->shown.name, error.text);
 	else if (!lu->stale)
 		log_error(
 			"%s: disk %s: its VMs cannot write for now, as another daemon could fence "
 			"it without seeing them. %s",
-			initiator, lu->bdev->name, error.text);
+			initiator, lu->shown.name, error.text);
 }
 
 static void raise_attentions(struct scsi_lu *lu, const struct draft *draft)

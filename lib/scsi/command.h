@@ -37,9 +37,15 @@ bool scsi_dispatch(struct scsi_task *task);
 /* How a command fails under these conditions, or GOOD. Ignores unit attentions. */
 enum scsi_verdict scsi_condition_verdict(unsigned conditions);
 
-static inline struct bdev *scsi_bdev(const struct scsi_task *task)
+/* The disk as the guest knows it. */
+static inline const struct bdev *scsi_bdev(const struct scsi_task *task)
 {
-	return task->chan->nexus->lu->bdev;
+	return &task->chan->nexus->lu->shown;
+}
+
+static inline const char *scsi_disk_name(const struct scsi_task *task)
+{
+	return task->chan->nexus->lu->bdev->name;
 }
 
 static inline const struct scsi_state *scsi_state(const struct scsi_task *task)

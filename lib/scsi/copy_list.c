@@ -86,7 +86,7 @@ static enum scsi_verdict take_segment(const struct parser *parser, const uint8_t
 
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++) {
 		const struct scsi_nexus *nexus = disks[side];
-		const struct bdev *bdev = nexus->lu->bdev;
+		const struct bdev *bdev = &nexus->lu->shown;
 		struct block_range range = { get64(descriptor + 12 + 8 * side),
 					     segment->bytes / bdev->block_size };
 		enum scsi_verdict verdict = copy_verdict(&nexus->chans[reactor_self()], side);

@@ -51,7 +51,7 @@ static bool answer_again(const struct scsi_command *command, struct scsi_task *t
 	if (effect == EFFECT_UNKNOWN) {
 		log_error("%s: disk %s: command 0x%02x was under way at a crash, and nothing can "
 			  "show whether it took effect",
-			  task->chan->nexus->port->name, scsi_bdev(task)->name, task->cdb[0]);
+			  task->chan->nexus->port->name, scsi_disk_name(task), task->cdb[0]);
 		return scsi_end(task, INTERNAL_TARGET_FAILURE);
 	}
 	task->residual_bytes = command->run == scsi_compare_and_write

@@ -54,17 +54,17 @@ static unsigned identification(const struct scsi_lu *lu, uint8_t *page)
 static unsigned extended_inquiry(const struct scsi_lu *lu, uint8_t *page)
 {
 	/* The type, and which of the guard, application tag and reference tag are checked. */
-	if (lu->bdev->pi_type)
-		page[4] = lu->bdev->pi_type == 1 ? 0x07 : 0x20 | 0x06;
+	if (lu->shown.pi_type)
+		page[4] = lu->shown.pi_type == 1 ? 0x07 : 0x20 | 0x06;
 	page[5] = 0x01;			 /* SIMPSUP */
-	page[6] = lu->bdev->write_cache; /* V_SUP */
+	page[6] = lu->shown.write_cache; /* V_SUP */
 	return 64;
 }
 
 /* No optimal length: Linux would take it as its largest request, and no length is better. */
 static unsigned block_limits(const struct scsi_lu *lu, uint8_t *page)
 {
-	const struct bdev *bdev = lu->bdev;
+	const struct bdev *bdev = &lu->shown;
 	uint32_t granularity = MAX(bdev->unmap_granularity, 1);
 
 	page[4] = 0x01; /* WRITE SAME needs a length */
@@ -94,14 +94,14 @@ static unsigned block_limits(const struct scsi_lu *lu, uint8_t *page)
 
 static unsigned characteristics(const struct scsi_lu *lu, uint8_t *page)
 {
-	put16(page + 4, lu->bdev->rotational ? 0 /* speed unknown */ : 1);
+	put16(page + 4, lu->shown.rotational ? 0 /* speed unknown */ : 1);
 	return 64;
 }
 
 static unsigned provisioning(const struct scsi_lu *lu, uint8_t *page)
 {
-	if (lu->bdev->can_unmap) {
-		page[5] = 0xe0 /* by UNMAP and either WRITE SAME */ | lu->bdev->unmap_zeroes << 2;
+	if (lu->shown.can_unmap) {
+		page[5] = 0xe0 /* by UNMAP and either WRITE SAME */ | lu->shown.unmap_zeroes << 2;
 		page[6] = 0x02; /* thin */
 	}
 	return 8;

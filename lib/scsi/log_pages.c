@@ -78,7 +78,7 @@ static void reply_counters(struct scsi_job *job)
 
 static void gather_counters(struct scsi_job *job)
 {
-	bdev_get_stats(scsi_bdev(job->task), -1, scsi_job_data(job, struct bdev_stats));
+	bdev_get_stats(job->task->chan->nexus->lu->bdev, -1, scsi_job_data(job, struct bdev_stats));
 }
 
 static void ask_for_counters(struct scsi_job *job)

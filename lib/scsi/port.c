@@ -118,7 +118,6 @@ static void open_chan(void *arg)
 
 	chan->block_shift = __builtin_ctz(bdev->block_size);
 	chan->pi_type = bdev->pi_type;
-	chan->bdev_chan = bdev_channel(bdev, reactor_self());
 	chan->nexus = nexus;
 	chan->lu_chan = &nexus->lu->chans[reactor_self()];
 	range_tracker_open(&chan->tracker, nexus->lu->lock, scsi_wake_unlocked);
@@ -136,6 +135,7 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 		xalloc(sizeof(*nexus) + reactor_count() * sizeof(nexus->chans[0]));
 
 	nexus->config = *config;
+	nexus->config.bdev = lu->bdev; /* it may have been replaced during a wait */
 	nexus->config.serial = config->serial ? xstrdup(config->serial) : NULL;
 	nexus->config.wwn = config->wwn ? xstrdup(config->wwn) : NULL;
 	nexus->port = port;

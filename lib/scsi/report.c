@@ -111,7 +111,7 @@ void scsi_report_verdict(const struct scsi_task *task, enum scsi_verdict verdict
 	}
 	log_line(&sites[level], level,
 		 "%s: disk %s: %s failed: %s (status 0x%02x, sense %x/%02x/%02x)",
-		 task->chan->nexus->port->name, scsi_bdev(task)->name, describe(task->cdb).text,
+		 task->chan->nexus->port->name, scsi_disk_name(task), describe(task->cdb).text,
 		 cause->words, verdict >> 24, verdict >> 16 & 0x0f, verdict >> 8 & 0xff,
 		 verdict & 0xff);
 }
@@ -124,7 +124,7 @@ void scsi_report_abandoned(const struct scsi_task *task)
 		port->failures++;
 	if (task->outcome == SCSI_OVERRUN)
 		log_warning("%s: disk %s: %s failed: the guest's buffer is too short", port->name,
-			    scsi_bdev(task)->name, describe(task->cdb).text);
+			    scsi_disk_name(task), describe(task->cdb).text);
 }
 
 void scsi_report_absent(struct scsi_port *port, unsigned target, unsigned lun,

@@ -38,10 +38,10 @@ static void match_fence_to_state(struct scsi_lu *lu)
 	struct scsi_state *state = xalloc(sizeof(*state));
 	struct scsi_state_lock lock;
 	struct error error;
-	int rc = scsi_state_lock(lu->bdev->uuid, &lock, &error);
+	int rc = scsi_state_lock(lu->shown.uuid, &lock, &error);
 
 	if (rc == 0) {
-		rc = scsi_state_load(lu->bdev->uuid, state, &error);
+		rc = scsi_state_load(lu->shown.uuid, state, &error);
 		if (scsi_state_excludes(state))
 			rc = bdev_fence(lu->user, &error);
 		else if (rc == 0 || rc == -ENOENT)

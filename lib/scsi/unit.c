@@ -24,6 +24,7 @@ void scsi_chan_refresh(struct scsi_chan *chan)
 {
 	const struct scsi_state *state = chan->lu_chan->state;
 
+	chan->bdev_chan = bdev_channel(chan->nexus->lu->bdev, reactor_self());
 	chan->conditions = conditions_for(chan->nexus, state);
 	chan->write_flags = state->settings.cache_mode == CACHE_WRITE_THROUGH ? BDEV_FUA : 0;
 }
@@ -99,7 +100,7 @@ static void depart(struct message *message)
 	control_lock();
 	object_lock(&lu->file_lock);
 	if (!lu->running_count && lu->present) {
-		WITHOUT_CONTROL_LOCK(scsi_state_set_present(lu->bdev->uuid, false, NULL));
+		WITHOUT_CONTROL_LOCK(scsi_state_set_present(lu->shown.uuid, false, NULL));
 		lu->present = false;
 	}
 	object_unlock(&lu->file_lock);
@@ -136,12 +137,26 @@ static void resized(struct bdev_holder *holder)
 	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
 	struct scsi_nexus *nexus;
 
+	lu->shown.nblocks = lu->bdev->nblocks;
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
 		scsi_raise_attention(nexus, CAPACITY_CHANGED);
 	scsi_lu_publish(lu);
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
 		if (!nexus->leaving)
 			scsi_announce(nexus, SCSI_LUN_RESIZED);
+}
+
+static void change_device(struct bdev_holder *holder, struct bdev *successor)
+{
+	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
+	struct scsi_nexus *nexus;
+
+	lu->bdev = successor;
+	holder->name = successor->name;
+	bdev_user_move(lu->user, successor);
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
+		nexus->config.bdev = successor;
+	scsi_lu_publish(lu);
 }
 
 static void evict(struct bdev_holder *holder)
@@ -162,6 +177,7 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	struct scsi_lu *lu = xalloc(sizeof(*lu) + reactor_count() * sizeof(lu->chans[0]));
 
 	lu->bdev = bdev;
+	lu->shown = *bdev;
 	lu->identity = *identity;
 	lu->holder = (struct bdev_holder){ "the SCSI disk", bdev->name, .resized = resized,
 					   .evict = evict };
@@ -194,7 +210,7 @@ static int load_state(struct scsi_lu *lu, struct error *error)
 	int rc;
 
 	scsi_lu_begin_blocking(lu);
-	rc = scsi_state_load(lu->bdev->uuid, state, error);
+	rc = scsi_state_load(lu->shown.uuid, state, error);
 	scsi_lu_end_blocking(lu);
 	if (rc == 0)
 		scsi_lu_set_state(lu, state);
@@ -221,6 +237,7 @@ static int open_anew(struct bdev *bdev, const struct scsi_identity *identity,
 	scsi_lu_end_blocking(lu);
 	scsi_storage_join(lu);
 	lu->usable = true;
+	lu->holder.replaced = change_device;
 	refcount_get(&lu->refs);
 	control_wake(bdev);
 	*opened = lu;
@@ -277,6 +294,7 @@ void scsi_lu_put(struct scsi_lu *lu)
 	if (!refcount_put(&lu->refs))
 		return;
 	lu->usable = false;
+	lu->holder.replaced = NULL;
 	workqueue_drain(&lu->workqueue);
 	if (lu->retrier)
 		periodic_stop(lu->retrier);

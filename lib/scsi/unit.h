@@ -70,8 +70,11 @@ struct scsi_identity {
 };
 
 struct scsi_lu {
+	struct bdev *_Atomic bdev; /* bdev_replace() changes it */
+	/* What guests are told: a copy of the first device, in which only the size changes. */
+	struct bdev shown;
+
 	/* Constant. */
-	struct bdev *bdev;
 	struct scsi_identity identity;
 	struct range_lock *lock;
 	struct journal *journal; /* NULL if it could not be made */
@@ -166,7 +169,7 @@ static inline unsigned scsi_address(const struct scsi_nexus *nexus)
 
 static inline bool scsi_is_read_only(const struct scsi_nexus *nexus)
 {
-	return nexus->config.read_only || nexus->lu->bdev->read_only;
+	return nexus->config.read_only || nexus->lu->shown.read_only;
 }
 
 /* ---- identity.c ---- */

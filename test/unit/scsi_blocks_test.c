@@ -184,7 +184,9 @@ static void atomic_writes(void)
 	CU_ASSERT_EQUAL(write_atomic(128, 256), SAW_GOOD);
 	CU_ASSERT_EQUAL(write_atomic(0, 257), 0x02052400);
 
+	scsi_port_free(vm.port);
 	bdev_next(NULL)->atomic_unaligned = false; /* as on a drive */
+	initiator_open(&vm, "vm", bdev_next(NULL));
 	CU_ASSERT_EQUAL(fetch_data(&vm, "12 01 b0 0040 00", page, sizeof(page)), SAW_GOOD);
 	CU_ASSERT(!memcmp(page + 44, "\0\0\1\0\0\0\1\0\0\0\1\0", 12));
 	for (unsigned nblocks = 1; nblocks <= 256; nblocks *= 2)

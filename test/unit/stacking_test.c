@@ -2,20 +2,25 @@
  */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "bdev/driver.h"
+#include "bdev/filter.h"
+#include "support/initiator.h"
 #include "support/unit.h"
+#include "vhost/blk/device.h"
 #include "vscsi/bdev/fault.h"
+#include "vscsi/bdev/file.h"
 #include "vscsi/bdev/raid.h"
+#include "vscsi/bdev/split.h"
 
 #define BLOCK	512
 #define BLOCKS	1024
 #define WRITERS 40
 
-/* It ends one request a pass on each reactor, and cannot write zeroes. */
+/* It ends one request a pass on each reactor, cannot write zeroes, and only pretends to copy. */
 struct disk {
 	struct bdev bdev;
-	struct queue {
+	struct disk_queue {
 		struct disk *disk;
 		struct bdev_io_queue accepted;
 		struct poller poller;
@@ -28,13 +33,14 @@ struct disk {
 
 static enum poll_result finish_one(struct poller *poller)
 {
-	struct queue *queue = container_of(poller, struct queue, poller);
+	struct disk_queue *queue = container_of(poller, struct disk_queue, poller);
 	struct disk *disk = queue->disk;
 	struct bdev_io *io = disk->stalled ? NULL : bdev_io_dequeue(&queue->accepted);
 
 	if (!io)
 		return STAILQ_EMPTY(&queue->accepted) ? POLL_DONE : POLL_WAITING;
-	io_vec_read(&io->data, 0, disk->medium + io->device_lba * BLOCK, io->data.bytes);
+	if (io->op == BDEV_WRITE)
+		io_vec_read(&io->data, 0, disk->medium + io->device_lba * BLOCK, io->data.bytes);
 	disk->ended++;
 	bdev_complete(io, BDEV_OK);
 	return POLL_PROGRESS;
@@ -43,7 +49,7 @@ static enum poll_result finish_one(struct poller *poller)
 static enum bdev_result submit(void *opaque, struct bdev_io *io)
 {
 	struct disk *disk = opaque;
-	struct queue *queue = &disk->queues[reactor_self()];
+	struct disk_queue *queue = &disk->queues[reactor_self()];
 
 	if (io->op == BDEV_FLUSH) {
 		disk->flushes++;
@@ -53,7 +59,7 @@ static enum bdev_result submit(void *opaque, struct bdev_io *io)
 		io_vec_write(&io->data, 0, disk->medium + io->device_lba * BLOCK, io->data.bytes);
 		return BDEV_DONE;
 	}
-	if (io->op != BDEV_WRITE)
+	if (io->op != BDEV_WRITE && io->op != BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
 	disk->started++;
 	STAILQ_INSERT_TAIL(&queue->accepted, io, link);
@@ -85,7 +91,7 @@ static struct disk *create(const char *name)
 				    .limits.address_align = 2 };
 	bdev_derive_uuid(disk->bdev.uuid, NULL, "%s", name);
 	for (unsigned i = 0; i < 2; i++) {
-		disk->queues[i] = (struct queue){ .disk = disk, .poller.poll = finish_one };
+		disk->queues[i] = (struct disk_queue){ .disk = disk, .poller.poll = finish_one };
 		STAILQ_INIT(&disk->queues[i].accepted);
 	}
 	CU_ASSERT_FATAL(bdev_register(&disk->bdev, name, NULL) == 0);
@@ -210,6 +216,32 @@ static void a_base_is_replaced_under_forwarded_io(void)
 	bdev_delete_all();
 }
 
+static void a_split_follows_its_base(void)
+{
+	struct disk *a = create("a"), *b = create("b");
+
+	CU_ASSERT_FATAL(bdev_split_create(&a->bdev, 1, 0, NULL) == 0);
+	start_writers(bdev_find("ap0", NULL));
+	swap_back_and_forth(a, b);
+	bdev_delete_all();
+}
+
+static void an_array_follows_its_member(void)
+{
+	struct disk *a = create("a"), *b = create("b");
+	struct bdev *members[] = { &a->bdev, &create("c")->bdev };
+	struct bdev_raid_config config = { .name = "array",
+					   .level = BDEV_RAID_CONCAT,
+					   .labels = BDEV_RAID_LABELS_UNCHECKED,
+					   .strip_kib = 4,
+					   .member_count = 2,
+					   .members = members };
+
+	start_writers(bdev_raid_create(&config, NULL));
+	swap_back_and_forth(a, b);
+	bdev_delete_all();
+}
+
 static void requests_wait_when_bounce_buffers_run_out(void)
 {
 	struct disk *disk = create("a");
@@ -294,6 +326,304 @@ static void raid_zeroes_exactly_its_range_and_flushes_every_member(void)
 	}
 }
 
+static int replace(struct bdev *old, struct bdev *successor, struct error *error)
+{
+	struct bdev_pause *pause = bdev_pause(old);
+	int rc = bdev_replace(old, successor, error);
+
+	bdev_resume(pause);
+	return rc;
+}
+
+/* ---- One request at a time, on reactor 0 ---- */
+
+static struct bdev_io single;
+static atomic_bool single_ended;
+
+static void end_single(struct bdev_io *io)
+{
+	single_ended = true;
+}
+
+static void submit_single(void *bdev)
+{
+	if (reactor_self() == 0 && bdev_submit(bdev_channel(bdev, 0), &single) == BDEV_DONE)
+		end_single(&single);
+}
+
+static void start_single(struct bdev *bdev, struct bdev_io io)
+{
+	single = io;
+	single.done = end_single;
+	single_ended = false;
+	reactors_call(submit_single, bdev);
+}
+
+static void cancel_single(void *unused)
+{
+	if (reactor_self() == 0)
+		bdev_cancel(&single);
+}
+
+static void a_request_is_cancelled_during_a_pause(void)
+{
+	struct disk *disk = create("a");
+	struct bdev *above = bdev_error_create(&disk->bdev, (uuid_t){ 0 }, NULL);
+	struct bdev_pause *pause = bdev_pause(&disk->bdev);
+
+	start_single(above, (struct bdev_io){ .op = BDEV_FLUSH });
+	CU_ASSERT(!single_ended);
+	reactors_call(cancel_single, NULL);
+	control_poll_until(single_ended);
+	bdev_resume(pause);
+	CU_ASSERT(single.status == BDEV_CANCELLED && disk->flushes == 0);
+	bdev_delete_all();
+}
+
+/* It ends the stall long after a pause that did not wait would have returned. */
+static void unstall(void *disk)
+{
+	((struct disk *)disk)->stalled = false;
+}
+
+static void a_pause_waits_for_a_copy_from_the_device(void)
+{
+	struct disk *from = create("a"), *to = create("b");
+	struct bdev_io copy = { .op = BDEV_COPY, .nblocks = 1 };
+	struct periodic *unstaller;
+	struct bdev_pause *pause;
+
+	CU_ASSERT_FATAL(bdev_split_create(&from->bdev, 2, 0, NULL) == 0);
+	copy.source.bdev = bdev_find("ap1", NULL);
+	to->stalled = true;
+	start_single(&to->bdev, copy);
+	unstaller = periodic_start("unstall", 200, unstall, to);
+	pause = bdev_pause(&from->bdev);
+	CU_ASSERT(single_ended && single.status == BDEV_OK);
+	control_poll_until(single_ended);
+	periodic_stop(unstaller);
+	CU_ASSERT(run(&to->bdev, copy) == BDEV_UNSUPPORTED);
+	bdev_resume(pause);
+
+	pause = bdev_pause(&to->bdev);
+	CU_ASSERT(run(&to->bdev, copy) == BDEV_UNSUPPORTED);
+	bdev_resume(pause);
+	bdev_delete_all();
+}
+
+/* ---- What guests see of a replacement ---- */
+
+static struct disk *create_unlike(const char *name)
+{
+	struct disk *disk = create(name);
+
+	disk->bdev.physical_block_size = 8 * BLOCK;
+	disk->bdev.rotational = disk->bdev.can_unmap = true;
+	return disk;
+}
+
+struct description {
+	uint8_t serial[64], limits[64], characteristics[64], capacity[32], reservation[24];
+};
+
+static struct description describe(struct initiator *vm)
+{
+	struct description seen = { 0 };
+
+	CU_ASSERT(fetch_data(vm, "12 01 80 0040 00", seen.serial, 64) == SAW_GOOD);
+	CU_ASSERT(fetch_data(vm, "12 01 b0 0040 00", seen.limits, 64) == SAW_GOOD);
+	CU_ASSERT(fetch_data(vm, "12 01 b1 0040 00", seen.characteristics, 64) == SAW_GOOD);
+	CU_ASSERT(fetch_data(vm, "9e 10 0000000000000000 00000020 0000", seen.capacity, 32) ==
+		  SAW_GOOD);
+	CU_ASSERT(fetch_data(vm, "5e 01 0000000000 0018 00", seen.reservation, 24) == SAW_GOOD);
+	return seen;
+}
+
+static struct scsi_task waiting_write;
+
+static void end_write(struct scsi_task *task)
+{
+	single_ended = true;
+}
+
+static void execute_write(void *port)
+{
+	if (reactor_self() == 0)
+		single_ended = scsi_execute(port, 0, 0, &waiting_write);
+}
+
+static void a_logical_unit_follows_unseen(void)
+{
+	static const char write_10[] = "2a 00 00000000 00 0001 00";
+	static uint8_t block[BLOCK] = { 0x5e };
+	struct disk *a = create("a"), *b = create_unlike("b");
+	struct description before, after;
+	struct initiator vm, other;
+	struct bdev_pause *pause;
+	struct iovec segment;
+
+	initiator_open(&vm, "vm", &a->bdev);
+	CU_ASSERT(send_data(&vm, "5f 00 00 0000 00000018 00", (uint8_t[24]){ [15] = 1 }, 24) ==
+		  SAW_GOOD);
+	CU_ASSERT(send_data(&vm, "5f 01 01 0000 00000018 00", (uint8_t[24]){ [7] = 1 }, 24) ==
+		  SAW_GOOD);
+	before = describe(&vm);
+	bdev_budget_set(bdev_own_budget(&a->bdev), BDEV_RATE_IOS, 100000);
+
+	pause = bdev_pause(&a->bdev);
+	waiting_write = (struct scsi_task){ .direction = SCSI_TO_DEVICE,
+					    .data = io_vec_over(&segment, block, BLOCK),
+					    .done = end_write };
+	from_hex(write_10, waiting_write.cdb);
+	reactors_call(execute_write, vm.port);
+	CU_ASSERT(!single_ended);
+	CU_ASSERT_FATAL(bdev_replace(&a->bdev, &b->bdev, NULL) == 0);
+	bdev_resume(pause);
+	control_poll_until(single_ended);
+	CU_ASSERT(waiting_write.status == 0 && b->medium[0] == 0x5e && a->started == 0);
+	bdev_delete(&a->bdev);
+
+	after = describe(&vm);
+	CU_ASSERT(!memcmp(&before, &after, sizeof(before)));
+	CU_ASSERT(bdev_budget_get(bdev_own_budget(&b->bdev), BDEV_RATE_IOS) == 100000);
+	CU_ASSERT(send_data(&vm, write_10, block, BLOCK) == SAW_GOOD);
+	initiator_open(&other, "other", &b->bdev);
+	CU_ASSERT(send_data(&other, write_10, block, BLOCK) == SAW_CONFLICT);
+	scsi_port_free(vm.port);
+	scsi_port_free(other.port);
+
+	/* A unit that is opened anew finds the same identity and state. */
+	initiator_open(&vm, "vm", &b->bdev);
+	after = describe(&vm);
+	CU_ASSERT(!memcmp(before.serial, after.serial, sizeof(before.serial)));
+	CU_ASSERT(!memcmp(before.reservation, after.reservation, sizeof(before.reservation)));
+	scsi_port_free(vm.port);
+	bdev_delete_all();
+}
+
+static void a_blk_controller_follows_unseen(void)
+{
+	struct disk *a = create("a"), *b = create_unlike("b"), *larger = create_unlike("c");
+	uint8_t before[VHOST_CONFIG_BYTES] = { 0 }, after[VHOST_CONFIG_BYTES] = { 0 };
+	struct vhost_ctrlr *ctrlr;
+
+	CU_ASSERT_FATAL(!vhost_init(&(struct vhost_options){ .socket_dir = "/dev/null" }, NULL));
+	ctrlr = vhost_blk_create("vm", NULL, &a->bdev, false, NULL);
+	ctrlr->type->read_config(ctrlr, before);
+	CU_ASSERT_FATAL(replace(&a->bdev, &b->bdev, NULL) == 0);
+	bdev_delete(&a->bdev);
+	CU_ASSERT(vhost_blk_device(ctrlr, NULL) == &b->bdev &&
+		  !blk_ctrlr_of(ctrlr)->config_changed);
+	ctrlr->type->read_config(ctrlr, after);
+	CU_ASSERT(!memcmp(before, after, sizeof(before)));
+
+	CU_ASSERT(bdev_resize(&larger->bdev, BLOCKS + 1, NULL) == 0);
+	CU_ASSERT(replace(&b->bdev, &larger->bdev, NULL) == 0);
+	CU_ASSERT(blk_ctrlr_of(ctrlr)->config_changed);
+	vhost_delete(ctrlr, NULL);
+	CU_ASSERT(!larger->bdev.holder);
+	bdev_delete_all();
+	vhost_shutdown();
+}
+
+static void check_refused(struct bdev *old, struct bdev *successor, const char *why)
+{
+	struct error error = { 0 };
+
+	CU_ASSERT(replace(old, successor, &error) == -EINVAL && strstr(error.text, why));
+}
+
+static void an_unfit_successor_is_refused(void)
+{
+	struct disk *a = create("a"), *b = create("b");
+	char path[] = "/var/tmp/vscsi-stacking.XXXXXX";
+	struct bdev_file_config config = { .name = "file", .path = path, .raw = true };
+	int fd = mkstemp(path);
+	struct bdev *file;
+
+	check_refused(&a->bdev, bdev_error_create(&a->bdev, (uuid_t){ 0 }, NULL), "depends on");
+	a->bdev.atomic_blocks = 8;
+	b->bdev.atomic_blocks = 12;
+	check_refused(&a->bdev, &b->bdev, "promises less");
+
+	CU_ASSERT_FATAL(fd >= 0 && ftruncate(fd, (off_t)BLOCKS * BLOCK) == 0);
+	close(fd);
+	file = bdev_file_create(&config, NULL);
+	CU_ASSERT_FATAL(file != NULL);
+	check_refused(&create("c")->bdev, file, "marks");
+	bdev_delete_all();
+	unlink(path);
+}
+
+/* ---- A stacked device that does not pass everything through ---- */
+
+static struct layer {
+	struct filter filter;
+	struct filter_queue queues[2];
+	unsigned flushes_at_end; /* of its base */
+	bool ended_first;
+} layer;
+
+static enum bdev_result layer_submit(void *queue, struct bdev_io *io)
+{
+	if (io->op == BDEV_WRITE_ZEROES)
+		return bdev_done(io, BDEV_UNSUPPORTED);
+	return filter_pass(((struct filter_queue *)queue)->base, io);
+}
+
+static void *layer_open_queue(struct bdev *bdev, unsigned reactor, struct error *error)
+{
+	layer.queues[reactor].base = bdev_channel(layer.filter.base, reactor);
+	return layer.filter.queues[reactor] = &layer.queues[reactor];
+}
+
+static void layer_destroy(struct bdev *bdev)
+{
+	layer.flushes_at_end = container_of(layer.filter.base, struct disk, bdev)->flushes;
+	layer.ended_first = !layer.filter.holder.evicted;
+	bdev_release(layer.filter.base);
+}
+
+static struct bdev *create_layer(struct disk *base)
+{
+	static const struct bdev_driver driver = { .name = "layer",
+						   .submit = layer_submit,
+						   .open_queue = layer_open_queue,
+						   .base = filter_base,
+						   .destroy = layer_destroy };
+
+	layer = (struct layer){ .filter = { .bdev.driver = &driver, .base = &base->bdev } };
+	return filter_register(&layer.filter, "layer", (uuid_t){ 0 }, NULL);
+}
+
+static void a_stacked_device_gets_zeroes_written_and_a_last_flush(void)
+{
+	struct disk *disk = create("a");
+	struct bdev *above = create_layer(disk);
+	size_t first = 3 * BLOCK, bytes = 700 * BLOCK;
+
+	memset(disk->medium, 0x5e, sizeof(disk->medium));
+	CU_ASSERT(
+		run(above, (struct bdev_io){ .op = BDEV_WRITE_ZEROES, .lba = 3, .nblocks = 700 }) ==
+		BDEV_OK);
+	CU_ASSERT(is_zero(disk->medium + first, bytes));
+	CU_ASSERT(disk->medium[first - 1] == 0x5e && disk->medium[first + bytes] == 0x5e);
+	CU_ASSERT(bdev_delete(above) && layer.flushes_at_end == 1);
+
+	disk->fails_flushes = true;
+	CU_ASSERT(!bdev_delete(create_layer(disk)));
+	bdev_delete_all();
+}
+
+static void a_device_is_deleted_before_a_newer_base(void)
+{
+	struct disk *old = create("a");
+
+	create_layer(old);
+	CU_ASSERT_FATAL(replace(&old->bdev, &create("b")->bdev, NULL) == 0);
+	CU_ASSERT(bdev_delete_all() && layer.ended_first);
+}
+
 int main(void)
 {
 	CU_TestInfo tests[] = {
@@ -302,8 +632,18 @@ int main(void)
 		TEST(requests_wait_when_bounce_buffers_run_out),
 		TEST(a_device_has_one_writer_or_many_stable_readers),
 		TEST(raid_zeroes_exactly_its_range_and_flushes_every_member),
+		TEST(a_split_follows_its_base),
+		TEST(an_array_follows_its_member),
+		TEST(a_request_is_cancelled_during_a_pause),
+		TEST(a_pause_waits_for_a_copy_from_the_device),
+		TEST(a_logical_unit_follows_unseen),
+		TEST(a_blk_controller_follows_unseen),
+		TEST(an_unfit_successor_is_refused),
+		TEST(a_stacked_device_gets_zeroes_written_and_a_last_flush),
+		TEST(a_device_is_deleted_before_a_newer_base),
 		CU_TEST_INFO_NULL,
 	};
 
+	use_temporary_state_dir();
 	return unit_main("stacking", tests);
 }

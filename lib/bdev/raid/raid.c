@@ -29,6 +29,8 @@ static void raid_destroy(struct bdev *bdev)
 	struct raid *raid = raid_of(bdev);
 	struct raid_dissolution *dissolution = raid->dissolution;
 
+	for (unsigned i = 0; i < raid->member_count; i++)
+		raid->members[i].holder.replaced = NULL;
 	if (dissolution)
 		WITHOUT_CONTROL_LOCK(dissolution->rc = raid_free_members(raid, dissolution->error));
 	free_raid(raid);
@@ -55,6 +57,14 @@ static void evict(struct bdev_holder *holder)
 	raid->lost_member = true;
 	if (raid->registered)
 		bdev_delete(&raid->bdev);
+}
+
+static void change_member(struct bdev_holder *holder, struct bdev *successor)
+{
+	struct raid_member *member = container_of(holder, struct raid_member, holder);
+
+	member->bdev = successor;
+	bdev_reopen_queues(&member->raid->bdev);
 }
 
 static struct bdev *raid_base(struct bdev *bdev, unsigned index)
@@ -294,6 +304,8 @@ struct bdev *bdev_raid_create(const struct bdev_raid_config *config, struct erro
 		return NULL;
 	}
 	raid->registered = true;
+	for (unsigned i = 0; i < raid->member_count; i++)
+		raid->members[i].holder.replaced = change_member;
 	if (!raid->data_lba)
 		log_warning("%s has no labels, so the order of its members and its strip size are "
 			    "not checked",

@@ -10,7 +10,7 @@
 
 struct split {
 	struct bdev_holder holder;
-	struct bdev *base;
+	struct bdev *_Atomic base; /* reactors read it for a COPY */
 	uint32_t count;
 	unsigned references;  /* a part each, and whoever is walking them */
 	struct part *parts[]; /* NULL where gone */
@@ -99,6 +99,17 @@ static void delete_parts(struct bdev_holder *holder)
 	put_split(split);
 }
 
+static void change_base(struct bdev_holder *holder, struct bdev *successor)
+{
+	struct split *split = container_of(holder, struct split, holder);
+
+	split->base = successor;
+	holder->name = successor->name;
+	for (uint32_t i = 0; i < split->count; i++)
+		if (split->parts[i])
+			bdev_reopen_queues(&split->parts[i]->bdev);
+}
+
 static int add_part(struct split *split, uint32_t index, uint64_t nblocks, struct error *error)
 {
 	const struct bdev *base = split->base;
@@ -152,7 +163,8 @@ int bdev_split_create(struct bdev *base, uint32_t count, uint64_t blocks_each, s
 	split = xalloc(sizeof(*split) + count * sizeof(split->parts[0]));
 	split->holder = (struct bdev_holder){ .kind = "the parts of",
 					      .name = base->name,
-					      .evict = delete_parts };
+					      .evict = delete_parts,
+					      .replaced = change_base };
 	split->base = base;
 	split->count = count;
 	split->references = 1;

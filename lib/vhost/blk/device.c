@@ -44,14 +44,15 @@ static void read_config(struct vhost_ctrlr *ctrlr, uint8_t bytes[VHOST_CONFIG_BY
 	};
 
 	if (bdev) {
+		const struct bdev *shown = &blk->shown;
 		uint32_t block_sectors = bdev->block_size / BLK_SECTOR_BYTES;
 
 		config.capacity = bdev->nblocks * block_sectors;
-		config.min_io_size = bdev->physical_block_size / bdev->block_size;
+		config.min_io_size = shown->physical_block_size / bdev->block_size;
 		config.physical_block_exp = __builtin_ctz(config.min_io_size);
-		config.alignment_offset = bdev->aligned_lba;
-		config.discard_sector_alignment = bdev->unmap_granularity * block_sectors;
-		config.write_zeroes_may_unmap = bdev->can_unmap;
+		config.alignment_offset = shown->aligned_lba;
+		config.discard_sector_alignment = shown->unmap_granularity * block_sectors;
+		config.write_zeroes_may_unmap = shown->can_unmap;
 	}
 	memcpy(bytes, &config, sizeof(config));
 	blk->config_changed = false;
@@ -123,6 +124,7 @@ static void let_go(struct bdev_holder *holder)
 
 	if (!atomic_exchange(&blk->serving, NULL))
 		return;
+	holder->replaced = NULL;
 	note_change(holder);
 	control_poll_until(is_drained(blk));
 	blk->nblocks = blk->held->nblocks;
@@ -170,6 +172,14 @@ static void make_serial(char serial[VIRTIO_BLK_ID_BYTES], const uuid_t uuid)
 	memcpy(serial, text, VIRTIO_BLK_ID_BYTES);
 }
 
+static void change_disk(struct bdev_holder *holder, struct bdev *successor)
+{
+	struct blk_ctrlr *blk = container_of(holder, struct blk_ctrlr, holder);
+
+	bdev_user_move(blk->user, successor);
+	blk->serving = blk->held = successor;
+}
+
 static void serve(struct blk_ctrlr *blk, struct bdev *bdev)
 {
 	if (!blk->ctrlr.session) {
@@ -179,6 +189,8 @@ static void serve(struct blk_ctrlr *blk, struct bdev *bdev)
 	}
 	if (!blk->serial_chosen)
 		make_serial(blk->serial, bdev->uuid);
+	blk->shown = *bdev;
+	blk->holder.replaced = change_disk;
 	blk->serving = blk->held = bdev;
 }
 

@@ -20,6 +20,7 @@ struct blk_ctrlr {
 	/* What a VM is told. It outlasts the disk, and the next disk must live up to it. */
 	bool read_only;
 	bool can_discard;
+	struct bdev shown; /* a copy of the disk as it was attached, for its topology */
 	uint32_t block_size;
 	uint64_t nblocks;
 	bool config_changed; /* since the front end last read it */
