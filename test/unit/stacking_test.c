@@ -12,6 +12,7 @@
 #include "vscsi/bdev/file.h"
 #include "vscsi/bdev/raid.h"
 #include "vscsi/bdev/split.h"
+#include "vscsi/frontend.h"
 
 #define BLOCK	512
 #define BLOCKS	1024
@@ -413,6 +414,15 @@ static void a_pause_waits_for_a_copy_from_the_device(void)
 
 /* ---- What guests see of a replacement ---- */
 
+static const char *folder; /* for state files and sockets */
+
+static void start_vhost(void)
+{
+	struct vhost_options options = { { 0600, OWN_GROUP }, .socket_dir = folder };
+
+	CU_ASSERT_FATAL(vhost_init(&options, NULL) == 0);
+}
+
 static struct disk *create_unlike(const char *name)
 {
 	struct disk *disk = create(name);
@@ -507,7 +517,6 @@ static void a_blk_controller_follows_unseen(void)
 	uint8_t before[VHOST_CONFIG_BYTES] = { 0 }, after[VHOST_CONFIG_BYTES] = { 0 };
 	struct vhost_ctrlr *ctrlr;
 
-	CU_ASSERT_FATAL(!vhost_init(&(struct vhost_options){ .socket_dir = "/dev/null" }, NULL));
 	ctrlr = vhost_blk_create("vm", NULL, &a->bdev, false, NULL);
 	ctrlr->type->read_config(ctrlr, before);
 	CU_ASSERT_FATAL(replace(&a->bdev, &b->bdev, NULL) == 0);
@@ -523,7 +532,84 @@ static void a_blk_controller_follows_unseen(void)
 	vhost_delete(ctrlr, NULL);
 	CU_ASSERT(!larger->bdev.holder);
 	bdev_delete_all();
-	vhost_shutdown();
+}
+
+#define VM_DEPTH 32
+
+static struct frontend *connect_vm(const char *name, struct frontend_disk *disk)
+{
+	struct frontend_config config = { .queues = 1,
+					  .depth = VM_DEPTH,
+					  .request_bytes = BLOCK,
+					  .segments = 1,
+					  .timeout_ms = 60000,
+					  .polling = true };
+	char *path = xasprintf("%s/%s", folder, name);
+	struct frontend *vm;
+	int rc;
+
+	WITHOUT_CONTROL_LOCK(vm = frontend_open(path, &config, NULL));
+	free(path);
+	CU_ASSERT_FATAL(vm != NULL);
+	WITHOUT_CONTROL_LOCK(rc = frontend_probe(vm, 0, 0, disk, NULL));
+	CU_ASSERT_FATAL(rc == 0);
+	return vm;
+}
+
+/* Each round sends half of its writes before the pause, and half during it. */
+static void swap_under_vm(struct vhost_ctrlr *ctrlr, struct disk *from)
+{
+	struct frontend_request requests[VM_DEPTH];
+	struct frontend_queue *queue;
+	struct frontend_disk seen;
+	struct frontend *vm;
+
+	CU_ASSERT_FATAL(vhost_start(ctrlr, NULL) == 0);
+	vm = connect_vm(ctrlr->name, &seen);
+	queue = frontend_queue(vm, 0);
+	for (unsigned i = 0; i < VM_DEPTH; i++)
+		frontend_request_init(&requests[i], queue, i);
+	for (unsigned round = 1; round <= 10; round++) {
+		struct disk *to = create((char[]){ 'a' + round, 0 });
+		struct bdev_pause *pause = NULL;
+
+		for (unsigned i = 0; i < VM_DEPTH; i++) {
+			if (i == VM_DEPTH / 2)
+				pause = bdev_pause(&from->bdev);
+			frontend_prepare(&requests[i], FRONTEND_WRITE, &seen, i);
+			*frontend_sector(&requests[i], &requests[i].out, 0) = round;
+			frontend_add(queue, requests[i].head);
+			frontend_publish(queue);
+			frontend_announce(queue);
+		}
+		memcpy(to->medium, from->medium, sizeof(to->medium));
+		CU_ASSERT_FATAL(bdev_replace(&from->bdev, &to->bdev, NULL) == 0);
+		bdev_resume(pause);
+		bdev_delete(&from->bdev);
+		control_poll_until(frontend_poll(queue) == VM_DEPTH);
+		for (size_t i = 0; i < VM_DEPTH; i++) {
+			frontend_take(queue);
+			CU_ASSERT(frontend_succeeded(&requests[i]) &&
+				  to->medium[i * BLOCK] == round);
+		}
+		from = to;
+	}
+	WITHOUT_CONTROL_LOCK(frontend_close(vm));
+	control_poll_until(vhost_check_unused(ctrlr, NULL) == 0);
+	vhost_delete(ctrlr, NULL);
+	bdev_delete_all();
+}
+
+static void a_vm_writes_through_replacements(void)
+{
+	struct vhost_ctrlr *scsi = vhost_scsi_create("scsi", NULL, NULL);
+	struct disk *disk = create("unreserved");
+
+	CU_ASSERT_FATAL(!scsi_port_add(vhost_scsi_port(scsi),
+				       &(struct scsi_lun_config){ .bdev = &disk->bdev }, NULL));
+	swap_under_vm(scsi, disk);
+	disk = create("a");
+	swap_under_vm(vhost_blk_create("blk", NULL, &disk->bdev, false, NULL), disk);
 }
 
 static void check_refused(struct bdev *old, struct bdev *successor, const char *why)
@@ -637,13 +723,16 @@ int main(void)
 		TEST(a_request_is_cancelled_during_a_pause),
 		TEST(a_pause_waits_for_a_copy_from_the_device),
 		TEST(a_logical_unit_follows_unseen),
+		TEST(start_vhost),
 		TEST(a_blk_controller_follows_unseen),
+		TEST(a_vm_writes_through_replacements),
+		TEST(vhost_shutdown),
 		TEST(an_unfit_successor_is_refused),
 		TEST(a_stacked_device_gets_zeroes_written_and_a_last_flush),
 		TEST(a_device_is_deleted_before_a_newer_base),
 		CU_TEST_INFO_NULL,
 	};
 
-	use_temporary_state_dir();
+	folder = use_temporary_state_dir();
 	return unit_main("stacking", tests);
 }
