@@ -149,7 +149,6 @@ static inline void prefetch_buffers(const struct vq *vq)
 		if (unlikely(request->writable > last || request->writable == first))
 			continue;
 		/* The header may straddle two lines. */
-		prefetch_to_read(first->iov_base);
 		prefetch_to_read((uint8_t *)first->iov_base + CACHE_LINE / 2);
 		/* The chain ends in the answer and then data, or the other way round. */
 		ends_in_data = last->iov_len >= SMALLEST_BLOCK_BYTES;
@@ -180,6 +179,8 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 	SLIST_REMOVE_HEAD(&vq->free_requests, link);
 	vq->busy[head] = HEAD_BUSY;
 	inflight_begin(vq->config.records, head, vq->order++);
+	/* The header is needed soonest, so it cannot wait for prefetch_buffers(). */
+	prefetch_to_read(request->segments->iov_base);
 	return request;
 }
 
