@@ -273,11 +273,13 @@ def test_corrupt_records_cost_no_more_than_a_reset(vm):
         vm.read(0, 1)
 
 
-def test_records_of_an_unknown_version(daemon, vm):
-    vm.hang_up()
-    corrupt_records(vm, random.Random(2), version=3)
-    with pytest.raises(Disconnected):
-        vm.reconnect()
+def test_records_of_an_unknown_version(start_daemon):
+    daemon = start_daemon()  # the shared one may have used up its rate of log lines
+    with ScsiFrontend(daemon.controller("vm", daemon.malloc("disk"))) as vm:
+        vm.hang_up()
+        corrupt_records(vm, random.Random(2), version=3)
+        with pytest.raises(Disconnected):
+            vm.reconnect()
     wait_until(lambda: "records have the unknown version 3" in daemon.log(), "the reason")
 
 
