@@ -128,7 +128,7 @@ static void move_piece(struct scsi_job *job, bool offload)
 			.op = BDEV_COPY,
 			.lba = to.lba,
 			.nblocks = to.nblocks,
-			.source = { copy->chans[SOURCE]->nexus->lu->bdev, from.lba },
+			.source = { .bdev = copy->chans[SOURCE]->nexus->lu->bdev, .lba = from.lba },
 		};
 		scsi_job_submit(job, copy->chans[DESTINATION], offload_ended);
 	} else {
