@@ -246,6 +246,6 @@ def test_many_jobs_at_once_map_no_memory_and_delay_no_other_disk(daemon, vm):
         for disk in disks:
             daemon.rpc("bdev_error_inject_error", name=disk, io_type="clear", error_type="failure")
         assert all(reply.ok for reply in wait_all(requests))
-    # TSan maps pieces of the same size for itself, but without that flag.
-    sizes = re.findall(r"mmap\(\w+, (\d+), .*MAP_NORESERVE", (daemon.dir / "trace").read_text())
+    # TSan maps pieces of the same size for itself, but at fixed addresses.
+    sizes = re.findall(r"mmap\(NULL, (\d+)", (daemon.dir / "trace").read_text())
     assert not [size for size in sizes if 260 << 10 < int(size) < 280 << 10]  # as a job is
