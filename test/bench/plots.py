@@ -139,7 +139,7 @@ def race(results, peer):
     rates.set(title="IOPS from one reactor", ylim=(len(rows) - 0.4, -0.6))
     rates.set_xlim(right=1.12 * rates.get_xlim()[1])
     rates.xaxis.set_major_formatter(EngFormatter(sep=" "))
-    ratios.set_title(f"Ratio to {peer}: each pair, and the median")
+    ratios.set_title(f"Ratio to {peer}: pairs and median")
     ratios.axvline(1, color=ORANGE)
     ratios.set_xlim(left=0)
     ratios.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}×"))
