@@ -7,10 +7,10 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 modprobe -a virtio_pci virtio_console
 
-until set -- /dev/vport*p1 && [ -e "$1" ]; do
+# The port's node appears before it can be opened. Without "command", a failed exec ends the shell.
+until set -- /dev/vport*p1 && [ -e "$1" ] && command exec 3<>"$1"; do
 	usleep 10000
 done
-exec 3<>"$1"
 printf '\n@ready\n' >&3
 
 # Each command has its own process, so one that hangs can still be asked for its output.
