@@ -15,7 +15,7 @@ enum bdev_op {
 	BDEV_WRITE_ZEROES, /* works on every device */
 	BDEV_FLUSH,	   /* covers every write that has completed, on any reactor; has no range */
 	BDEV_COPY,	   /* an offload: on BDEV_UNSUPPORTED, read and write instead */
-	BDEV_QUERY_EXTENT, /* is the start of the range allocated, and how far does that hold? */
+	BDEV_QUERY_EXTENT, /* describes the start of the range: see struct bdev_extent */
 	BDEV_WRITE_SAME,   /* only with `can_write_same`; `data` is one block, in one segment */
 	/*
 	 * Only with BDEV_COMPARE_BY_DEVICE. One block, written durably. `data` holds the old block
@@ -61,6 +61,14 @@ const char *bdev_status_text(enum bdev_status status); /* the cause, for the log
 struct bdev;
 struct bdev_chan;
 
+/* A run of blocks that are alike. What a driver leaves unset claims nothing about the content. */
+struct bdev_extent {
+	uint32_t nblocks; /* from 1 to the request's */
+	bool allocated;	  /* if not, it is a hole */
+	bool zeroes;	  /* it reads as zeroes, which a hole need not, as under encryption */
+	bool unchanged;	  /* it reads as it does on `since` */
+};
+
 /* The caller owns the storage, and sets only what its op needs. */
 struct bdev_io {
 	uint8_t op;
@@ -96,11 +104,16 @@ struct bdev_io {
 			uint64_t lba;
 			void (*done)(struct bdev_io *io); /* private */
 		} source;
-		/* The result of QUERY_EXTENT. */
+		/* QUERY_EXTENT. */
 		struct {
-			uint32_t nblocks; /* from 1 to the request's */
-			bool allocated;
-		} extent;
+			/*
+			 * NULL, or a snapshot that the caller holds, and that has passed
+			 * bdev_check_comparable(). Then the result has only a length and
+			 * `unchanged`.
+			 */
+			struct bdev *since;
+			struct bdev_extent extent; /* the result */
+		};
 		uint32_t mismatch_byte; /* the result of a BDEV_MISCOMPARE */
 	};
 
@@ -235,6 +248,9 @@ struct bdev *bdev_base(struct bdev *bdev, unsigned index);
 
 /* NULL unless the device is a plain range of one base. `start_lba` may be NULL. */
 struct bdev *bdev_partition_base(struct bdev *bdev, uint64_t *start_lba);
+
+/* Control. Fails unless QUERY_EXTENT on `bdev` can tell which blocks differ from `since`. */
+int bdev_check_comparable(struct bdev *bdev, struct bdev *since, struct error *error);
 
 /* For the log of a holder that is evicted. */
 #define BDEV_GONE_UNDER_VM "is deleted while the VM is connected, so the VM's I/O to it will fail"

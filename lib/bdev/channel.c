@@ -30,8 +30,7 @@ static enum bdev_result emulate(struct bdev_io *io)
 	struct bdev_chan *chan = io->chan;
 
 	if (io->op == BDEV_QUERY_EXTENT) {
-		io->extent.nblocks = io->nblocks;
-		io->extent.allocated = true;
+		io->extent = (struct bdev_extent){ io->nblocks, .allocated = true };
 		return bdev_done(io, BDEV_OK);
 	}
 	/* Rate limits took it for an unmap, so it must pass them again as a write. */
@@ -190,11 +189,15 @@ static inline enum bdev_result start(struct bdev_chan *chan, struct bdev_io *io,
 	return BDEV_DONE;
 }
 
-/* A COPY, or a write to a read-only device. */
+/* A COPY, a QUERY_EXTENT, or a write to a read-only device. */
 static COLD enum bdev_result submit_special(struct bdev_chan *chan, struct bdev_io *io)
 {
 	enum bdev_status status = check(chan, io);
 
+	if (io->op == BDEV_QUERY_EXTENT) {
+		io->extent = (struct bdev_extent){ 0 };
+		return start(chan, io, status);
+	}
 	if (status == BDEV_OK)
 		status = chan->bdev->read_only ? BDEV_READ_ONLY : check_copy_source(chan, io);
 	if (start(chan, io, status) == BDEV_DONE)
@@ -279,7 +282,8 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->bdev = bdev;
 	chan->submit = driver->submit;
 	chan->nblocks = bdev->nblocks;
-	chan->special_ops = BIT(BDEV_COPY) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
+	chan->special_ops =
+		BIT(BDEV_COPY) | BIT(BDEV_QUERY_EXTENT) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
 	chan->limits = bdev->limits;
 	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
 	chan->max_direct_blocks = bdev_checks_tuples(bdev) ? 0 : chan->limits.max_blocks;

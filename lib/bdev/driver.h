@@ -79,6 +79,12 @@ struct bdev_driver {
 	 */
 	bool passes_through;
 
+	/*
+	 * Control. Optional: says whether QUERY_EXTENT can compare the device with `since`, which
+	 * may be any device. The answer must hold for as long as both exist.
+	 */
+	int (*check_comparable)(struct bdev *bdev, struct bdev *since, struct error *error);
+
 	/* Control. Optional: as deletion begins, lets go of requests that it holds on purpose. */
 	void (*stop_holding)(struct bdev *bdev);
 

@@ -57,6 +57,11 @@ struct bdev *filter_base(struct bdev *bdev, unsigned index)
 	return index == 0 ? filter_of(bdev)->base : NULL;
 }
 
+int filter_check_comparable(struct bdev *bdev, struct bdev *since, struct error *error)
+{
+	return bdev_check_comparable(filter_of(bdev)->base, since, error);
+}
+
 void filter_destroy(struct bdev *bdev)
 {
 	bdev_release_holder(filter_of(bdev)->base, &filter_of(bdev)->holder);

@@ -27,6 +27,7 @@ struct bdev *filter_register(struct filter *filter, const char *name, const uuid
 
 /* For struct bdev_driver. */
 struct bdev *filter_base(struct bdev *bdev, unsigned index);
+int filter_check_comparable(struct bdev *bdev, struct bdev *since, struct error *error);
 void filter_destroy(struct bdev *bdev);
 
 /* An offloaded copy would slip past the filter. */

@@ -41,6 +41,15 @@ struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba)
 	return bdev;
 }
 
+int bdev_check_comparable(struct bdev *bdev, struct bdev *since, struct error *error)
+{
+	if (!bdev->driver->check_comparable)
+		return fail(error, EOPNOTSUPP,
+			    "'%s' is not a snapshot, so it has no record of changed blocks.",
+			    bdev->name);
+	return bdev->driver->check_comparable(bdev, since, error);
+}
+
 unsigned bdev_height(struct bdev *bdev)
 {
 	unsigned height = 0;

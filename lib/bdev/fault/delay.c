@@ -123,6 +123,7 @@ static const struct bdev_driver delay_driver = {
 	.open_queue = delay_open_queue,
 	.close_queue = free,
 	.base = filter_base,
+	.check_comparable = filter_check_comparable,
 	.passes_through = true,
 	.stop_holding = stop_delaying,
 	.destroy = filter_destroy,

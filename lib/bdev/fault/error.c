@@ -191,6 +191,7 @@ static const struct bdev_driver error_driver = {
 	.open_queue = error_open_queue,
 	.close_queue = free,
 	.base = filter_base,
+	.check_comparable = filter_check_comparable,
 	.passes_through = true,
 	.stop_holding = bdev_error_clear,
 	.destroy = error_destroy,

@@ -200,6 +200,7 @@ static enum bdev_status query_extent(struct file_disk *disk, struct bdev_io *io)
 
 	/* A block with any data in it is allocated. */
 	io->extent.allocated = edge - start < block_size;
+	io->extent.zeroes = !io->extent.allocated;
 	if (io->extent.allocated) {
 		edge = lseek(disk->fd, edge, SEEK_HOLE);
 		if (edge < 0)

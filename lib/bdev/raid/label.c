@@ -132,16 +132,14 @@ static int examine(struct bdev *member, struct finding *finding, struct error *e
 	return rc;
 }
 
-static uint32_t count_unallocated(struct bdev *member, uint64_t lba)
+static uint32_t count_known_zeroes(struct bdev *member, uint64_t lba)
 {
 	struct bdev_io io = { .op = BDEV_QUERY_EXTENT,
 			      .lba = lba,
 			      .nblocks = MIN(member->nblocks - lba, UINT32_MAX) };
 
-	return member->unmap_zeroes && bdev_submit_and_wait(member, &io) == BDEV_OK &&
-			       !io.extent.allocated
-		       ? io.extent.nblocks
-		       : 0;
+	return bdev_submit_and_wait(member, &io) == BDEV_OK && io.extent.zeroes ? io.extent.nblocks
+										: 0;
 }
 
 /* An array without labels leaves no mark: its members may have data anywhere. */
@@ -155,7 +153,7 @@ static int check_blank_throughout(struct bdev *member, struct error *error)
 	if (!area)
 		return -ENOMEM;
 	while (!rc && blank && lba < member->nblocks && scanned_bytes < MOST_SCANNED_BYTES) {
-		uint32_t nblocks = count_unallocated(member, lba);
+		uint32_t nblocks = count_known_zeroes(member, lba);
 
 		if (!nblocks) {
 			nblocks = MIN(RAID_LABEL_AREA_BYTES / member->block_size,

@@ -325,8 +325,7 @@ static void find_extent(const struct ram_disk *disk, struct bdev_io *io)
 
 	while (nblocks < most && is_allocated(disk, io->device_lba + nblocks) == allocated)
 		nblocks++;
-	io->extent.nblocks = nblocks;
-	io->extent.allocated = allocated;
+	io->extent = (struct bdev_extent){ nblocks, allocated, .zeroes = !allocated };
 }
 
 static inline bool is_copy(const struct ram_queue *queue, const struct bdev_io *io)
