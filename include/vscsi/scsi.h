@@ -90,7 +90,7 @@ enum scsi_outcome {
 struct scsi_task_entry {
 	struct tracked_request request;
 	uint8_t abort_outcome; /* SCSI_COMPLETED, or the outcome that an abort asks for */
-	bool has_job;	       /* `request.io` is the job's, not the task's */
+	bool has_sequence;     /* `request.io` is the sequence's, not the task's */
 	bool on_workqueue;
 	bool cancelled; /* by scsi_cancel() */
 	bool parked;

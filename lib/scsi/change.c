@@ -1,8 +1,8 @@
 /* Every change to a unit's state: read the file, edit it, save it, then tell the reactors. */
 #include <stdlib.h>
 
-#include "job.h"
 #include "journal.h"
+#include "sequence.h"
 
 /* A change that is not yet in force. Nothing here needs the control lock. */
 struct draft {
@@ -241,38 +241,39 @@ void scsi_lu_reload(struct scsi_lu *lu)
 
 /* ---- Changes that commands ask for ---- */
 
-static void make_change(struct scsi_job *job)
+static void make_change(struct scsi_sequence *seq)
 {
-	struct scsi_job_change *request = scsi_job_data(job, struct scsi_job_change);
+	struct scsi_sequence_change *request = scsi_sequence_data(seq, struct scsi_sequence_change);
 
-	request->verdict = scsi_lu_change(job->task->chan->nexus->lu, &request->change);
+	request->verdict = scsi_lu_change(seq->task->chan->nexus->lu, &request->change);
 }
 
-static void change_made(struct scsi_job *job)
+static void change_made(struct scsi_sequence *seq)
 {
-	struct scsi_job_change *request = scsi_job_data(job, struct scsi_job_change);
+	struct scsi_sequence_change *request = scsi_sequence_data(seq, struct scsi_sequence_change);
 
 	if (request->verdict)
-		scsi_job_end(job, request->verdict);
+		scsi_sequence_end(seq, request->verdict);
 	else
-		request->next(job);
+		request->next(seq);
 }
 
-void scsi_job_change(struct scsi_job *job, enum scsi_verdict (*edit)(struct scsi_change *change),
-		     unsigned checks, scsi_step *next)
+void scsi_sequence_change(struct scsi_sequence *seq,
+			  enum scsi_verdict (*edit)(struct scsi_change *change), unsigned checks,
+			  scsi_step *next)
 {
-	struct scsi_job_change *request = scsi_job_data(job, struct scsi_job_change);
-	const struct scsi_nexus *nexus = job->task->chan->nexus;
+	struct scsi_sequence_change *request = scsi_sequence_data(seq, struct scsi_sequence_change);
+	const struct scsi_nexus *nexus = seq->task->chan->nexus;
 
 	/* A VM that may only read a disk must not be able to keep others from it. */
-	*request = (struct scsi_job_change){
+	*request = (struct scsi_sequence_change){
 		.change = { .edit = edit,
 			    .initiator = nexus->port->name,
 			    .read_only = scsi_is_read_only(nexus),
-			    .task = job->task,
+			    .task = seq->task,
 			    .checks = checks },
-		.job = job,
+		.seq = seq,
 		.next = next,
 	};
-	scsi_job_on_workqueue(job, make_change, change_made);
+	scsi_sequence_on_workqueue(seq, make_change, change_made);
 }

@@ -3,7 +3,7 @@
  * looks both disks up again, checks their conditions, and joins both task sets.
  */
 #include "copy_list.h"
-#include "job.h"
+#include "sequence.h"
 
 #define RETRY_LOCKED_NS (2 * NS_PER_MS)
 
@@ -33,18 +33,18 @@ struct copy {
 	struct scsi_task_entry entries[SIDE_COUNT];
 };
 
-static struct copy *copy_of(struct scsi_job *job)
+static struct copy *copy_of(struct scsi_sequence *seq)
 {
-	return scsi_job_data(job, struct copy);
+	return scsi_sequence_data(seq, struct copy);
 }
 
-static void report(struct scsi_job *job, enum copy_status status)
+static void report(struct scsi_sequence *seq, enum copy_status status)
 {
-	const struct copy *copy = copy_of(job);
+	const struct copy *copy = copy_of(seq);
 	uint64_t segments = MIN(copy->segment + 1, copy->list.segment_count);
 
 	if (copy->list.has_id)
-		job->task->chan->nexus->copy_results[copy->list.id] =
+		seq->task->chan->nexus->copy_results[copy->list.id] =
 			status == NO_COPY ? 0 : copy->bytes_done << 24 | segments << 8 | status;
 }
 
@@ -55,92 +55,92 @@ static void leave_task_sets(struct copy *copy)
 	copy->in_task_sets = false;
 }
 
-static void clean_up(struct scsi_job *job)
+static void clean_up(struct scsi_sequence *seq)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 	bool complete = copy->segment == copy->list.segment_count;
 
 	leave_task_sets(copy);
-	report(job, !copy->list.holds_result ? NO_COPY : complete ? COPY_SUCCEEDED : COPY_FAILED);
+	report(seq, !copy->list.holds_result ? NO_COPY : complete ? COPY_SUCCEEDED : COPY_FAILED);
 }
 
 static scsi_step start_piece;
 
 /* A reset or a removal on either disk ends the whole copy. */
-static bool end_if_disturbed(struct scsi_job *job)
+static bool end_if_disturbed(struct scsi_sequence *seq)
 {
-	const struct copy *copy = copy_of(job);
+	const struct copy *copy = copy_of(seq);
 
-	if (job->task->entry.abort_outcome != SCSI_COMPLETED ||
+	if (seq->task->entry.abort_outcome != SCSI_COMPLETED ||
 	    (copy->entries[SOURCE].abort_outcome == SCSI_COMPLETED &&
 	     copy->entries[DESTINATION].abort_outcome == SCSI_COMPLETED))
 		return false;
-	scsi_job_end(job, COPY_ABORTED);
+	scsi_sequence_end(seq, COPY_ABORTED);
 	return true;
 }
 
-static void piece_done(struct scsi_job *job)
+static void piece_done(struct scsi_sequence *seq)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 
 	copy->segment_bytes_done += copy->piece_bytes;
 	copy->bytes_done += copy->piece_bytes;
-	if (end_if_disturbed(job))
+	if (end_if_disturbed(seq))
 		return;
 	leave_task_sets(copy);
-	start_piece(job);
+	start_piece(seq);
 }
 
-static void write_piece(struct scsi_job *job)
+static void write_piece(struct scsi_sequence *seq)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 
-	if (end_if_disturbed(job))
+	if (end_if_disturbed(seq))
 		return;
-	job->io_flags = copy->chans[DESTINATION]->write_flags;
-	scsi_job_transfer(job, copy->chans[DESTINATION], BDEV_WRITE,
-			  copy->entries[DESTINATION].request.range, 0, piece_done);
+	seq->io_flags = copy->chans[DESTINATION]->write_flags;
+	scsi_sequence_transfer(seq, copy->chans[DESTINATION], BDEV_WRITE,
+			       copy->entries[DESTINATION].request.range, 0, piece_done);
 }
 
-static void offload_ended(struct scsi_job *job)
+static void offload_ended(struct scsi_sequence *seq)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 
-	if (job->base.io.status == BDEV_UNSUPPORTED) {
+	if (seq->base.io.status == BDEV_UNSUPPORTED) {
 		copy->offload_failed = true;
 		copy->piece_bytes = 0;
-		piece_done(job);
+		piece_done(seq);
 	} else if (copy->chans[DESTINATION]->write_flags & BDEV_FUA) {
-		scsi_job_flush(job, copy->chans[DESTINATION], piece_done);
+		scsi_sequence_flush(seq, copy->chans[DESTINATION], piece_done);
 	} else {
-		piece_done(job);
+		piece_done(seq);
 	}
 }
 
-static void move_piece(struct scsi_job *job, bool offload)
+static void move_piece(struct scsi_sequence *seq, bool offload)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 	struct block_range from = copy->entries[SOURCE].request.range,
 			   to = copy->entries[DESTINATION].request.range;
 
 	if (offload) {
-		job->base.io = (struct bdev_io){
+		seq->base.io = (struct bdev_io){
 			.op = BDEV_COPY,
 			.lba = to.lba,
 			.nblocks = to.nblocks,
 			.source = { .bdev = copy->chans[SOURCE]->nexus->lu->bdev, .lba = from.lba },
 		};
-		scsi_job_submit(job, copy->chans[DESTINATION], offload_ended);
+		scsi_sequence_submit(seq, copy->chans[DESTINATION], offload_ended);
 	} else {
-		job->io_flags = 0;
-		scsi_job_transfer(job, copy->chans[SOURCE], BDEV_READ, from, 0, write_piece);
+		seq->io_flags = 0;
+		scsi_sequence_transfer(seq, copy->chans[SOURCE], BDEV_READ, from, 0, write_piece);
 	}
 }
 
-static enum scsi_verdict find_chans(struct scsi_job *job, const struct copy_segment *segment)
+static enum scsi_verdict find_chans(struct scsi_sequence *seq, const struct copy_segment *segment)
 {
-	struct scsi_port *port = job->task->chan->nexus->port;
-	struct copy *copy = copy_of(job);
+	struct scsi_port *port = seq->task->chan->nexus->port;
+	struct copy *copy = copy_of(seq);
 	enum scsi_verdict verdict = GOOD;
 
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT && verdict == GOOD; side++) {
@@ -165,32 +165,32 @@ static struct block_range next_piece(const struct copy *copy, enum copy_side sid
 				     bytes >> shift };
 }
 
-static void join_and_move(struct scsi_job *job, const struct copy_segment *segment)
+static void join_and_move(struct scsi_sequence *seq, const struct copy_segment *segment)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 	const struct scsi_chan *from = copy->chans[SOURCE], *to = copy->chans[DESTINATION];
 	bool offload = !copy->offload_failed && from->block_shift == to->block_shift &&
 		       !from->pi_type && !to->pi_type;
 	uint32_t left = segment->bytes - copy->segment_bytes_done;
-	uint32_t bytes = MIN(left, offload ? JOB_OFFLOAD_BYTES : BDEV_JOB_BUFFER_BYTES);
+	uint32_t bytes = MIN(left, offload ? SEQUENCE_OFFLOAD_BYTES : BDEV_SEQUENCE_BUFFER_BYTES);
 
 	/* Join both task sets or neither, as the lock could be waiting for the first entry. */
 	if (range_is_locked(&from->tracker, next_piece(copy, SOURCE, bytes)) ||
 	    range_is_locked(&to->tracker, next_piece(copy, DESTINATION, bytes))) {
-		scsi_job_sleep(job, RETRY_LOCKED_NS, start_piece);
+		scsi_sequence_sleep(seq, RETRY_LOCKED_NS, start_piece);
 		return;
 	}
 	for (enum copy_side side = SOURCE; side < SIDE_COUNT; side++)
-		scsi_job_track(job, copy->chans[side], &copy->entries[side],
-			       next_piece(copy, side, bytes));
+		scsi_sequence_track(seq, copy->chans[side], &copy->entries[side],
+				    next_piece(copy, side, bytes));
 	copy->in_task_sets = true;
 	copy->piece_bytes = bytes;
-	move_piece(job, offload);
+	move_piece(seq, offload);
 }
 
-static void start_piece(struct scsi_job *job)
+static void start_piece(struct scsi_sequence *seq)
 {
-	struct copy *copy = copy_of(job);
+	struct copy *copy = copy_of(seq);
 	const struct copy_list *list = &copy->list;
 	enum scsi_verdict verdict;
 
@@ -201,15 +201,15 @@ static void start_piece(struct scsi_job *job)
 		copy->offload_failed = false;
 	}
 	if (copy->segment == list->segment_count) {
-		scsi_job_finish(job);
+		scsi_sequence_finish(seq);
 		return;
 	}
-	report(job, COPY_RUNNING);
-	verdict = find_chans(job, &list->segments[copy->segment]);
+	report(seq, COPY_RUNNING);
+	verdict = find_chans(seq, &list->segments[copy->segment]);
 	if (verdict)
-		scsi_job_end(job, verdict);
+		scsi_sequence_end(seq, verdict);
 	else
-		join_and_move(job, &list->segments[copy->segment]);
+		join_and_move(seq, &list->segments[copy->segment]);
 }
 
 /* Forgets the result of the last copy with this identifier, unless that is still running. */
@@ -223,22 +223,22 @@ static bool reuse_id(struct scsi_nexus *nexus, uint8_t id, enum copy_status stat
 	return false;
 }
 
-static void start_copy(struct scsi_job *job)
+static void start_copy(struct scsi_sequence *seq)
 {
-	struct scsi_nexus *nexus = job->task->chan->nexus;
-	struct copy *copy = copy_of(job);
+	struct scsi_nexus *nexus = seq->task->chan->nexus;
+	struct copy *copy = copy_of(seq);
 	bool refused;
 
 	*copy = (struct copy){ 0 };
-	refused = scsi_take_copy_list(job->task, &copy->list);
+	refused = scsi_take_copy_list(seq->task, &copy->list);
 	if (copy->list.has_id && !reuse_id(nexus, copy->list.id, refused ? NO_COPY : COPY_RUNNING))
-		refused = scsi_end(job->task, OPERATION_IN_PROGRESS);
+		refused = scsi_end(seq->task, OPERATION_IN_PROGRESS);
 	if (refused) {
-		scsi_job_finish(job);
+		scsi_sequence_finish(seq);
 		return;
 	}
-	job->cleanup = clean_up;
-	start_piece(job);
+	seq->cleanup = clean_up;
+	start_piece(seq);
 }
 
 bool scsi_extended_copy(struct scsi_task *task)
@@ -246,7 +246,7 @@ bool scsi_extended_copy(struct scsi_task *task)
 	uint32_t bytes = cdb_length(task->cdb);
 
 	return !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) || bytes == 0 ||
-	       scsi_job_start(task, NO_BLOCKS, start_copy);
+	       scsi_sequence_start(task, NO_BLOCKS, start_copy);
 }
 
 /* ---- RECEIVE COPY RESULTS ---- */
@@ -281,7 +281,7 @@ bool scsi_receive_copy_parameters(struct scsi_task *task)
 	uint8_t data[46] = {
 		[3] = sizeof(data) - 4,
 		[4] = 0x01, /* lists need no identifier */
-		[36] = GENERAL_JOBS_PER_CHAN,
+		[36] = GENERAL_SEQUENCES_PER_CHAN,
 		[37] = task->chan->block_shift,
 		[43] = 2,
 		[44] = COPY_BLOCK_TO_BLOCK,
@@ -292,6 +292,6 @@ bool scsi_receive_copy_parameters(struct scsi_task *task)
 	put16(data + 10, MAX_COPY_SEGMENTS);
 	put32(data + 12, MAX_COPY_DESCRIPTOR_BYTES);
 	put32(data + 16, UINT16_MAX << task->chan->block_shift);
-	put16(data + 34, GENERAL_JOBS_PER_CHAN);
+	put16(data + 34, GENERAL_SEQUENCES_PER_CHAN);
 	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
 }

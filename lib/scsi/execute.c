@@ -1,6 +1,6 @@
 /* From a target and LUN to a command's handler. */
-#include "job.h"
 #include "journal.h"
+#include "sequence.h"
 
 #define OPCODE_REQUEST_SENSE 0x03
 #define OPCODE_INQUIRY	     0x12
@@ -37,9 +37,9 @@ static bool refuse_reserved_bits(const struct scsi_command *command, struct scsi
 	return scsi_bad_cdb_field(task, byte);
 }
 
-static void flush_and_finish(struct scsi_job *job)
+static void flush_and_finish(struct scsi_sequence *seq)
 {
-	scsi_job_flush(job, job->task->chan, scsi_job_finish);
+	scsi_sequence_flush(seq, seq->task->chan, scsi_sequence_finish);
 }
 
 /* Skips the conditions, because any that is set now arose after the command first ran. */
@@ -60,7 +60,7 @@ static bool answer_again(const struct scsi_command *command, struct scsi_task *t
 	/* These two flush after their change. The others must not wait, or they could be cancelled.
 	 */
 	if (command->run == scsi_mode_select || command->run == scsi_start_stop_unit)
-		return scsi_job_start(task, NO_BLOCKS, flush_and_finish);
+		return scsi_sequence_start(task, NO_BLOCKS, flush_and_finish);
 	return true;
 }
 

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "job.h"
+#include "sequence.h"
 
 /* ---- Stored: the notes, and /dev/shm/vscsid-<the unit's local ID> ---- */
 
@@ -137,9 +137,10 @@ static enum entry_state judge(const struct scsi_intent *intent, const void *foun
 
 static enum entry_state settle_write(struct scsi_lu *lu, const struct scsi_intent *intent)
 {
-	uint32_t nblocks = MIN(intent->range.nblocks, BDEV_JOB_BUFFER_BYTES / lu->bdev->block_size);
+	uint32_t nblocks =
+		MIN(intent->range.nblocks, BDEV_SEQUENCE_BUFFER_BYTES / lu->bdev->block_size);
 	uint32_t bytes = nblocks * lu->bdev->block_size;
-	uint8_t *blocks = xalloc(BDEV_JOB_BUFFER_BYTES);
+	uint8_t *blocks = xalloc(BDEV_SEQUENCE_BUFFER_BYTES);
 	enum entry_state state = UNKNOWN;
 	struct iovec segment;
 	struct bdev_io io = { .op = BDEV_READ,

@@ -1,5 +1,5 @@
 /* LOG SENSE: the device's own counters, which all of its VMs add to. */
-#include "job.h"
+#include "sequence.h"
 
 #define PAGE_CODE 0x3f
 
@@ -54,10 +54,10 @@ static void add_statistics(struct scsi_reply *reply, const struct bdev_op_stats 
 	add_parameter(reply, 0x0003, &interval, 1);
 }
 
-static void reply_counters(struct scsi_job *job)
+static void reply_counters(struct scsi_sequence *seq)
 {
-	const struct bdev_op_stats *stats = scsi_job_data(job, struct bdev_stats)->op;
-	struct scsi_task *task = job->task;
+	const struct bdev_op_stats *stats = scsi_sequence_data(seq, struct bdev_stats)->op;
+	struct scsi_task *task = seq->task;
 	struct scsi_lu *lu = task->chan->nexus->lu;
 	uint8_t code = task->cdb[2] & PAGE_CODE, header[4] = { 0x80 /* not saved */ | code };
 	struct scsi_reply reply = scsi_reply_start(task, cdb_length(task->cdb), sizeof(header));
@@ -73,17 +73,18 @@ static void reply_counters(struct scsi_job *job)
 		scsi_bad_cdb_field(task, 5); /* it asked to start past the last parameter */
 	else
 		scsi_reply_end(&reply, header, sizeof(header));
-	scsi_job_finish(job);
+	scsi_sequence_finish(seq);
 }
 
-static void gather_counters(struct scsi_job *job)
+static void gather_counters(struct scsi_sequence *seq)
 {
-	bdev_get_stats(job->task->chan->nexus->lu->bdev, -1, scsi_job_data(job, struct bdev_stats));
+	bdev_get_stats(seq->task->chan->nexus->lu->bdev, -1,
+		       scsi_sequence_data(seq, struct bdev_stats));
 }
 
-static void ask_for_counters(struct scsi_job *job)
+static void ask_for_counters(struct scsi_sequence *seq)
 {
-	scsi_job_on_workqueue(job, gather_counters, reply_counters);
+	scsi_sequence_on_workqueue(seq, gather_counters, reply_counters);
 }
 
 bool scsi_log_sense(struct scsi_task *task)
@@ -96,7 +97,7 @@ bool scsi_log_sense(struct scsi_task *task)
 	if (task->cdb[3])
 		return scsi_bad_cdb_field(task, 3);
 	if (code != SUPPORTED_PAGES)
-		return scsi_job_start(task, NO_BLOCKS, ask_for_counters);
+		return scsi_sequence_start(task, NO_BLOCKS, ask_for_counters);
 	memcpy(list + 4, page_codes, sizeof(page_codes));
 	return scsi_reply(task, cdb_length(task->cdb), list, sizeof(list));
 }

@@ -1,5 +1,5 @@
 /* MODE SENSE and MODE SELECT. */
-#include "job.h"
+#include "sequence.h"
 
 #define ALL_PAGES	0x3f
 #define ALL_SUBPAGES	0xff
@@ -276,11 +276,11 @@ static enum scsi_verdict take_page(struct mode_list *list, struct scsi_settings 
 	return GOOD;
 }
 
-static enum scsi_verdict take_list(const struct scsi_job *job, struct scsi_settings *settings,
+static enum scsi_verdict take_list(const struct scsi_sequence *seq, struct scsi_settings *settings,
 				   unsigned *fault)
 {
-	const uint8_t *cdb = job->task->cdb;
-	struct mode_list list = { job->base.buffer, cdb_length(cdb), 0, scsi_bdev(job->task) };
+	const uint8_t *cdb = seq->task->cdb;
+	struct mode_list list = { seq->base.buffer, cdb_length(cdb), 0, scsi_bdev(seq->task) };
 	enum scsi_verdict verdict = take_header(&list, header_bytes(cdb));
 
 	while (verdict == GOOD && list.offset < list.bytes)
@@ -293,7 +293,7 @@ static enum scsi_verdict apply_list(struct scsi_change *change)
 {
 	struct scsi_settings *settings = &change->state->settings, before = *settings;
 	unsigned fault;
-	enum scsi_verdict verdict = take_list(scsi_job_of(change), settings, &fault);
+	enum scsi_verdict verdict = take_list(scsi_sequence_of(change), settings, &fault);
 
 	if (memcmp(&before, settings, sizeof(before)) != 0)
 		change->notices.to_others = MODE_PARAMETERS_CHANGED;
@@ -301,32 +301,32 @@ static enum scsi_verdict apply_list(struct scsi_change *change)
 }
 
 /* With the cache off or the disk protected, the guest will not flush what it wrote before. */
-static void flush_if_needed(struct scsi_job *job)
+static void flush_if_needed(struct scsi_sequence *seq)
 {
-	if (job->task->chan->conditions & COND_WRITE_PROTECT)
-		scsi_job_flush(job, job->task->chan, scsi_job_finish);
+	if (seq->task->chan->conditions & COND_WRITE_PROTECT)
+		scsi_sequence_flush(seq, seq->task->chan, scsi_sequence_finish);
 	else
-		scsi_job_finish_write(job);
+		scsi_sequence_finish_write(seq);
 }
 
-static void select_modes(struct scsi_job *job)
+static void select_modes(struct scsi_sequence *seq)
 {
-	struct scsi_task *task = job->task;
+	struct scsi_task *task = seq->task;
 	struct scsi_settings trial = scsi_state(task)->settings;
 	enum scsi_verdict verdict;
 	unsigned fault;
 
-	io_vec_read(&task->data, 0, job->base.buffer, cdb_length(task->cdb));
-	verdict = take_list(job, &trial, &fault);
+	io_vec_read(&task->data, 0, seq->base.buffer, cdb_length(task->cdb));
+	verdict = take_list(seq, &trial, &fault);
 	if (verdict == GOOD) {
-		scsi_job_change(job, apply_list, CHECKS_FOR_CHANGE, flush_if_needed);
+		scsi_sequence_change(seq, apply_list, CHECKS_FOR_CHANGE, flush_if_needed);
 		return;
 	}
 	if (verdict == INVALID_FIELD_IN_PARAMETER_LIST)
 		scsi_bad_parameter(task, fault);
 	else
 		scsi_end(task, verdict);
-	scsi_job_finish(job);
+	scsi_sequence_finish(seq);
 }
 
 bool scsi_mode_select(struct scsi_task *task)
@@ -338,5 +338,5 @@ bool scsi_mode_select(struct scsi_task *task)
 	if (bytes > MOST_LIST_BYTES)
 		return scsi_end(task, PARAMETER_LIST_LENGTH_ERROR);
 	return !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) || bytes == 0 ||
-	       scsi_job_start(task, NO_BLOCKS, select_modes);
+	       scsi_sequence_start(task, NO_BLOCKS, select_modes);
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "unit.h"
-#include "vscsi/bdev/job.h"
+#include "vscsi/bdev/sequence.h"
 
 struct scsi_port *scsi_port_create(const char *name, scsi_event_fn *on_event, void *arg)
 {
@@ -198,7 +198,7 @@ static int add_unit(struct scsi_port *port, struct scsi_lu *lu,
 	}
 	rc = scsi_lu_check_alive(lu, error);
 	rc = rc ?: check_room(port, config, &lu->identity, error);
-	rc = rc ?: bdev_jobs_reserve(JOBS_PER_CHAN, error);
+	rc = rc ?: bdev_sequences_reserve(SEQUENCES_PER_CHAN, error);
 	if (rc == 0)
 		publish(port, create_nexus(port, lu, config));
 	if (arrives)
@@ -263,7 +263,7 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 		next = TAILQ_NEXT(nexus, port_link);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
 		reactors_call(close_chan, nexus);
-		bdev_jobs_unreserve(JOBS_PER_CHAN);
+		bdev_sequences_unreserve(SEQUENCES_PER_CHAN);
 		LIST_REMOVE(nexus, lu_link);
 		scsi_set_running(nexus, false);
 		if (nexus->port->connected)

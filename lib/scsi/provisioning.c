@@ -1,18 +1,18 @@
 /* Thin provisioning: UNMAP, WRITE SAME and GET LBA STATUS. */
-#include "job.h"
+#include "sequence.h"
 
 #define LIST_HEADER_BYTES 8
 #define DESCRIPTOR_BYTES  16
 
 /* Submits the next piece of `rest`. */
-static void clear_piece(struct scsi_job *job, enum bdev_op op, unsigned flags, scsi_step *next)
+static void clear_piece(struct scsi_sequence *seq, enum bdev_op op, unsigned flags, scsi_step *next)
 {
-	struct block_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
+	struct block_range piece = scsi_sequence_take(seq, SEQUENCE_OFFLOAD_BYTES);
 
-	job->base.io = (struct bdev_io){
+	seq->base.io = (struct bdev_io){
 		.op = op, .flags = flags, .lba = piece.lba, .nblocks = piece.nblocks
 	};
-	scsi_job_submit(job, job->task->chan, next);
+	scsi_sequence_submit(seq, seq->task->chan, next);
 }
 
 /* ---- UNMAP ---- */
@@ -23,16 +23,16 @@ struct unmap_list {
 	struct block_range ranges[MAX_UNMAP_DESCRIPTORS];
 };
 
-static void unmap_more(struct scsi_job *job)
+static void unmap_more(struct scsi_sequence *seq)
 {
-	struct unmap_list *list = scsi_job_data(job, struct unmap_list);
+	struct unmap_list *list = scsi_sequence_data(seq, struct unmap_list);
 
-	while (job->rest.nblocks == 0 && list->next < list->count)
-		job->rest = list->ranges[list->next++];
-	if (job->rest.nblocks)
-		clear_piece(job, BDEV_UNMAP, 0, unmap_more);
+	while (seq->rest.nblocks == 0 && list->next < list->count)
+		seq->rest = list->ranges[list->next++];
+	if (seq->rest.nblocks)
+		clear_piece(seq, BDEV_UNMAP, 0, unmap_more);
 	else
-		scsi_job_finish_write(job);
+		scsi_sequence_finish_write(seq);
 }
 
 /* Returns true if that ends the command. A descriptor that is cut short does not count. */
@@ -61,13 +61,13 @@ static bool take_unmap_list(struct scsi_task *task, struct unmap_list *list)
 	return false;
 }
 
-static void start_unmap(struct scsi_job *job)
+static void start_unmap(struct scsi_sequence *seq)
 {
-	job->rest = NO_BLOCKS;
-	if (take_unmap_list(job->task, scsi_job_data(job, struct unmap_list)))
-		scsi_job_finish(job);
+	seq->rest = NO_BLOCKS;
+	if (take_unmap_list(seq->task, scsi_sequence_data(seq, struct unmap_list)))
+		scsi_sequence_finish(seq);
 	else
-		unmap_more(job);
+		unmap_more(seq);
 }
 
 bool scsi_unmap(struct scsi_task *task)
@@ -79,7 +79,7 @@ bool scsi_unmap(struct scsi_task *task)
 	if (bytes < LIST_HEADER_BYTES)
 		return scsi_end(task, PARAMETER_LIST_LENGTH_ERROR);
 	/* Which blocks it touches is in a list that we have yet to copy. */
-	return scsi_job_start(task, (struct block_range){ 0, UINT64_MAX }, start_unmap);
+	return scsi_sequence_start(task, (struct block_range){ 0, UINT64_MAX }, start_unmap);
 }
 
 /* ---- WRITE SAME ---- */
@@ -87,59 +87,60 @@ bool scsi_unmap(struct scsi_task *task)
 #define MAY_UNMAP 0x08
 #define NO_BUFFER 0x01
 
-static void zero_more(struct scsi_job *job)
+static void zero_more(struct scsi_sequence *seq)
 {
-	if (job->rest.nblocks)
-		clear_piece(job, BDEV_WRITE_ZEROES,
-			    job->task->cdb[1] & MAY_UNMAP ? BDEV_MAY_UNMAP : 0, zero_more);
+	if (seq->rest.nblocks)
+		clear_piece(seq, BDEV_WRITE_ZEROES,
+			    seq->task->cdb[1] & MAY_UNMAP ? BDEV_MAY_UNMAP : 0, zero_more);
 	else
-		scsi_job_finish_write(job);
+		scsi_sequence_finish_write(seq);
 }
 
-static void repeat_more(struct scsi_job *job)
+static void repeat_more(struct scsi_sequence *seq)
 {
-	if (job->rest.nblocks)
-		scsi_job_transfer(job, job->task->chan, BDEV_WRITE,
-				  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), 0, repeat_more);
+	if (seq->rest.nblocks)
+		scsi_sequence_transfer(seq, seq->task->chan, BDEV_WRITE,
+				       scsi_sequence_take(seq, BDEV_SEQUENCE_BUFFER_BYTES), 0,
+				       repeat_more);
 	else
-		scsi_job_finish_write(job);
+		scsi_sequence_finish_write(seq);
 }
 
-static void repeat_on_device(struct scsi_job *job)
+static void repeat_on_device(struct scsi_sequence *seq)
 {
-	struct scsi_task *task = job->task;
-	struct block_range piece = scsi_job_take(job, JOB_OFFLOAD_BYTES);
+	struct scsi_task *task = seq->task;
+	struct block_range piece = scsi_sequence_take(seq, SEQUENCE_OFFLOAD_BYTES);
 
-	job->base.io = (struct bdev_io){
+	seq->base.io = (struct bdev_io){
 		.op = BDEV_WRITE_SAME,
 		.lba = piece.lba,
 		.nblocks = piece.nblocks,
-		.data = io_vec_over(&job->base.segment, job->base.buffer,
+		.data = io_vec_over(&seq->base.segment, seq->base.buffer,
 				    1U << task->chan->block_shift),
 	};
-	scsi_job_submit(job, task->chan,
-			job->rest.nblocks ? repeat_on_device : scsi_job_finish_write);
+	scsi_sequence_submit(seq, task->chan,
+			     seq->rest.nblocks ? repeat_on_device : scsi_sequence_finish_write);
 }
 
-static void start_write_same(struct scsi_job *job)
+static void start_write_same(struct scsi_sequence *seq)
 {
-	struct scsi_task *task = job->task;
+	struct scsi_task *task = seq->task;
 	uint32_t block_bytes = 1U << task->chan->block_shift;
-	uint64_t fill_bytes = MIN(job->rest.nblocks * block_bytes, BDEV_JOB_BUFFER_BYTES);
+	uint64_t fill_bytes = MIN(seq->rest.nblocks * block_bytes, BDEV_SEQUENCE_BUFFER_BYTES);
 
 	if (!(task->cdb[1] & NO_BUFFER))
-		io_vec_read(&task->data, 0, job->base.buffer, block_bytes);
-	if (task->cdb[1] & NO_BUFFER || is_zero(job->base.buffer, block_bytes)) {
-		zero_more(job);
+		io_vec_read(&task->data, 0, seq->base.buffer, block_bytes);
+	if (task->cdb[1] & NO_BUFFER || is_zero(seq->base.buffer, block_bytes)) {
+		zero_more(seq);
 		return;
 	}
 	if (scsi_bdev(task)->can_write_same) {
-		repeat_on_device(job);
+		repeat_on_device(seq);
 		return;
 	}
 	for (uint32_t offset = block_bytes; offset < fill_bytes; offset += block_bytes)
-		memcpy(job->base.buffer + offset, job->base.buffer, block_bytes);
-	repeat_more(job);
+		memcpy(seq->base.buffer + offset, seq->base.buffer, block_bytes);
+	repeat_more(seq);
 }
 
 bool scsi_write_same(struct scsi_task *task)
@@ -157,7 +158,7 @@ bool scsi_write_same(struct scsi_task *task)
 	if (bytes && bytes != scsi_buffer_bytes(task, SCSI_TO_DEVICE))
 		return scsi_end(task, INVALID_FIELD_IN_CDB); /* it has our block size wrong */
 	task->residual_bytes -= bytes;
-	return scsi_job_start(task, range, start_write_same);
+	return scsi_sequence_start(task, range, start_write_same);
 }
 
 /* ---- GET LBA STATUS ---- */
@@ -166,49 +167,49 @@ bool scsi_write_same(struct scsi_task *task)
 
 static scsi_step query_extent;
 
-/* The reply grows in the job's buffer, and starts with its own length. */
-static void add_extent(struct scsi_job *job)
+/* The reply grows in the sequence's buffer, and starts with its own length. */
+static void add_extent(struct scsi_sequence *seq)
 {
-	struct scsi_task *task = job->task;
-	uint32_t bytes = 4 + get32(job->base.buffer), nblocks = job->base.io.extent.nblocks;
-	uint8_t *descriptor = memset(job->base.buffer + bytes, 0, DESCRIPTOR_BYTES);
+	struct scsi_task *task = seq->task;
+	uint32_t bytes = 4 + get32(seq->base.buffer), nblocks = seq->base.io.extent.nblocks;
+	uint8_t *descriptor = memset(seq->base.buffer + bytes, 0, DESCRIPTOR_BYTES);
 
-	put64(descriptor, job->rest.lba);
+	put64(descriptor, seq->rest.lba);
 	put32(descriptor + 8, nblocks);
-	descriptor[12] = !job->base.io.extent.allocated && scsi_bdev(task)->can_unmap;
+	descriptor[12] = !seq->base.io.extent.allocated && scsi_bdev(task)->can_unmap;
 	bytes += DESCRIPTOR_BYTES;
-	put32(job->base.buffer, bytes - 4);
-	job->rest = (struct block_range){ job->rest.lba + nblocks, job->rest.nblocks - nblocks };
+	put32(seq->base.buffer, bytes - 4);
+	seq->rest = (struct block_range){ seq->rest.lba + nblocks, seq->rest.nblocks - nblocks };
 
-	if (job->rest.nblocks &&
+	if (seq->rest.nblocks &&
 	    bytes < MIN(cdb_length(task->cdb), MOST_EXTENTS * DESCRIPTOR_BYTES)) {
-		query_extent(job);
+		query_extent(seq);
 	} else {
-		scsi_reply(task, cdb_length(task->cdb), job->base.buffer, bytes);
-		scsi_job_finish(job);
+		scsi_reply(task, cdb_length(task->cdb), seq->base.buffer, bytes);
+		scsi_sequence_finish(seq);
 	}
 }
 
-static void query_extent(struct scsi_job *job)
+static void query_extent(struct scsi_sequence *seq)
 {
-	job->base.io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
-					 .lba = job->rest.lba,
-					 .nblocks = MIN(job->rest.nblocks, BIT(31)) };
-	scsi_job_submit(job, job->task->chan, add_extent);
+	seq->base.io = (struct bdev_io){ .op = BDEV_QUERY_EXTENT,
+					 .lba = seq->rest.lba,
+					 .nblocks = MIN(seq->rest.nblocks, BIT(31)) };
+	scsi_sequence_submit(seq, seq->task->chan, add_extent);
 }
 
-static void start_lba_status(struct scsi_job *job)
+static void start_lba_status(struct scsi_sequence *seq)
 {
-	uint64_t lba = get64(job->task->cdb + 2);
+	uint64_t lba = get64(seq->task->cdb + 2);
 
-	job->rest = (struct block_range){ lba, scsi_bdev(job->task)->nblocks - lba };
-	put32(job->base.buffer, LIST_HEADER_BYTES - 4);
-	put32(job->base.buffer + 4, 0);
-	query_extent(job);
+	seq->rest = (struct block_range){ lba, scsi_bdev(seq->task)->nblocks - lba };
+	put32(seq->base.buffer, LIST_HEADER_BYTES - 4);
+	put32(seq->base.buffer + 4, 0);
+	query_extent(seq);
 }
 
 bool scsi_get_lba_status(struct scsi_task *task)
 {
 	return !scsi_check_range(task, (struct block_range){ get64(task->cdb + 2), 1 }, 1) ||
-	       scsi_job_start(task, NO_BLOCKS, start_lba_status);
+	       scsi_sequence_start(task, NO_BLOCKS, start_lba_status);
 }

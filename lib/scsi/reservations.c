@@ -1,5 +1,5 @@
 /* The rules of reservations: whom they shut out, and how commands change them. */
-#include "job.h"
+#include "sequence.h"
 
 #define PARAMETER_BYTES 24
 #define SPEC_I_PT	0x08 /* in byte 20 of the parameters */
@@ -92,24 +92,24 @@ static enum scsi_verdict release_unit(struct scsi_change *change)
 					       : scsi_release_own(change);
 }
 
-static void start_reserve(struct scsi_job *job)
+static void start_reserve(struct scsi_sequence *seq)
 {
-	scsi_job_change(job, reserve_unit, CHECKS_FOR_RESERVE, scsi_job_finish);
+	scsi_sequence_change(seq, reserve_unit, CHECKS_FOR_RESERVE, scsi_sequence_finish);
 }
 
-static void start_release(struct scsi_job *job)
+static void start_release(struct scsi_sequence *seq)
 {
-	scsi_job_change(job, release_unit, 0, scsi_job_finish);
+	scsi_sequence_change(seq, release_unit, 0, scsi_sequence_finish);
 }
 
 bool scsi_reserve(struct scsi_task *task)
 {
-	return scsi_job_start(task, NO_BLOCKS, start_reserve);
+	return scsi_sequence_start(task, NO_BLOCKS, start_reserve);
 }
 
 bool scsi_release(struct scsi_task *task)
 {
-	return scsi_job_start(task, NO_BLOCKS, start_release);
+	return scsi_sequence_start(task, NO_BLOCKS, start_release);
 }
 
 /* ---- PERSISTENT RESERVE OUT ---- */
@@ -122,13 +122,13 @@ struct request {
 	uint8_t flags;
 };
 
-static struct request request_of(const struct scsi_job *job)
+static struct request request_of(const struct scsi_sequence *seq)
 {
-	const uint8_t *cdb = job->task->cdb;
+	const uint8_t *cdb = seq->task->cdb;
 
 	return (struct request){ cdb[1] & CDB_SERVICE_ACTION, cdb[2] & 0x0f,
-				 get64(job->base.buffer), get64(job->base.buffer + 8),
-				 job->base.buffer[20] };
+				 get64(seq->base.buffer), get64(seq->base.buffer + 8),
+				 seq->base.buffer[20] };
 }
 
 static void set_reservation(struct scsi_state *state, enum scsi_reservation_type type,
@@ -263,7 +263,7 @@ static enum scsi_verdict preempt(struct scsi_change *change, const struct reques
 
 static enum scsi_verdict apply_request(struct scsi_change *change)
 {
-	struct request request = request_of(scsi_job_of(change));
+	struct request request = request_of(scsi_sequence_of(change));
 	const struct scsi_registrant *own = scsi_find_registrant(change->state, change->initiator);
 
 	if (change->state->reserver[0])
@@ -284,18 +284,18 @@ static enum scsi_verdict apply_request(struct scsi_change *change)
 	}
 }
 
-static void start_request(struct scsi_job *job)
+static void start_request(struct scsi_sequence *seq)
 {
-	struct scsi_task *task = job->task;
+	struct scsi_task *task = seq->task;
 
-	io_vec_read(&task->data, 0, job->base.buffer, PARAMETER_BYTES);
-	if (request_of(job).flags & SPEC_I_PT) {
+	io_vec_read(&task->data, 0, seq->base.buffer, PARAMETER_BYTES);
+	if (request_of(seq).flags & SPEC_I_PT) {
 		scsi_bad_parameter(task, 20);
-		scsi_job_finish(job);
+		scsi_sequence_finish(seq);
 	} else if (get32(task->cdb + 5) != PARAMETER_BYTES) {
-		scsi_job_end(job, PARAMETER_LIST_LENGTH_ERROR);
+		scsi_sequence_end(seq, PARAMETER_LIST_LENGTH_ERROR);
 	} else {
-		scsi_job_change(job, apply_request, CHECKS_FOR_RESERVE, scsi_job_finish);
+		scsi_sequence_change(seq, apply_request, CHECKS_FOR_RESERVE, scsi_sequence_finish);
 	}
 }
 
@@ -309,5 +309,5 @@ bool scsi_persistent_reserve_out(struct scsi_task *task)
 	if (bytes < PARAMETER_BYTES)
 		return scsi_end(task, PARAMETER_LIST_LENGTH_ERROR);
 	return !scsi_use_buffer(task, SCSI_TO_DEVICE, bytes) ||
-	       scsi_job_start(task, NO_BLOCKS, start_request);
+	       scsi_sequence_start(task, NO_BLOCKS, start_request);
 }

@@ -1,7 +1,7 @@
 /* START STOP UNIT. A VM stops the unit for itself alone, as others may still be using the disk. */
 #include <isa-l/crc64.h>
 
-#include "job.h"
+#include "sequence.h"
 
 #define START		0x01
 #define LOAD_OR_EJECT	0x02
@@ -64,25 +64,25 @@ static enum scsi_verdict stop(struct scsi_change *change)
 	return GOOD;
 }
 
-static void flush_stopped(struct scsi_job *job)
+static void flush_stopped(struct scsi_sequence *seq)
 {
-	if (job->task->cdb[4] & NO_FLUSH)
-		scsi_job_finish(job);
+	if (seq->task->cdb[4] & NO_FLUSH)
+		scsi_sequence_finish(seq);
 	else
-		scsi_job_flush(job, job->task->chan, scsi_job_finish);
+		scsi_sequence_flush(seq, seq->task->chan, scsi_sequence_finish);
 }
 
-static void start_or_stop(struct scsi_job *job)
+static void start_or_stop(struct scsi_sequence *seq)
 {
-	if (job->task->cdb[4] & START)
-		scsi_job_change(job, start, CHECKS_FOR_RESERVE, scsi_job_finish);
+	if (seq->task->cdb[4] & START)
+		scsi_sequence_change(seq, start, CHECKS_FOR_RESERVE, scsi_sequence_finish);
 	else
-		scsi_job_change(job, stop, CHECKS_FOR_CHANGE, flush_stopped);
+		scsi_sequence_change(seq, stop, CHECKS_FOR_CHANGE, flush_stopped);
 }
 
 bool scsi_start_stop_unit(struct scsi_task *task)
 {
 	if (task->cdb[4] & (POWER_CONDITION | LOAD_OR_EJECT))
 		return scsi_bad_cdb_field(task, 4);
-	return scsi_job_start(task, NO_BLOCKS, start_or_stop);
+	return scsi_sequence_start(task, NO_BLOCKS, start_or_stop);
 }

@@ -1,5 +1,5 @@
 /* The task set: parking, finding and aborting commands that outlive scsi_execute(). */
-#include "job.h"
+#include "sequence.h"
 
 static struct scsi_task_entry *entry_of(struct tracked_request *request)
 {
@@ -10,8 +10,8 @@ static struct scsi_task *task_of(const struct scsi_task_entry *entry)
 {
 	struct bdev_io *io = entry->request.io;
 
-	return entry->has_job ? container_of(io, struct scsi_job, base.io)->task
-			      : container_of(io, struct scsi_task, io);
+	return entry->has_sequence ? container_of(io, struct scsi_sequence, base.io)->task
+				   : container_of(io, struct scsi_task, io);
 }
 
 COLD bool scsi_park(struct scsi_task *task, enum scsi_wait wait)
@@ -50,7 +50,7 @@ void scsi_wake_unlocked(struct range_tracker *tracker)
 static void cancel(struct scsi_task *task, enum scsi_outcome outcome)
 {
 	if (!task->entry.parked) {
-		bdev_cancel(task->entry.has_job ? task->entry.request.io : &task->io);
+		bdev_cancel(task->entry.has_sequence ? task->entry.request.io : &task->io);
 		return;
 	}
 	unpark(task);

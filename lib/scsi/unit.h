@@ -31,15 +31,15 @@ enum scsi_condition {
 
 enum scsi_wait {
 	WAIT_FOR_LOCK,
-	WAIT_FOR_JOB,
-	WAIT_FOR_UNMAP_JOB,
+	WAIT_FOR_SEQUENCE,
+	WAIT_FOR_UNMAP_SEQUENCE,
 	WAIT_COUNT,
 };
 
 /* The limit is per channel, so a hung disk or a busy guest cannot starve any other. */
-#define GENERAL_JOBS_PER_CHAN 4
+#define GENERAL_SEQUENCES_PER_CHAN 4
 /* One more for UNMAP, since the others may all be waiting for the room that it makes. */
-#define JOBS_PER_CHAN (GENERAL_JOBS_PER_CHAN + 1)
+#define SEQUENCES_PER_CHAN (GENERAL_SEQUENCES_PER_CHAN + 1)
 
 /* A nexus as one reactor sees it. */
 struct scsi_chan {
@@ -47,7 +47,7 @@ struct scsi_chan {
 	uint8_t block_shift;
 	uint8_t write_flags; /* BDEV_FUA while the guest has the cache off */
 	uint8_t pi_type;
-	uint8_t job_count;
+	uint8_t sequence_count;
 	struct bdev_chan *bdev_chan;
 	struct scsi_nexus *nexus;
 	struct scsi_lu_chan *lu_chan;

@@ -1,5 +1,5 @@
 /* VERIFY, and WRITE AND VERIFY. */
-#include "job.h"
+#include "sequence.h"
 
 enum byte_check {
 	READ_ONLY_CHECK,
@@ -12,10 +12,10 @@ static enum byte_check byte_check_of(const struct scsi_task *task)
 	return task->cdb[1] >> 1 & 0x03;
 }
 
-bool scsi_job_matches(struct scsi_job *job, const uint8_t *ours, uint32_t guest_offset,
-		      uint32_t bytes)
+bool scsi_sequence_matches(struct scsi_sequence *seq, const uint8_t *ours, uint32_t guest_offset,
+			   uint32_t bytes)
 {
-	struct io_cursor cursor = { job->task->data.iov, 0 };
+	struct io_cursor cursor = { seq->task->data.iov, 0 };
 
 	io_cursor_skip(&cursor, guest_offset);
 	for (uint32_t offset = 0; offset < bytes;) {
@@ -30,44 +30,44 @@ bool scsi_job_matches(struct scsi_job *job, const uint8_t *ours, uint32_t guest_
 		/* Bounded, as the guest may have changed its bytes since. */
 		while (same < piece.iov_len - 1 && ours[offset + same] == theirs[same])
 			same++;
-		return !scsi_fail_at(job->task, MISCOMPARE_DURING_VERIFY,
+		return !scsi_fail_at(seq->task, MISCOMPARE_DURING_VERIFY,
 				     guest_offset + offset + same);
 	}
 	return true;
 }
 
-static bool piece_matches(struct scsi_job *job)
+static bool piece_matches(struct scsi_sequence *seq)
 {
-	const struct scsi_task *task = job->task;
+	const struct scsi_task *task = seq->task;
 	unsigned shift = task->chan->block_shift;
 
 	if (byte_check_of(task) == COMPARE_ALL)
-		return scsi_job_matches(job, job->base.buffer, scsi_job_guest_offset(job),
-					job->base.io.nblocks << shift);
+		return scsi_sequence_matches(seq, seq->base.buffer, scsi_sequence_guest_offset(seq),
+					     seq->base.io.nblocks << shift);
 	if (byte_check_of(task) == COMPARE_WITH_ONE_BLOCK)
-		for (uint32_t block = 0; block < job->base.io.nblocks; block++)
-			if (!scsi_job_matches(job, job->base.buffer + (block << shift), 0,
-					      1U << shift))
+		for (uint32_t block = 0; block < seq->base.io.nblocks; block++)
+			if (!scsi_sequence_matches(seq, seq->base.buffer + (block << shift), 0,
+						   1U << shift))
 				return false;
 	return true;
 }
 
 static scsi_step read_piece;
 
-static void check_piece(struct scsi_job *job)
+static void check_piece(struct scsi_sequence *seq)
 {
-	if (piece_matches(job) && job->rest.nblocks)
-		read_piece(job);
+	if (piece_matches(seq) && seq->rest.nblocks)
+		read_piece(seq);
 	else
-		scsi_job_finish(job);
+		scsi_sequence_finish(seq);
 }
 
-static void read_piece(struct scsi_job *job)
+static void read_piece(struct scsi_sequence *seq)
 {
-	job->io_flags = BDEV_FUA; /* from the medium, not from a cache */
-	scsi_job_transfer(job, job->task->chan, BDEV_READ,
-			  scsi_job_take(job, BDEV_JOB_BUFFER_BYTES), job->task->cdb[1] >> 5,
-			  check_piece);
+	seq->io_flags = BDEV_FUA; /* from the medium, not from a cache */
+	scsi_sequence_transfer(seq, seq->task->chan, BDEV_READ,
+			       scsi_sequence_take(seq, BDEV_SEQUENCE_BUFFER_BYTES),
+			       seq->task->cdb[1] >> 5, check_piece);
 }
 
 bool scsi_verify(struct scsi_task *task)
@@ -84,17 +84,18 @@ bool scsi_verify(struct scsi_task *task)
 	       !scsi_check_range(task, range, scsi_max_transfer_blocks(task)) ||
 	       range.nblocks == 0 ||
 	       !scsi_use_buffer(task, SCSI_TO_DEVICE, guest_blocks << task->chan->block_shift) ||
-	       scsi_job_start(task, range, read_piece);
+	       scsi_sequence_start(task, range, read_piece);
 }
 
-static void write_first(struct scsi_job *job)
+static void write_first(struct scsi_sequence *seq)
 {
-	job->base.io = job->task->io;
-	job->base.io.flags |= BDEV_FUA;
-	scsi_job_submit(job, job->task->chan, read_piece);
+	seq->base.io = seq->task->io;
+	seq->base.io.flags |= BDEV_FUA;
+	scsi_sequence_submit(seq, seq->task->chan, read_piece);
 }
 
 bool scsi_write_and_verify(struct scsi_task *task)
 {
-	return !scsi_prepare_write(task) || scsi_job_start(task, cdb_range(task->cdb), write_first);
+	return !scsi_prepare_write(task) ||
+	       scsi_sequence_start(task, cdb_range(task->cdb), write_first);
 }

@@ -227,7 +227,7 @@ def test_a_block_corrupted_in_a_ram_disk_is_an_error_and_not_data(daemon, dif_ty
         assert vm.read(8, 1) == BLOCK
 
 
-def test_many_jobs_at_once_map_no_memory_and_delay_no_other_disk(daemon, vm):
+def test_many_sequences_at_once_map_no_memory_and_delay_no_other_disk(daemon, vm):
     disks = [f"EE_ram{number}" for number in range(12)]
     for disk in disks:
         daemon.rpc("bdev_error_create", base_name=daemon.malloc(disk[3:], 1))
@@ -248,4 +248,4 @@ def test_many_jobs_at_once_map_no_memory_and_delay_no_other_disk(daemon, vm):
         assert all(reply.ok for reply in wait_all(requests))
     # TSan maps pieces of the same size for itself, but at fixed addresses.
     sizes = re.findall(r"mmap\(NULL, (\d+)", (daemon.dir / "trace").read_text())
-    assert not [size for size in sizes if 260 << 10 < int(size) < 280 << 10]  # as a job is
+    assert not [size for size in sizes if 260 << 10 < int(size) < 280 << 10]  # as a sequence is

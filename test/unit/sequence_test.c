@@ -1,5 +1,5 @@
-/* Jobs, and the blocking calls that they and drivers make. */
-#include "vscsi/bdev/job.h"
+/* Sequences, and the blocking calls that they and drivers make. */
+#include "vscsi/bdev/sequence.h"
 
 #include <string.h>
 
@@ -64,113 +64,113 @@ static void a_call_blocks_a_worker_and_returns_to_its_reactor(void)
 
 #define RESERVED 7
 
-static struct bdev_job *taken[2][RESERVED];
+static struct bdev_sequence *taken[2][RESERVED];
 
 static void take_all(void *unused)
 {
 	for (unsigned i = 0; i < RESERVED; i++) {
-		taken[reactor_self()][i] = bdev_job_alloc();
+		taken[reactor_self()][i] = bdev_sequence_alloc();
 		memset(taken[reactor_self()][i]->buffer, reactor_self() * RESERVED + i,
-		       BDEV_JOB_BUFFER_BYTES);
+		       BDEV_SEQUENCE_BUFFER_BYTES);
 	}
 }
 
 static void free_all(void *unused)
 {
 	for (unsigned i = 0; i < RESERVED; i++)
-		bdev_job_free(taken[reactor_self()][i]);
+		bdev_sequence_free(taken[reactor_self()][i]);
 }
 
-static void reserved_jobs_can_all_run_at_once(void)
+static void reserved_sequences_can_all_run_at_once(void)
 {
-	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(2, NULL), 0);
-	bdev_jobs_unreserve(2);
-	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(RESERVED - 2, NULL), 0);
-	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(2, NULL), 0);
+	CU_ASSERT_EQUAL_FATAL(bdev_sequences_reserve(2, NULL), 0);
+	bdev_sequences_unreserve(2);
+	CU_ASSERT_EQUAL_FATAL(bdev_sequences_reserve(RESERVED - 2, NULL), 0);
+	CU_ASSERT_EQUAL_FATAL(bdev_sequences_reserve(2, NULL), 0);
 	for (unsigned round = 0; round < 2; round++) {
 		reactors_call(take_all, NULL);
 		for (unsigned i = 0; i < 2 * RESERVED; i++) {
 			const uint8_t *buffer = taken[i / RESERVED][i % RESERVED]->buffer;
 
-			CU_ASSERT(buffer[0] == i && buffer[BDEV_JOB_BUFFER_BYTES - 1] == i);
+			CU_ASSERT(buffer[0] == i && buffer[BDEV_SEQUENCE_BUFFER_BYTES - 1] == i);
 			CU_ASSERT_EQUAL((uintptr_t)buffer % PAGE_BYTES, 0);
 		}
 		reactors_call(free_all, NULL);
 	}
-	bdev_jobs_unreserve(RESERVED);
+	bdev_sequences_unreserve(RESERVED);
 }
 
-/* ---- Steps: jobs on both reactors add to a counter in one block ---- */
+/* ---- Steps: sequences on both reactors add to a counter in one block ---- */
 
-#define JOBS_EACH 3
-#define ADDITIONS 20
+#define SEQUENCES_EACH 3
+#define ADDITIONS      20
 
 struct adder {
-	struct bdev_job job;
+	struct bdev_sequence seq;
 	unsigned left;
 };
 
 static struct bdev *disk;
 static struct range_lock *lock;
 static struct refcount running;
-static bdev_job_step lock_counter;
+static bdev_sequence_step lock_counter;
 
-static void transfer(struct bdev_job *job, enum bdev_op op, bdev_job_step *next)
+static void transfer(struct bdev_sequence *seq, enum bdev_op op, bdev_sequence_step *next)
 {
 	struct bdev_chan *chan = bdev_channel(disk, reactor_self());
 
-	bdev_job_prepare(job, chan, op, (struct block_range){ 3, 1 });
-	bdev_job_submit(job, chan, next);
+	bdev_sequence_prepare(seq, chan, op, (struct block_range){ 3, 1 });
+	bdev_sequence_submit(seq, chan, next);
 }
 
-static void unlock_counter(struct bdev_job *job)
+static void unlock_counter(struct bdev_sequence *seq)
 {
-	bdev_job_unlock(job);
-	if (--container_of(job, struct adder, job)->left) {
-		bdev_job_sleep(job, 1000, lock_counter);
+	bdev_sequence_unlock(seq);
+	if (--container_of(seq, struct adder, seq)->left) {
+		bdev_sequence_sleep(seq, 1000, lock_counter);
 		return;
 	}
-	bdev_job_free(job);
+	bdev_sequence_free(seq);
 	refcount_put(&running);
 }
 
-static void write_counter(struct bdev_job *job)
+static void write_counter(struct bdev_sequence *seq)
 {
-	transfer(job, BDEV_WRITE, unlock_counter);
+	transfer(seq, BDEV_WRITE, unlock_counter);
 }
 
-static void add_one(struct bdev_job *job)
+static void add_one(struct bdev_sequence *seq)
 {
-	job->buffer[0]++;
+	seq->buffer[0]++;
 }
 
-static void add_on_worker(struct bdev_job *job)
+static void add_on_worker(struct bdev_sequence *seq)
 {
-	bdev_job_call(job, &workqueue, add_one, write_counter);
+	bdev_sequence_call(seq, &workqueue, add_one, write_counter);
 }
 
-static void read_counter(struct bdev_job *job)
+static void read_counter(struct bdev_sequence *seq)
 {
-	transfer(job, BDEV_READ, add_on_worker);
+	transfer(seq, BDEV_READ, add_on_worker);
 }
 
-static void lock_counter(struct bdev_job *job)
+static void lock_counter(struct bdev_sequence *seq)
 {
-	bdev_job_lock(job, lock, (struct block_range){ 3, 1 }, read_counter);
+	bdev_sequence_lock(seq, lock, (struct block_range){ 3, 1 }, read_counter);
 }
 
 static void start_adders(void *unused)
 {
-	for (unsigned i = 0; i < JOBS_EACH; i++) {
-		struct adder *adder = container_of(bdev_job_alloc(), struct adder, job);
+	for (unsigned i = 0; i < SEQUENCES_EACH; i++) {
+		struct adder *adder = container_of(bdev_sequence_alloc(), struct adder, seq);
 
 		adder->left = ADDITIONS;
 		refcount_get(&running);
-		lock_counter(&adder->job);
+		lock_counter(&adder->seq);
 	}
 }
 
-static void jobs_under_a_lock_lose_no_update(void)
+static void sequences_under_a_lock_lose_no_update(void)
 {
 	uint8_t block[512];
 	struct iovec segment;
@@ -181,14 +181,14 @@ static void jobs_under_a_lock_lose_no_update(void)
 
 	disk = make_ram_disk("counter", 8, sizeof(block), 0);
 	lock = range_lock_create();
-	CU_ASSERT_EQUAL_FATAL(bdev_jobs_reserve(JOBS_EACH, NULL), 0);
+	CU_ASSERT_EQUAL_FATAL(bdev_sequences_reserve(SEQUENCES_EACH, NULL), 0);
 	reactors_call(start_adders, NULL);
 	refcount_drain(&running);
 	workqueue_drain(&workqueue);
 	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(disk, &read));
 	CU_ASSERT_EQUAL(read.status, BDEV_OK);
-	CU_ASSERT_EQUAL(block[0], 2 * JOBS_EACH * ADDITIONS);
-	bdev_jobs_unreserve(JOBS_EACH);
+	CU_ASSERT_EQUAL(block[0], 2 * SEQUENCES_EACH * ADDITIONS);
+	bdev_sequences_unreserve(SEQUENCES_EACH);
 	range_lock_free(lock);
 	bdev_delete(disk);
 }
@@ -197,10 +197,10 @@ int main(void)
 {
 	CU_TestInfo tests[] = {
 		TEST(a_call_blocks_a_worker_and_returns_to_its_reactor),
-		TEST(reserved_jobs_can_all_run_at_once),
-		TEST(jobs_under_a_lock_lose_no_update),
+		TEST(reserved_sequences_can_all_run_at_once),
+		TEST(sequences_under_a_lock_lose_no_update),
 		CU_TEST_INFO_NULL,
 	};
 
-	return unit_main("job", tests);
+	return unit_main("sequence", tests);
 }
