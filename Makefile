@@ -21,7 +21,7 @@ SOURCE_FLAGS := -std=gnu11 -D_GNU_SOURCE -Iinclude -iquote lib -iquote src/vscsi
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-unused-parameter
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
-LIBS := -Wl,--as-needed,-z,relro,-z,now -laio -luring -ljson-c -luuid -lisal -lresolv -lsystemd -lm
+LIBS := -Wl,--as-needed,-z,relro,-z,now -laio -luring -ljson-c -luuid -lblkid -lisal -lresolv -lsystemd -lm
 
 NO_RBD := lib/bdev/rbd/absent.c
 LEFT_OUT := $(if $(WITH_RBD),$(NO_RBD),$(filter-out $(NO_RBD),$(wildcard lib/bdev/rbd/*.c)))

@@ -218,6 +218,7 @@ struct bdev {
 	/* Control. */
 	struct bdev_holder *holder; /* the first, which is the writer if there is one */
 	void *tag;		    /* for whoever asked for the device */
+	char *alias;		    /* NULL, or from bdev_set_alias() */
 	/* private */
 	struct bdev_core *core;
 	struct bdev_loss *loss;
@@ -237,7 +238,10 @@ struct bdev_watcher {
 
 void bdev_watch(const struct bdev_watcher *chosen);
 
-/* Control. By name or UUID; `error` may be NULL. */
+/* Control. A second name, or NULL for none. It has a '/', so it is no device's own name. */
+void bdev_set_alias(struct bdev *bdev, const char *alias);
+
+/* Control. By name, alias or UUID; `error` may be NULL. */
 struct bdev *bdev_find(const char *name, struct error *error);
 struct bdev *bdev_next(struct bdev *previous); /* in order of creation; NULL starts and ends */
 const char *bdev_driver_name(const struct bdev *bdev);	/* "malloc", "aio", ... */

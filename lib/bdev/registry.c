@@ -10,7 +10,7 @@
 #include "loss.h"
 
 static TAILQ_HEAD(core_list, bdev_core) devices = TAILQ_HEAD_INITIALIZER(devices);
-static void *by_name, *by_uuid; /* trees of struct bdev */
+static void *by_name, *by_alias, *by_uuid; /* trees of struct bdev */
 static struct refcount deletions;
 static const struct bdev_watcher *watcher;
 static char *instance_name;
@@ -48,6 +48,11 @@ static int compare_names(const void *a, const void *b)
 	return strcmp(((const struct bdev *)a)->name, ((const struct bdev *)b)->name);
 }
 
+static int compare_aliases(const void *a, const void *b)
+{
+	return strcmp(((const struct bdev *)a)->alias, ((const struct bdev *)b)->alias);
+}
+
 static int compare_uuids(const void *a, const void *b)
 {
 	return uuid_compare(((const struct bdev *)a)->uuid, ((const struct bdev *)b)->uuid);
@@ -55,9 +60,11 @@ static int compare_uuids(const void *a, const void *b)
 
 struct bdev *bdev_find(const char *name, struct error *error)
 {
-	struct bdev key, **found = NULL;
+	struct bdev key, **found;
 
-	if (snprintf(key.name, sizeof(key.name), "%s", name) < (int)sizeof(key.name))
+	key.alias = (char *)name;
+	found = tfind(&key, &by_alias, compare_aliases);
+	if (!found && snprintf(key.name, sizeof(key.name), "%s", name) < (int)sizeof(key.name))
 		found = tfind(&key, &by_name, compare_names);
 	if (!found && uuid_parse(name, key.uuid) == 0)
 		found = tfind(&key, &by_uuid, compare_uuids);
@@ -67,6 +74,17 @@ struct bdev *bdev_find(const char *name, struct error *error)
 		return NULL;
 	}
 	return *found;
+}
+
+void bdev_set_alias(struct bdev *bdev, const char *alias)
+{
+	if (bdev->alias)
+		tdelete(bdev, &by_alias, compare_aliases);
+	free(bdev->alias);
+	bdev->alias =
+		alias && !bdev->core->deleting && !bdev_find(alias, NULL) ? xstrdup(alias) : NULL;
+	if (bdev->alias)
+		tsearch(bdev, &by_alias, compare_aliases);
 }
 
 struct bdev *bdev_next(struct bdev *previous)
@@ -264,6 +282,7 @@ int bdev_resize(struct bdev *bdev, uint64_t nblocks, struct error *error)
 static void unpublish(struct bdev *bdev)
 {
 	bdev->core->deleting = true;
+	bdev_set_alias(bdev, NULL);
 	tdelete(bdev, &by_name, compare_names);
 	tdelete(bdev, &by_uuid, compare_uuids);
 	TAILQ_REMOVE(&devices, bdev->core, link);
