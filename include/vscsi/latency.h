@@ -15,7 +15,8 @@
 struct histogram_shape {
 	uint8_t granularity;
 	uint8_t min_range;
-	uint8_t max_range;
+	uint16_t
+		max_range; /* wide enough to leave no padding, so that shapes compare as one word */
 };
 
 /* One page: up to 34 s, in steps of at most a sixteenth. */
@@ -45,14 +46,15 @@ const struct latency *reactor_latency(unsigned reactor);
 
 /* ---- On a reactor ---- */
 
-void latency_open_batch(struct latency *latency, uint64_t start_ns);
+void latency_open_batch(struct latency *latency, uint64_t start_ns); /* of one request */
 
 /* A request has ended. `start_ns` is what reactor_now_ns() was when it began. */
 static inline void latency_record(struct latency *latency, uint64_t start_ns)
 {
-	if (latency->batch_start_ns != start_ns)
+	if (latency->batch_start_ns == start_ns)
+		++*latency->batch_size;
+	else
 		latency_open_batch(latency, start_ns);
-	++*latency->batch_size;
 }
 
 /*
