@@ -20,47 +20,55 @@ inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op 
 	return most;
 }
 
-/* `discardable` is the data's table if its pages must be checked, or else NULL. */
-static inline size_t usable_bytes(const struct bdev_limits *limits,
-				  const struct mem_table *discardable, struct io_cursor data,
-				  size_t wanted, uint32_t most_segments)
+/* How many of a segment's first `wanted` bytes the driver can take. */
+static inline size_t usable_in_segment(const struct bdev_limits *limits,
+				       const struct mem_table *mem, uintptr_t start, size_t wanted)
+{
+	size_t whole = wanted & -(size_t)limits->length_align;
+
+	if (unlikely(start & (limits->address_align - 1)))
+		return 0;
+	if (!limits->dma)
+		return whole;
+	if (unlikely(!mem || !atomic_load_explicit(&mem->dma_ready, memory_order_acquire)))
+		return 0;
+	return !mem->discard_mask || pinned_map_check(mem, start, whole) ? whole : 0;
+}
+
+FLAT __attribute__((noinline)) size_t bdev_usable_bytes(const struct bdev_limits *limits,
+							const struct mem_table *mem,
+							struct io_cursor data, size_t wanted,
+							uint32_t most_segments)
 {
 	const struct iovec *segment = data.segment;
 	uintptr_t start = (uintptr_t)segment->iov_base + data.offset;
 	size_t length = segment->iov_len - data.offset, bytes = 0;
 
-	while (!(start & (limits->address_align - 1))) {
-		size_t whole = MIN(length, wanted - bytes) & -(size_t)limits->length_align;
+	for (;;) {
+		size_t usable = usable_in_segment(limits, mem, start, MIN(length, wanted - bytes));
 
-		if (discardable && !pinned_map_check(discardable, start, whole))
-			break;
-		bytes += whole;
-		if (likely(bytes == wanted) || whole != length || --most_segments == 0)
-			break;
+		bytes += usable;
+		if (bytes == wanted || usable != length || --most_segments == 0)
+			return bytes;
 		segment++;
 		if (limits->whole_pages &&
 		    ((start + length) | (uintptr_t)segment->iov_base) % PAGE_BYTES)
-			break;
+			return bytes;
 		start = (uintptr_t)segment->iov_base;
 		length = segment->iov_len;
 	}
-	return bytes;
 }
 
-inline size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_table *mem,
-				struct io_cursor data, size_t wanted, uint32_t most_segments)
+static inline bool data_fits(const struct bdev_limits *limits, const struct io_vec *data)
 {
-	if (limits->dma) {
-		if (!mem || !atomic_load_explicit(&mem->dma_ready, memory_order_acquire))
-			return 0;
-		if (likely(mem->discard_mask))
-			return usable_bytes(limits, mem, data, wanted, most_segments);
-	}
-	return usable_bytes(limits, NULL, data, wanted, most_segments);
+	if (likely(data->count == 1))
+		return usable_in_segment(limits, data->mem, (uintptr_t)data->iov->iov_base,
+					 data->bytes) == data->bytes;
+	return bdev_usable_bytes(limits, data->mem, (struct io_cursor){ data->iov, 0 }, data->bytes,
+				 limits->max_segments) == data->bytes;
 }
 
-FLAT __attribute__((noinline)) bool bdev_io_fits(const struct bdev_chan *chan,
-						 const struct bdev_io *io)
+inline bool bdev_io_fits(const struct bdev_chan *chan, const struct bdev_io *io)
 {
 	const struct bdev_limits *limits = &chan->limits;
 
@@ -70,6 +78,5 @@ FLAT __attribute__((noinline)) bool bdev_io_fits(const struct bdev_chan *chan,
 	return io->nblocks <= chan->max_direct_blocks &&
 	       (!limits->boundary_blocks ||
 		io->nblocks <= blocks_to_boundary(limits, io->device_lba)) &&
-	       bdev_usable_bytes(limits, io->data.mem, (struct io_cursor){ io->data.iov, 0 },
-				 io->data.bytes, limits->max_segments) == io->data.bytes;
+	       data_fits(limits, &io->data);
 }
