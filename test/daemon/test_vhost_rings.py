@@ -326,6 +326,14 @@ def test_buffers_in_many_regions_and_across_them(socket, count, mem_slots):
         assert vm.read(0, 6144, shape=Shape(address=addresses[3])) == pattern(1, 3 * MIB)
 
 
+def test_buffers_on_both_sides_of_4_gib_and_across_it(socket):
+    border = 1 << 32
+    regions = [Region(0, 8 * MIB), Region(border - MIB, 2 * MIB), Region(2 * border, MIB)]
+    with ScsiFrontend(socket, regions=regions) as vm:
+        for seed, page in enumerate([border - 4096, 2 * border, border, border - 8192] * 2):
+            round_trip(vm, seed, shape=Shape(address=page, offset=3000))
+
+
 @pytest.mark.threads
 @pytest.mark.parametrize("mem_slots", [False, True], ids=["table", "slots"])
 def test_memory_comes_and_goes_under_requests(daemon, mem_slots):

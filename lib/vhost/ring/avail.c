@@ -110,7 +110,7 @@ static inline void prefetch_indirect_table(struct vq *vq, uint16_t head)
 		&vq->config.descriptors[head & (vq->config.size - 1)];
 	void *table;
 
-	if (!(first->flags & VRING_DESC_F_INDIRECT) || !vq_locate(vq, first->addr, &table))
+	if (!(first->flags & VRING_DESC_F_INDIRECT) || !vq_locate(vq, first->addr, 1, &table))
 		return;
 	prefetch_to_read(table);
 	for (size_t at = CACHE_LINE; at < first->len && at < TABLE_PREFETCH_BYTES; at += CACHE_LINE)
@@ -184,6 +184,11 @@ static inline struct vq_request *take(struct vq *vq, uint16_t head)
 	return request;
 }
 
+static inline size_t count_descriptors(const struct vq_request *request)
+{
+	return request->end - request->segments + request->empty_descriptors;
+}
+
 static inline void move_past(struct vq *vq, unsigned count)
 {
 	uint16_t before = vq->next_avail;
@@ -240,7 +245,7 @@ static void take_requests(struct source *source)
 		if (unlikely(!request))
 			break;
 		bytes += request->readable_bytes + request->writable_bytes;
-		descriptor_work += request->descriptor_count * DESCRIPTOR_WORK;
+		descriptor_work += count_descriptors(request) * DESCRIPTOR_WORK;
 		vq->batch.requests[count++] = request;
 	}
 	vq->batch.count = count;

@@ -2,6 +2,7 @@
 #include "vq.h"
 
 #define MAX_REQUEST_BYTES (2 * GiB)
+#define TOO_LONG	  "a descriptor chain loops or is too long"
 
 /* An indirect table may sit at any address. */
 struct descriptor {
@@ -29,7 +30,7 @@ static void move_to_list(struct vq_request *request, struct iovec *list, size_t 
 {
 	memcpy(list, request->segments, (request->limit - request->segments) * sizeof(*list));
 	request->writable = list + (request->writable - request->segments);
-	request->segments = list;
+	request->next = request->segments = list;
 	request->limit = list + length - VQ_SPARE_SEGMENTS;
 	request->has_long_list = true;
 }
@@ -50,7 +51,7 @@ static COLD bool grow_list(struct vq *vq, struct vq_request *request)
 		return true;
 	}
 	if (has_huge_list(request))
-		return broken(vq, "a request has too many segments");
+		return broken(vq, TOO_LONG);
 	if (!vq->free_huge_lists)
 		return false;
 	index = __builtin_ctz(vq->free_huge_lists);
@@ -68,13 +69,34 @@ void vq_return_long_list(struct vq_request *request)
 	vq_use_inline_segments(request);
 }
 
-/* A buffer may be empty, or run on from one region into the next, which we map somewhere else. */
-static COLD struct iovec *add_pieces(struct vq *vq, struct vq_request *request, struct iovec *end,
-				     uint64_t address, size_t bytes)
+/* Returns how much of its region lies from a guest address on: 0 if it is in none. */
+static size_t search_regions(struct vq *vq, uint64_t address, void **host)
 {
+	const struct mem_region *found = mem_find_guest(vq->config.mem, address);
+
+	if (!found)
+		return 0;
+	*vq_likely_region(vq, address) =
+		(struct vq_region){ found->guest_address, found->bytes, found->host };
+	*host = found->host + (address - found->guest_address);
+	return found->bytes - (address - found->guest_address);
+}
+
+/*
+ * A buffer may be empty, in another region, or run on from one region into the next, which we map
+ * somewhere else. NULL if it broke the queue, or must wait.
+ */
+static __attribute__((noinline)) struct iovec *add_pieces(struct vq *vq, struct vq_request *request,
+							  struct iovec *end, uint64_t address,
+							  size_t bytes)
+{
+	if (!bytes && ++request->empty_descriptors > VQ_MAX_SEGMENTS) {
+		vq_break(vq, TOO_LONG);
+		return NULL;
+	}
 	while (bytes) {
 		struct iovec piece = { 0 };
-		size_t room = vq_locate(vq, address, &piece.iov_base);
+		size_t room = search_regions(vq, address, &piece.iov_base);
 
 		piece.iov_len = MIN(bytes, room);
 		if (room == 0) {
@@ -95,56 +117,53 @@ static COLD struct iovec *add_pieces(struct vq *vq, struct vq_request *request, 
 	return end;
 }
 
-/* False if the range is empty, or not all in one region. */
-static inline bool find_whole(struct vq *vq, uint64_t address, size_t bytes, void **host)
+static __attribute__((noinline)) void *search_for_table(struct vq *vq, uint64_t address,
+							size_t bytes)
 {
-	return bytes - 1 < vq_locate(vq, address, host);
+	void *table = NULL;
+
+	return bytes - 1 < search_regions(vq, address, &table) ? table : NULL;
 }
 
-/* False if it broke the queue, or must wait. */
-static inline bool add_buffer(struct vq *vq, struct vq_request *request, struct iovec **end,
-			      uint64_t address, size_t bytes)
+/* NULL if it is malformed. */
+static inline void *open_table(struct vq *vq, struct descriptor pointer)
 {
-	void *host;
+	void *table;
 
-	if (likely(find_whole(vq, address, bytes, &host) && *end != request->limit)) {
-		*(*end)++ = (struct iovec){ host, bytes };
-		return true;
-	}
-	*end = add_pieces(vq, request, *end, address, bytes);
-	return *end;
+	if (unlikely(pointer.bytes % sizeof(pointer) || pointer.flags & VRING_DESC_F_NEXT))
+		return NULL;
+	return vq_locate(vq, pointer.address, pointer.bytes, &table)
+		       ? table
+		       : search_for_table(vq, pointer.address, pointer.bytes);
 }
 
-static inline bool open_table(struct vq *vq, const struct descriptor *pointer, void **table)
-{
-	return likely(pointer->bytes % sizeof(struct descriptor) == 0 &&
-		      !(pointer->flags & VRING_DESC_F_NEXT) &&
-		      find_whole(vq, pointer->address, pointer->bytes, table)) ||
-	       broken(vq, "an indirect table is malformed or lies outside guest memory");
-}
-
-/* Indirect tables are taken even if they were not negotiated, as some Windows drivers send them. */
+/*
+ * Indirect tables are taken even if they were not negotiated, as some Windows drivers send them. A
+ * chain that loops ends when it has filled the longest list, or has too many empty descriptors.
+ */
 __attribute__((noinline)) bool vq_read_chain(struct vq *vq, struct vq_request *request)
 {
-	void *table = vq->config.descriptors;
+	const struct descriptor *table = (const void *)vq->config.descriptors;
 	uint32_t table_size = vq->config.size;
 	size_t index = request->head;
-	struct iovec *end = request->writable = request->segments;
+	struct iovec *end = request->next = request->writable = request->segments;
 	uint64_t bytes = 0;
-	unsigned visits = 0, way = 0; /* VRING_DESC_F_WRITE from the first writable buffer on */
+	unsigned way = 0; /* VRING_DESC_F_WRITE from the first writable buffer on */
 	bool indirect = false;
 
+	request->empty_descriptors = 0;
 	for (;;) {
-		struct descriptor descriptor = copy_descriptor((struct descriptor *)table + index);
+		struct descriptor descriptor = copy_descriptor(table + index);
+		void *host;
 
-		if (unlikely(visits++ > VQ_MAX_SEGMENTS))
-			return broken(vq, "a descriptor chain loops or is too long");
 		if ((descriptor.flags & (VRING_DESC_F_INDIRECT | VRING_DESC_F_WRITE)) != way) {
 			if (descriptor.flags & VRING_DESC_F_INDIRECT) {
 				if (unlikely(indirect))
 					return broken(vq, "an indirect table points to another");
-				if (!open_table(vq, &descriptor, &table))
-					return false;
+				table = open_table(vq, descriptor);
+				if (unlikely(!table))
+					return broken(vq, "an indirect table is malformed or lies "
+							  "outside guest memory");
 				table_size = descriptor.bytes / sizeof(descriptor);
 				index = 0;
 				indirect = true;
@@ -159,9 +178,13 @@ __attribute__((noinline)) bool vq_read_chain(struct vq *vq, struct vq_request *r
 				request->writable = end;
 			}
 		}
-		if (!add_buffer(vq, request, &end, descriptor.address, descriptor.bytes))
-			return false;
 		bytes += descriptor.bytes;
+		if (likely(vq_locate(vq, descriptor.address, descriptor.bytes, &host) &&
+			   end != request->limit))
+			*end++ = (struct iovec){ host, descriptor.bytes };
+		else if (!(end = add_pieces(vq, request, end, descriptor.address,
+					    descriptor.bytes)))
+			return false;
 		if (!(descriptor.flags & VRING_DESC_F_NEXT))
 			break;
 		index = descriptor.next;
@@ -174,10 +197,7 @@ __attribute__((noinline)) bool vq_read_chain(struct vq *vq, struct vq_request *r
 		request->readable_bytes = bytes;
 		request->writable = end;
 	}
-
-	request->next = request->segments;
 	request->end = end;
-	request->descriptor_count = visits;
 	request->writable_bytes = bytes - request->readable_bytes;
 	return true;
 }

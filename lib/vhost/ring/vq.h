@@ -31,7 +31,7 @@ struct vq_request {
 	uint32_t readable_bytes;
 	uint32_t writable_bytes;
 	uint16_t head;
-	uint16_t descriptor_count;
+	uint16_t empty_descriptors;
 	bool has_long_list; /* or a huge one */
 	SLIST_ENTRY(vq_request) link;
 };
@@ -87,6 +87,12 @@ enum head_state {
 	HEAD_MARKED, /* busy, and has been since vq_mark_requests() */
 };
 
+struct vq_region {
+	uint64_t guest_address;
+	uint64_t bytes;
+	uint8_t *host;
+};
+
 struct vq {
 	struct source source;
 	struct vq_config config;
@@ -100,9 +106,9 @@ struct vq {
 	uint8_t dma_turns; /* in a row, whose data went by DMA */
 	_Atomic bool broken;
 	uint64_t order;
-	struct mem_region region; /* the last one used */
-	uint8_t *busy;		  /* a head_state for each */
-	uint16_t *replay;	  /* heads that an earlier daemon left unfinished */
+	struct vq_region low, high; /* the last ones used, below 4 GiB and above */
+	uint8_t *busy;		    /* a head_state for each */
+	uint16_t *replay;	    /* heads that an earlier daemon left unfinished */
 	SLIST_HEAD(, vq_request) free_requests;
 	struct {
 		unsigned count; /* of heads found, and then of requests taken */
@@ -194,24 +200,22 @@ static inline void vq_use_inline_segments(struct vq_request *request)
 	request->has_long_list = false;
 }
 
-/* Returns how much of its region lies from a guest address on: 0 if it is in none. */
-static inline size_t vq_locate(struct vq *vq, uint64_t address, void **host)
+/* Most guests have two regions and use them at random, so a branch here would be mispredicted. */
+static inline struct vq_region *vq_likely_region(struct vq *vq, uint64_t address)
 {
-	uint64_t offset = address - vq->region.guest_address;
+	return __builtin_expect_with_probability(address >> 32, 0, 0.5) ? &vq->high : &vq->low;
+}
 
-	/* Not out of line: a guest with memory above 4 GiB uses two regions turn about. */
-	if (unlikely(offset >= vq->region.bytes)) {
-		const struct mem_region *region = mem_find_guest(vq->config.mem, address);
+/* False if the range is empty, or not all in the likely region. */
+static inline bool vq_locate(struct vq *vq, uint64_t address, uint32_t bytes, void **host)
+{
+	const struct vq_region *region = vq_likely_region(vq, address);
+	uint64_t offset = address - region->guest_address;
 
-		if (!region)
-			return 0;
-		vq->region.guest_address = region->guest_address;
-		vq->region.bytes = region->bytes;
-		vq->region.host = region->host;
-		offset = address - region->guest_address;
-	}
-	*host = vq->region.host + offset;
-	return vq->region.bytes - offset;
+	if (unlikely(offset >= region->bytes || bytes - UINT64_C(1) >= region->bytes - offset))
+		return false;
+	*host = region->host + offset;
+	return true;
 }
 
 /* Returns how many segments the next `bytes` are, after splitting the last if need be. */
