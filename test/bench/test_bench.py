@@ -42,7 +42,7 @@ def test_results_become_tables_and_plots(tmp_path):
 def test_requests_pass_through_the_nvme_driver_to_the_simulated_drive(tmp_path):
     """The harness fails a run that bounced a byte, or whose requests the drive did not see."""
     figures = bench(tmp_path, "nvme-8x8-64k nvme-1x128-80us", seconds=0.2)
-    assert all(run["IOPS"] and "reactor busy, %" in run for run in figures.values())
+    assert all(run["IOPS"] and 0 <= run["reactor busy, %"] <= 100 for run in figures.values())
     assert figures["nvme-1x128-80us"]["mean latency, us"] >= 80
 
 

@@ -261,6 +261,14 @@ static void add_queues(struct vhost_ctrlr *ctrlr, bool histograms, json_object *
 typedef void reactor_describer(unsigned reactor, const struct reactor_info *info,
 			       json_object *entry);
 
+/* A pass looks idle until it has ended, and monitors take a counter that falls for a restart. */
+static uint64_t never_falling_idle_ns(unsigned reactor, uint64_t idle_ns)
+{
+	static uint64_t reported_ns[MAX_REACTORS];
+
+	return reported_ns[reactor] = MAX(reported_ns[reactor], idle_ns);
+}
+
 static json_object *list_reactors(struct rpc_call *call, const char *key,
 				  reactor_describer *describe)
 {
@@ -276,6 +284,7 @@ static json_object *list_reactors(struct rpc_call *call, const char *key,
 		json_object *entry = rpc_add_object(list, NULL);
 
 		reactor_describe(reactor, &info);
+		info.idle_ns = never_falling_idle_ns(reactor, info.idle_ns);
 		describe(reactor, &info, entry);
 		describe_load(reactor, &info, histograms, entry);
 	}
