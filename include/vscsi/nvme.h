@@ -1,6 +1,8 @@
 /*
- * A polled driver for NVMe drives on PCIe. It retries, resets and gives up by itself: every request
- * ends in bounded time, and only when the drive can no longer reach its buffer.
+ * A polled driver for one NVMe controller, on PCIe or over TCP. It retries and gives up by itself:
+ * every request ends in bounded time, and only when the controller can no longer reach its buffer.
+ * After a fault it resets a PCIe drive. A controller over TCP is one association, and fails for
+ * good: its user chooses another path, and opens a new controller.
  */
 #pragma once
 
@@ -46,6 +48,36 @@ int nvme_parse_address(const char *text, char address[NVME_ADDRESS_BYTES], struc
 /* Blocks, so not under the control lock. */
 struct nvme_function *nvme_vfio_open(const char *address, struct error *error);
 
+/* ---- Paths over TCP ---- */
+
+#define NVME_NQN_BYTES	   224 /* with the terminator */
+#define NVME_IP_BYTES	   64  /* the same, with room for an IPv6 zone */
+#define NVME_DISCOVERY_NQN "nqn.2014-08.org.nvmexpress.discovery"
+
+/* nvme_tcp_open() copies it, and its texts. */
+struct nvme_tcp_config {
+	const char *address, *port; /* IPv4 or IPv6, in digits */
+	/* Either may be NULL. The admin queue has `host_port`, and I/O queue N that port plus N. */
+	const char *host_address, *host_port;
+	const char *subnqn, *hostnqn;
+	uint8_t host_id[16];		 /* reservations go by this */
+	bool header_digest, data_digest; /* a target that declines one is refused */
+	uint64_t connect_timeout_ns;	 /* for each step of connecting a queue */
+	uint32_t keep_alive_ms;		 /* the time-out to ask for; not 0 */
+	/*
+	 * For DH-HMAC-CHAP: "DHHC-1:..." or NULL. With `controller_secret`, a target that does not
+	 * prove that it has that secret is refused.
+	 */
+	const char *host_secret, *controller_secret;
+	unsigned digests,
+		dh_groups; /* to offer: a bit for each of the specification's IDs, or 0 for all */
+	const _Atomic bool
+		*cancelled; /* optional: once it is true, the opening fails within 100 ms */
+};
+
+/* Checks the form of a secret. The error never quotes it. */
+int nvme_check_secret(const char *text, struct error *error);
+
 /* ---- What to do about commands that hang or fail; for all controllers ---- */
 
 enum nvme_timeout_action {
@@ -74,7 +106,7 @@ struct nvme_controller;
 enum nvme_state {
 	NVME_RUNNING,
 	NVME_RESETTING,
-	NVME_FAILED,  /* requests fail, until a reset succeeds */
+	NVME_FAILED,  /* requests fail, until a reset succeeds; over TCP, for good */
 	NVME_REMOVED, /* requests fail */
 };
 
@@ -97,12 +129,27 @@ struct nvme_controller_info {
 	uint32_t max_zero_bytes; /* 0 if it lacks Write Zeroes */
 	uint32_t max_segments;	 /* 0 if it lacks SGLs, and segments must meet at page edges */
 	uint32_t segment_align;
+
+	/* Over TCP only, where segments may have any number, size and alignment. */
+	bool reports_ana;
+	bool multi_controller;	    /* its subsystem may have other controllers */
+	uint32_t ana_transition_s;  /* the longest that NVME_ANA_STATE_CHANGE should last */
+	uint32_t keep_alive_ms;	    /* the time-out that the target granted */
+	uint64_t discovery_changes; /* events that said that the discovery log has changed */
+	/*
+	 * The controller may go on executing commands for this long after the host last sent
+	 * anything. Nothing is sent once it is NVME_FAILED or closed, or the process has died.
+	 */
+	uint64_t stop_ns;
 };
 
 struct nvme_controller_config {
 	const char *name;    /* for messages; must outlive the controller */
 	unsigned max_queues; /* 0: one for each reactor */
-	/* Control; must not wait. The state, `wanted_back` or the namespaces have changed. */
+	/*
+	 * Control; must not wait. Something has changed: the state, `wanted_back`, the namespaces,
+	 * their ANA states, or `discovery_changes`.
+	 */
 	void (*changed)(void *arg);
 	void *arg;
 };
@@ -111,16 +158,43 @@ struct nvme_controller_config {
 struct nvme_controller *nvme_open(struct nvme_function *function,
 				  const struct nvme_controller_config *config, struct error *error);
 
+/*
+ * Control, waits. Connects the admin queue; each I/O queue connects at its first request. With
+ * NVME_DISCOVERY_NQN the controller has no namespaces. `error->errnum` is EACCES if the target
+ * refuses this host or either side fails to authenticate, and EINVAL if `tcp` is malformed.
+ */
+struct nvme_controller *nvme_tcp_open(const struct nvme_tcp_config *tcp,
+				      const struct nvme_controller_config *config,
+				      struct error *error);
+
 /* Control, waits. Shuts the drive down cleanly. No request or other call may be running. */
 void nvme_close(struct nvme_controller *controller);
 
 const struct nvme_controller_info *
 nvme_info(const struct nvme_controller *controller); /* Control */
 
-/* Control, waits. */
+/* Control, waits. PCIe only. */
 int nvme_reset(struct nvme_controller *controller, struct error *error);
+
+/* Control, waits. */
 int nvme_read_health(struct nvme_controller *controller, struct nvme_smart_log *log,
 		     struct error *error);
+
+/* A port of a subsystem, over TCP. */
+struct nvme_discovery_entry {
+	char address[NVME_IP_BYTES];
+	uint16_t port;
+	char subsystem_nqn[NVME_NQN_BYTES];
+	uint8_t subtype; /* NVME_NQN_NVME; or _DISC or _CURR for a discovery service */
+	bool needs_tls;
+};
+
+/*
+ * Control, waits. Returns how many entries there are, or -errno. Leaves out those of other
+ * transports, and malformed ones. The caller frees `*entries`.
+ */
+int nvme_read_discovery_log(struct nvme_controller *controller,
+			    struct nvme_discovery_entry **entries, struct error *error);
 
 /* ---- Namespaces ---- */
 
@@ -137,12 +211,17 @@ struct nvme_namespace {
 	_Atomic bool gone; /* detached, reformatted or shrunk: requests fail for good */
 	/* A reset may have dropped completed writes from the drive's cache. The user clears it. */
 	_Atomic bool lost_writes;
+	_Atomic uint8_t ana_state; /* NVME_ANA_STATE_*; optimized if the controller reports none */
 	struct nvme_format format;
 
 	/* Control. */
-	uint64_t nblocks; /* may grow */
+	uint64_t nblocks; /* may grow; 0, with no format, if ANA has hidden it so far */
+	uint8_t uuid[16], nguid[16], eui64[8]; /* each is zeroes if it has none */
 	uint32_t physical_blocks, atomic_blocks, deallocate_granularity_blocks;
 	uint32_t boundary_blocks; /* a transfer across a multiple of this is slow; 0 if none */
+	uint32_t ana_group;
+	uint8_t reservation_capabilities; /* NVME_NS_RESCAP_*; 0 if it has no reservations */
+	bool shared;			  /* other controllers may have it too */
 	bool read_only;
 	bool zeroes_can_deallocate;
 	struct error refusal; /* why it cannot be used; empty if it can */
@@ -166,16 +245,22 @@ void nvme_inherit_cached_writes(struct nvme_namespace *ns);
 /* A namespace as one reactor uses it. */
 struct nvme_channel *nvme_channel(struct nvme_namespace *ns, unsigned reactor);
 
-/* The caller owns the storage, and sets only what its opcode needs. */
+/*
+ * The caller owns the storage, and sets only what its opcode needs. Over TCP, the opcodes
+ * nvme_cmd_resv_* work too, with `dword10`, `dword11` and `data`.
+ */
 struct nvme_request {
 	uint8_t opcode;	  /* nvme_cmd_read, _write, _flush, _write_zeroes, or _dsm to deallocate */
 	uint16_t control; /* NVME_IO_* */
 	uint32_t nblocks;
 	union {
 		uint64_t lba;
+		struct {
+			uint32_t dword10, dword11;
+		};
 		uint64_t covered_writes; /* private, of a flush */
 	};
-	const struct io_vec *data; /* ready for DMA, and within the controller's limits */
+	const struct io_vec *data; /* within the limits; for PCIe, ready for DMA */
 	/* `status` is 0, or a status code type and code. Never runs inside nvme_submit(). */
 	void (*done)(struct nvme_request *request, uint16_t status);
 
@@ -188,6 +273,7 @@ struct nvme_request {
 	struct nvme_channel *channel;
 	uint16_t status;
 	uint16_t attempts;
+	uint32_t tag; /* the caller's */
 	union {
 		struct message message;
 		STAILQ_ENTRY(nvme_request) link;
@@ -198,6 +284,13 @@ struct nvme_request {
 /* Statuses that the driver itself reports. */
 #define NVME_STATUS_NO_DEVICE NVME_STATUS(GENERIC, INVALID_NS)
 #define NVME_STATUS_GAVE_UP   NVME_STATUS(PATH, CMD_ABORTED_BY_HOST)
+/*
+ * Over TCP, when the controller has failed. After the second, some of the command may have left the
+ * host, so it may still take effect: see `stop_ns`. The target's own statuses of type NVME_SCT_PATH
+ * are passed on with no retry, and those about ANA make the driver read the ANA log again.
+ */
+#define NVME_STATUS_NOT_SENT   (NVME_SCT_PATH << NVME_SCT_SHIFT | 0x7e)
+#define NVME_STATUS_UNANSWERED (NVME_SCT_PATH << NVME_SCT_SHIFT | 0x7f)
 
-/* On the channel's reactor. Never fails for want of room. A batch shares one doorbell write. */
+/* On the channel's reactor. Never fails for want of room. A batch shares one doorbell or send. */
 void nvme_submit(struct nvme_channel *channel, struct nvme_request *request);
