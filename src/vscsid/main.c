@@ -9,6 +9,7 @@
 
 #include "config/config.h"
 #include "config/devices.h"
+#include "config/keys.h"
 #include "host/cpus.h"
 #include "host/paths.h"
 #include "options.h"
@@ -206,6 +207,7 @@ int main(int argc, char **argv)
 
 	options_parse(argc, argv, &options);
 	devices_define_types();
+	keys_define_types();
 	rc = rpc_declare(method_declarations, &error);
 	if (!rc && options.config_to_check)
 		rc = config_check_file(options.config_to_check, &error);

@@ -11,6 +11,7 @@ import subprocess
 import pytest
 import spdk.cli
 from support.daemon import ROOT
+from support.keys import key_file
 from support.spdk_client import OUR_RPC, PLAIN, SCRIPTS, SPDK_RPC, drive, steps
 
 GROUPS = [json.loads(path.read_text()) for path in ROOT.glob("src/vscsid/rpc/*.json")]
@@ -71,6 +72,7 @@ def test_both_clients_drive_the_commands_and_print_the_same(start_daemon, client
     daemon = start_daemon(reactors=1)
     daemon.image("aio.img")
     daemon.image("uring.img")
+    key_file(daemon.dir / "key", b"secret")
 
     def subsystem(disk):
         params = {"name": disk, "num_blocks": 8, "block_size": 512}

@@ -44,6 +44,9 @@ bdev_delay_update_latency D avg_write 77                => true
 bdev_get_bdevs -b D                                     => .*"avg_write_latency": 77,.*
 bdev_set_qos_limit A --rw-ios-per-sec 20000
 bdev_get_bdevs -b A                                     => .*"rw_ios_per_sec": 20000,.*
+keyring_file_add_key K key
+keyring_get_keys                                        => .*"name": "K",.*
+keyring_file_remove_key K
 bdev_wait_for_examine
 bdev_reset_iostat -b A -m all
 bdev_get_iostat --names A                               => .*"name": "A",.*"bytes_read": 0,.*

@@ -13,6 +13,7 @@
 /* In the order of a saved file. */
 enum entry_role {
 	ENTRY_OPTIONS,
+	ENTRY_KEY,
 	ENTRY_CLUSTER,
 	ENTRY_DEVICES,
 	ENTRY_SETTINGS, /* of one disk, such as its rate limits */
