@@ -22,6 +22,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 -Wmissing-prototypes -Wvla -Wno-un
 BUILD_FLAGS := -g -pthread -fno-strict-aliasing -fstack-protector-strong $(WARNINGS) $(WERROR) \
 	$(FLAGS_$(FLAVOUR)) $(CFLAGS)
 LIBS := -Wl,--as-needed,-z,relro,-z,now -laio -luring -ljson-c -luuid -lblkid -lisal -lresolv -lsystemd -lm
+LIBS += -lgcrypt -lcryptsetup
 
 NO_RBD := lib/bdev/rbd/absent.c
 LEFT_OUT := $(if $(WITH_RBD),$(NO_RBD),$(filter-out $(NO_RBD),$(wildcard lib/bdev/rbd/*.c)))

@@ -26,3 +26,6 @@ struct secret *secret_copy(const struct secret *secret, struct error *error);
 /* Both block. The file must be closed to other users. */
 struct secret *secret_read_file(const char *path, struct error *error);
 struct secret *secret_read_credential(const char *name, struct error *error); /* systemd's */
+
+/* Call it before any use of libgcrypt, which then allocates only secret memory. */
+void secret_init_gcrypt(void);
