@@ -69,6 +69,7 @@ int reactors_start(const struct reactor_options *options, struct error *error);
 void reactors_stop(void);
 unsigned reactor_count(void);
 void reactor_describe(unsigned reactor, struct reactor_info *info);
+uint64_t reactor_source_batches(unsigned reactor); /* counts up while guests bring it work */
 
 /* From any thread. Never blocks. Messages from one sender arrive in order. */
 void reactor_post(unsigned reactor, struct message *message, void (*run)(struct message *));

@@ -175,6 +175,7 @@ static bool poll_active_sources(void)
 		run_stages(batch, count);
 		batches++;
 	}
+	counter_add(&self->source_batches, batches);
 	return batches;
 }
 

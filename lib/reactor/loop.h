@@ -39,6 +39,7 @@ struct reactor {
 	uint64_t pass;
 	bool stopping;
 	counter_t busy_ns;
+	counter_t source_batches;
 	counter_t signalling; /* odd while it is in reactor_signal() */
 	struct latency latency;
 	counter_t buckets[HISTOGRAM_USUAL_LENGTH];

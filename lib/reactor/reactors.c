@@ -100,6 +100,11 @@ void reactor_describe(unsigned reactor, struct reactor_info *info)
 	};
 }
 
+uint64_t reactor_source_batches(unsigned reactor)
+{
+	return counter_read(&reactors[reactor].source_batches);
+}
+
 static void do_nothing(int signal)
 {
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "private.h"
+#include "vscsi/bdev/job.h"
 
 static SLIST_HEAD(, device_setting) settings;
 
@@ -66,9 +67,11 @@ void devices_begin_stop(void)
 
 bool devices_stop(void)
 {
-	bool safe = bdev_delete_all();
 	const struct entry_kind *kind;
+	bool safe;
 
+	jobs_stop_all();
+	safe = bdev_delete_all();
 	for (size_t i = 0; (kind = entry_kind_at(i)); i++)
 		if (kind->stop)
 			safe &= kind->stop();

@@ -1,0 +1,39 @@
+/* Copying and zeroing for a job, in paced steps. Every call is Control, waits, inside its run(). */
+#pragma once
+
+#include "vscsi/bdev/job.h"
+
+struct copy {
+	/*
+	 * The owner holds both, and they have the same block size. It may change any of these
+	 * fields whenever it has the control lock, as in a holder's `replaced` hook.
+	 */
+	struct bdev *from, *to;
+	uint64_t from_lba, to_lba; /* where block 0 of a range is on each */
+
+	/* Optional. Each step holds its range of this, so that nobody writes there meanwhile. */
+	struct range_lock *lock;
+
+	/* Optional; Control. Runs after each step that succeeds, before its range is unlocked. */
+	void (*copied)(struct copy *copy, struct block_range range);
+
+	/* After a failure: which of the two it was, or NULL. Compare it, but do not follow it. */
+	const struct bdev *failed;
+
+	/* private */
+	struct job *job;
+	struct copy_state *state;
+};
+
+/* Set the fields above first. */
+int copy_open(struct copy *copy, struct job *job, struct error *error);
+void copy_close(struct copy *copy); /* also if opening failed */
+
+/*
+ * Makes the range read the same on both, with its protection tuples, and adds it to the job's
+ * progress. Holes and zeroes take no space on `to`, if it can unmap. It does not flush.
+ */
+int copy_range(struct copy *copy, struct block_range range, struct error *error);
+
+/* Makes the range of `to` read as zeroes, in the same way. `from` may be NULL. */
+int copy_zeroes(struct copy *copy, struct block_range range, struct error *error);

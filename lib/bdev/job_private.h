@@ -1,0 +1,35 @@
+/* What job.c, job_io.c and job_pace.c share. */
+#pragma once
+
+#include "vscsi/bdev/job.h"
+
+#define JOB_MAX_DEVICES 8
+
+struct pace {
+	uint64_t step_began_ns;
+	uint64_t rate_due_ns; /* until when the bytes so far use up the rate */
+	uint64_t unrested_ns; /* of work that no rest has followed yet */
+	uint64_t batches[MAX_REACTORS];
+	bool guests_active;
+	bool shares_storage;
+	bool copies_on_reactor; /* since the last rest, data has moved by other means than DMA */
+	/* Those that it has used. They may be gone, so it finds them again by name. */
+	char devices[JOB_MAX_DEVICES][NAME_BYTES];
+	unsigned device_count;
+};
+
+struct job {
+	struct job_info info;
+	bool cancelled;
+	unsigned reactor; /* which submits its requests */
+	struct pace pace;
+	int (*run)(struct job *job, void *arg, struct error *error);
+	void *arg;
+	struct workqueue worker;
+	struct message message;
+	TAILQ_ENTRY(job) link;
+};
+
+/* job_pace.c */
+void job_pace_begin(struct job *job);
+void job_pace_note(struct job *job, const struct job_request *request);
