@@ -4,7 +4,10 @@
 
 static inline uint32_t blocks_to_boundary(const struct bdev_limits *limits, uint64_t lba)
 {
-	return limits->boundary_blocks - lba % limits->boundary_blocks;
+	uint32_t boundary = limits->boundary_blocks, mask = boundary - 1;
+
+	/* Nearly all are powers of two, and a division is slow. */
+	return boundary - (likely(!(boundary & mask)) ? lba & mask : lba % boundary);
 }
 
 inline uint32_t bdev_most_blocks(const struct bdev_limits *limits, enum bdev_op op, uint64_t lba)
