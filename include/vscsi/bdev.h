@@ -85,6 +85,7 @@ struct bdev_io {
 	struct bdev_chan *chan;	  /* where the request is now */
 	struct bdev_chan *origin; /* where it was submitted */
 	uint64_t start_ns;
+	uint32_t *counted_in; /* see bdev_forward_counted() */
 	STAILQ_ENTRY(bdev_io) link;
 
 	union {

@@ -23,6 +23,14 @@ static inline void account(const struct bdev_io *io)
 	latency_record(&count_request(io->origin, io)->latency, io->start_ns);
 }
 
+static inline void stop_counting(struct bdev_io *io)
+{
+	if (io->counted_in) {
+		--*io->counted_in;
+		io->counted_in = NULL;
+	}
+}
+
 /* Does what the driver said it cannot, where the core can. */
 static enum bdev_result emulate(struct bdev_io *io)
 {
@@ -53,6 +61,7 @@ static enum bdev_result emulate(struct bdev_io *io)
 /* BDEV_QUEUED if the request is not over after all. */
 static COLD enum bdev_result handle_failure(struct bdev_io *io)
 {
+	stop_counting(io);
 	if (io->status == BDEV_UNSUPPORTED)
 		return emulate(io);
 	return io->status == BDEV_NO_SPACE ? bdev_wait_for_room(io) : BDEV_DONE;
@@ -61,6 +70,7 @@ static COLD enum bdev_result handle_failure(struct bdev_io *io)
 void bdev_complete(struct bdev_io *io, enum bdev_status status)
 {
 	io->status = status;
+	stop_counting(io);
 	if (unlikely(status != BDEV_OK) && handle_failure(io) == BDEV_QUEUED)
 		return;
 	if (likely(io->origin)) {
@@ -144,6 +154,17 @@ enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64
 	return bdev_enter(base, io, lba);
 }
 
+enum bdev_result bdev_forward_counted(struct bdev_chan *base, struct bdev_io *io, uint64_t lba,
+				      uint32_t *in_flight)
+{
+	io->counted_in = in_flight;
+	++*in_flight;
+	if (likely(bdev_forward(base, io, lba) == BDEV_QUEUED))
+		return BDEV_QUEUED;
+	stop_counting(io);
+	return BDEV_DONE;
+}
+
 static inline bool in_range(uint64_t device_blocks, uint64_t lba, uint32_t nblocks)
 {
 	return lba < device_blocks && (uint64_t)nblocks - 1 < device_blocks - lba;
@@ -179,6 +200,7 @@ static inline enum bdev_result start(struct bdev_chan *chan, struct bdev_io *io,
 {
 	io->origin = chan;
 	io->cancelled = false;
+	io->counted_in = NULL;
 	io->start_ns = reactor_now_ns();
 	io->status = status;
 	if (likely(io->status == BDEV_OK) && bdev_enter(chan, io, io->lba) == BDEV_QUEUED) {

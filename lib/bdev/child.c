@@ -86,6 +86,7 @@ static void copy_request(struct bdev_io *io, struct bdev_io *parent)
 	io->op = parent->op;
 	io->flags = parent->flags;
 	io->status = BDEV_OK;
+	io->counted_in = NULL;
 	io->nblocks = parent->nblocks;
 	io->lba = parent->device_lba;
 	io->data = parent->data;

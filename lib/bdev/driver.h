@@ -91,6 +91,9 @@ struct bdev_driver {
 	/* For storage that others can reach too: see marks.h. */
 	const struct bdev_mark_ops *marks;
 
+	/* Its driver keeps other daemons off its bases, so its users leave no marks on them. */
+	bool guards_bases;
+
 	/* Control. Optional: drops its own evidence of lost writes, as the operator accepts them.
 	 */
 	void (*forget_loss)(struct bdev *bdev);
@@ -151,6 +154,14 @@ static inline enum bdev_result bdev_done(struct bdev_io *io, enum bdev_status st
  * unless they are a plain offset, since a copy's source bypasses them.
  */
 enum bdev_result bdev_forward(struct bdev_chan *base, struct bdev_io *io, uint64_t lba);
+
+/*
+ * The same for a READ or WRITE, from submit(), by a driver that must know when the base has
+ * finished with it. It counts in `*in_flight`, which is this reactor's, until it ends or goes back
+ * to wait for room. Only one device can count a request: if `io->counted_in` is set, use a child.
+ */
+enum bdev_result bdev_forward_counted(struct bdev_chan *base, struct bdev_io *io, uint64_t lba,
+				      uint32_t *in_flight);
 
 /*
  * A request that a driver makes on behalf of another must name it, after its flags are set and

@@ -45,6 +45,8 @@ static unsigned find_extents(struct extent here, struct extent *found)
 	if (driver->marks && found)
 		*found = here;
 	count += driver->marks != NULL;
+	if (driver->guards_bases)
+		return count;
 	for (unsigned i = 0; driver->base && (base = driver->base(here.bdev, i)); i++)
 		count += find_extents((struct extent){ base, 0, TO_THE_END },
 				      found ? found + count : NULL);
