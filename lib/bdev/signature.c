@@ -16,6 +16,7 @@ static const struct {
 	const char *magic, *text;
 } labels[] = {
 	{ "VSCSRAID", "a member of a RAID array" },
+	{ "VSCSLVOL", "a volume store" },
 	{ "SPDKRAID", "a member of an SPDK RAID array" },
 	{ "SPDKBLOB", "an SPDK volume store" },
 	{ "QFI\xfb", "a qcow2 image" },

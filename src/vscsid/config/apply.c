@@ -5,7 +5,8 @@
 #include "plan.h"
 #include "private.h"
 
-#define PATIENCE_WITH_RETRY_NS NS_PER_S
+#define PATIENCE_WITH_RETRY_NS	   NS_PER_S
+#define PATIENCE_WITH_EXAMINING_NS (5 * NS_PER_S)
 
 /* ---- What a call means ---- */
 
@@ -244,18 +245,22 @@ int config_apply(struct rpc_call *call, json_object *records)
 {
 	const struct entry_kind *kind = entry_kind_of(call->method);
 	json_object *names;
+	uint64_t begun;
 	int rc;
 
 	if (!rpc_declaration(call->method) || rpc_bool(rpc_declaration(call->method), "query"))
 		return rpc_run(call);
-	rc = rpc_check(call) ?: config_prepare(kind, call);
+	rc = rpc_check(call) ?: examiner_before_call(call) ?: config_prepare(kind, call);
 	if (rc)
 		return rc;
+	begun = examinations_begun();
 	names = devices_named_in(call->method, call->params);
 	rc = check_not_loading(call, names);
 	if (!rc)
 		rc = kind ? declare(kind, call, records) ?: open_socket(call)
 			  : run_and_refresh(call, names);
 	json_object_put(names);
+	examiner_after_call();
+	examinations_await(begun, PATIENCE_WITH_EXAMINING_NS);
 	return rc;
 }

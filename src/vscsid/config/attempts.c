@@ -293,7 +293,7 @@ bool attempts_are_on(void)
 unsigned attempts_untried(uint64_t *end_ns)
 {
 	*end_ns = last_end_ns;
-	return untried;
+	return untried + examinations_pending();
 }
 
 bool config_stop(void)

@@ -76,6 +76,13 @@ struct declared_disk *disk_declare(const char *name, struct config_entry *maker)
 	return disk;
 }
 
+void disk_set_alias(struct declared_disk *disk, const char *alias)
+{
+	entry_will_change(disk->maker);
+	free(disk->alias);
+	disk->alias = xstrdup(alias);
+}
+
 static void leave_maker(struct declared_disk *disk)
 {
 	if (disk->maker)
@@ -86,10 +93,11 @@ static void leave_maker(struct declared_disk *disk)
 void disk_free_if_unused(struct declared_disk *disk)
 {
 	if (disk->bdev || disk->record || !TAILQ_EMPTY(&disk->uses) ||
-	    (disk->maker && !entry_numbers_its_disks(disk->maker->kind)))
+	    (disk->maker && entry_names_its_disk(disk->maker->kind)))
 		return;
 	leave_maker(disk);
 	tdelete(disk, &by_name, compare_names);
+	free(disk->alias);
 	free(disk->mismatch);
 	free(disk->name);
 	free(disk);
@@ -169,14 +177,16 @@ static bool is_waiting(const struct declared_disk *disk)
 struct declared_disk *disk_find_waiting(const char *name)
 {
 	struct declared_disk *disk = disk_lookup(name);
+	bool is_alias = strchr(name, '/');
 	uuid_t uuid;
 
 	if (disk && is_waiting(disk))
 		return disk;
-	if (bdev_find(name, NULL) || uuid_parse(name, uuid))
+	if (bdev_find(name, NULL) || (!is_alias && uuid_parse(name, uuid)))
 		return NULL;
 	for (disk = NULL; (disk = disk_next_waiting(disk));)
-		if (disk->record && uuid_compare(disk->record->uuid, uuid) == 0)
+		if (is_alias ? !strcmp(disk->alias ?: "", name)
+			     : disk->record && uuid_compare(disk->record->uuid, uuid) == 0)
 			break;
 	return disk;
 }
@@ -215,12 +225,18 @@ const char *disk_waiting_state(const struct declared_disk *disk)
 
 struct error disk_waiting_reason(const struct declared_disk *disk)
 {
+	const struct entry_kind *kind = disk->maker ? disk->maker->kind : NULL;
+	const char *fault = kind && kind->why_missing ? kind->why_missing(disk->name) : NULL;
 	struct error reason;
 
 	if (is_withheld(disk))
 		error_set(&reason, "%s", disk->mismatch);
+	else if (!disk->maker && strchr(disk->name, '/'))
+		error_set(&reason, "No volume store that is open has that volume.");
 	else if (!disk->maker)
 		error_set(&reason, "No device that is running has that name or UUID.");
+	else if (fault)
+		error_set(&reason, "%s", fault);
 	else if (disk->maker->state == ENTRY_RUNNING)
 		error_set(&reason, "'%.*s' is there, but has no such disk now.",
 			  entry_name_length(disk->maker), disk->maker->key);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "devices.h"
+#include "examine.h"
 #include "private.h"
 
 #define MAX_KINDS	64
@@ -191,7 +192,7 @@ static void take_call(struct config_entry *entry, const struct entry_kind *kind,
 	entry->key = entry_key(kind, params);
 	entry->params = copy_declared_params(kind->method, params);
 	connect_to_others(entry, devices_named_in(kind->method, params));
-	if (kind->role == ENTRY_DEVICES && !entry_numbers_its_disks(kind))
+	if (entry_names_its_disk(kind))
 		disk_declare(entry->key, entry);
 }
 
@@ -289,6 +290,14 @@ int entry_check_depth(struct config_entry *entry, struct error *error)
 {
 	if (entry->kind->role == ENTRY_DEVICES && depth_of(entry, 0) > MAX_STACK_DEPTH)
 		return fail(error, EINVAL, "It is stacked on itself, or on more than %d layers.",
+			    MAX_STACK_DEPTH);
+	return 0;
+}
+
+int disk_check_stackable(const char *name, struct error *error)
+{
+	if (depth_of(disk_maker(name), 0) >= MAX_STACK_DEPTH)
+		return fail(error, EINVAL, "It would be stacked on more than %d layers.",
 			    MAX_STACK_DEPTH);
 	return 0;
 }

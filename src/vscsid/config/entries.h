@@ -40,6 +40,12 @@ struct entry_kind {
 	bool opens_storage;	      /* so its failure need not be a mistake */
 
 	/*
+	 * For devices: its disks are found on its storage, and come and go while it runs. Its key
+	 * is a name and a '/', with which their aliases begin. See examine.h.
+	 */
+	bool finds_disks;
+
+	/*
 	 * Optional. Checks and completes the parameters, so that they mean the same whenever the
 	 * call runs. It touches no storage.
 	 */
@@ -53,6 +59,9 @@ struct entry_kind {
 
 	/* Optional, for an entry whose disks come and go while it runs. Offers them again. */
 	void (*rescan)(json_object *params); /* waits */
+
+	/* Optional, for the same. Why one of its disks is not there, or NULL. */
+	const char *(*why_missing)(const char *disk);
 
 	/* The rest are optional, and for devices. `params` are those of the entry that made it. */
 	void (*describe)(struct bdev *bdev, json_object *params, json_object *driver_specific);
@@ -116,6 +125,7 @@ struct config_entry {
 /* By the key that `params` give to `method`. NULL if there is none, or it is ENTRY_NEW. */
 struct config_entry *entry_find(const char *method, json_object *params);
 struct config_entry *entry_named(enum entry_role role, const char *key);
+struct config_entry *entry_lookup(enum entry_role role, const char *key); /* even if ENTRY_NEW */
 struct config_entry *entry_next(enum entry_role role,
 				struct config_entry *previous); /* NULL starts and ends */
 
@@ -157,6 +167,7 @@ struct declared_disk {
 	struct bdev *bdev;	    /* NULL unless it is running */
 	bool ready;		    /* it has its settings, so entries may use it */
 	struct disk_record *record; /* NULL if it has never been served, or has no storage */
+	char *alias;		    /* that it last had; may be NULL */
 	char *mismatch;		    /* how the storage last found differs from the record */
 };
 

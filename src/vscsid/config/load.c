@@ -111,6 +111,7 @@ static int run_plan(const struct config_plan *plan, struct error *error)
 		.undo = json_object_new_array(),
 		.error = error,
 	};
+	json_object *excluded = examine_exclude(plan->steps);
 	int rc;
 
 	if (plan->saved_by_spdk || plan->saved_by_vscsid)
@@ -120,6 +121,7 @@ static int run_plan(const struct config_plan *plan, struct error *error)
 	if (rc)
 		undo_all(&load);
 	save_release_changes();
+	examine_end_exclusion(excluded);
 	json_object_put(load.notes);
 	json_object_put(load.waiting);
 	json_object_put(load.afterwards);

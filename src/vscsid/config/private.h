@@ -13,8 +13,6 @@
 const struct entry_kind *entry_kind_of(const char *method); /* NULL if it declares nothing */
 const struct entry_kind *entry_kind_at(size_t index);	    /* NULL after the last */
 char *entry_key(const struct entry_kind *kind, json_object *params);
-struct config_entry *entry_lookup(enum entry_role role,
-				  const char *key); /* even if it is ENTRY_NEW */
 
 /* The entry that one with these parameters belongs to. False if it needs one that is missing. */
 bool entry_find_parent(const struct entry_kind *kind, json_object *params,
@@ -53,6 +51,11 @@ static inline bool entry_numbers_its_disks(const struct entry_kind *kind)
 	return kind->role == ENTRY_DEVICES && strchr(kind->key, '#');
 }
 
+static inline bool entry_names_its_disk(const struct entry_kind *kind)
+{
+	return kind->role == ENTRY_DEVICES && !entry_numbers_its_disks(kind) && !kind->finds_disks;
+}
+
 /* For messages: its key begins with the name of its disk, drive, cluster or controller. */
 static inline int entry_name_length(const struct config_entry *entry)
 {
@@ -72,6 +75,7 @@ struct declared_disk *disk_lookup(const char *name);
 struct declared_disk *disk_declare(const char *name,
 				   struct config_entry *maker); /* which may be NULL */
 struct config_entry *disk_find_maker(struct declared_disk *disk);
+void disk_set_alias(struct declared_disk *disk, const char *alias); /* it has a maker */
 void disk_free_if_unused(struct declared_disk *disk);
 void disk_remove(struct declared_disk *disk); /* from its maker, with all that needs it */
 
@@ -94,10 +98,31 @@ void disk_refresh(struct declared_disk *disk);
 
 /* ---- watch.c: following the devices that come and go ---- */
 
-/* Gives a device that has just been made its settings, and wakes the entries that need it. */
+/*
+ * Gives a device that has just been made its settings, and wakes the entries that need it. Call it
+ * again for a new alias.
+ */
 void disk_make_ready(struct declared_disk *disk);
 
 void disks_watch(void);
+
+/* ---- examine.c: looking for what new devices hold ---- */
+
+void examine_soon(struct declared_disk *disk); /* which has just become ready */
+
+/* In between, no device that these steps of a file will use is examined. */
+json_object *examine_exclude(json_object *steps);
+void examine_end_exclusion(json_object *excluded);
+
+unsigned examinations_pending(void);
+uint64_t examinations_begun(void);
+
+/* Waits for those that came after examinations_begun() gave `begun`. */
+void examinations_await(uint64_t begun, uint64_t patience_ns);
+
+/* Both wait. The first returns 0 or an RPC error code. */
+int examiner_before_call(struct rpc_call *call);
+void examiner_after_call(void);
 
 /* ---- records.c: a disk comes back as the same disk, or not at all ---- */
 

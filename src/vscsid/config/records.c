@@ -78,6 +78,8 @@ json_object *records_save(const struct config_entry *entry)
 		records = records ?: json_object_new_array();
 		saved = rpc_add_object(records, NULL);
 		rpc_add_string(saved, "name", disk->name);
+		if (disk->alias)
+			rpc_add_string(saved, "alias", disk->alias);
 		rpc_add_uuid(saved, "storage", record->storage);
 		rpc_add_uuid(saved, "uuid", record->uuid);
 		rpc_add_number(saved, "block_size", record->block_size);
@@ -118,7 +120,7 @@ static int load_one(struct config_entry *entry, json_object *saved, struct error
 		return fail(error, EINVAL,
 			    "Its \"" CONFIG_RECORDS_KEY "\" is damaged. Restore it, or take it out "
 			    "to serve the storage unchecked.");
-	disk = disk_declare(rpc_string(saved, "name"), NULL);
+	disk = disk_declare(rpc_string(saved, "name"), entry->kind->finds_disks ? entry : NULL);
 	if (disk_find_maker(disk) != entry) {
 		disk_free_if_unused(disk);
 		return fail(error, EINVAL,
@@ -127,6 +129,8 @@ static int load_one(struct config_entry *entry, json_object *saved, struct error
 			    rpc_string(saved, "name"));
 	}
 	*make_room(disk) = record;
+	if (rpc_string(saved, "alias"))
+		disk_set_alias(disk, rpc_string(saved, "alias"));
 	return 0;
 }
 

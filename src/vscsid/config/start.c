@@ -74,6 +74,7 @@ void config_await_settling(void)
 {
 	if (!config_has_settled())
 		await_settling(PATIENCE_BEFORE_READY_NS);
+	examinations_await(0, PATIENCE_BEFORE_READY_NS);
 }
 
 static int run_what_can_run(void)
@@ -219,19 +220,21 @@ static int report_unknown(json_object *step, const char *name, const struct star
 
 /*
  * A UUID may be that of any device, and so may a name that comes from one. But SPDK saves names, so
- * in its files a UUID is the name of a logical volume.
+ * in its files a UUID is the name of one of its own volumes. An alias may be in any volume store.
  */
 static bool may_yet_come(struct declared_disk *disk, const struct start *start)
 {
 	const struct config_entry *maker = disk_find_maker(disk);
 
-	if (is_own_file && (maker || is_uuid(disk->name)))
+	if (strchr(disk->name, '/') || (is_own_file && (maker || is_uuid(disk->name))))
 		return true;
 	if (maker)
 		return disk->bdev || disk->record || maker->state != ENTRY_RUNNING ||
 		       maker->kind->opens_storage;
 	if (start->plan->saved_by_spdk)
 		return false;
+	if (is_uuid(disk->name) && examinations_pending())
+		return true;
 	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_DEVICES, entry));)
 		if (entry->state == ENTRY_WAITING &&
 		    (is_uuid(disk->name) || (entry->use_count && is_uuid(entry->uses->disk->name))))
@@ -289,6 +292,7 @@ static int finish_other(json_object *step, const struct start *start)
 
 static int run_plan(struct start *start)
 {
+	json_object *excluded = examine_exclude(start->plan->steps);
 	int rc;
 
 	if (start->plan->saved_by_spdk || start->plan->saved_by_vscsid)
@@ -301,6 +305,7 @@ static int run_plan(struct start *start)
 	RPC_FOREACH(step, start->others) {
 		rc = rc ?: finish_other(step, start);
 	}
+	examine_end_exclusion(excluded);
 	return rc;
 }
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "devices.h"
+#include "examine.h"
 #include "private.h"
 
 /* ---- Coming ---- */
@@ -34,41 +35,52 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 		return fail(error, ECANCELED, "'%s' was deleted while it was being made.", name);
 	if (!disk || !disk->maker)
 		return 0;
-	/* Only a drive's namespaces can appear without a call that makes them. */
-	if (attempt ? disk->maker != attempt->entry : !entry_numbers_its_disks(disk->maker->kind))
+	/* Only namespaces and volumes can appear without a call that makes them. */
+	if (attempt ? disk->maker != attempt->entry : entry_names_its_disk(disk->maker->kind))
 		return fail(error, EEXIST,
 			    "A block device named '%s' exists already. Choose another name.", name);
 	if (attempt && attempt->accepted && !strcmp(attempt->accepted, name))
 		return 0;
+	/* Its storage says what it is, and no VM can be surprised. */
+	if (disk->maker->kind->finds_disks && !disk_first_user(name))
+		return 0;
 	return record_check(disk, bdev, error) ? refuse_changed(disk, error) : 0;
 }
 
-static void take_over_uses(struct declared_disk *disk, const char *alias)
+/* Returns whether there were any. */
+static bool take_over_uses(struct declared_disk *disk, const char *alias)
 {
 	struct declared_disk *other = disk_lookup(alias);
 	struct disk_use *use;
 
-	if (!other || other->maker)
-		return;
+	if (!other || other->maker || other == disk)
+		return false;
 	TAILQ_FOREACH(use, &other->uses, link)
 		use->disk = disk;
 	TAILQ_CONCAT(&disk->uses, &other->uses, link);
 	disk_free_if_unused(other);
+	return true;
 }
 
 void disk_make_ready(struct declared_disk *disk)
 {
 	char uuid[UUID_STR_LEN];
+	bool renamed = false;
 	struct disk_use *use;
 
 	uuid_unparse_lower(disk->bdev->uuid, uuid);
 	take_over_uses(disk, uuid);
 	uuid_unparse_upper(disk->bdev->uuid, uuid);
 	take_over_uses(disk, uuid);
+	if (disk->bdev->alias)
+		renamed = take_over_uses(disk, disk->bdev->alias);
 	free(disk->mismatch);
 	disk->mismatch = NULL;
 	device_set_params(disk->bdev, disk->maker->params);
-	disk_apply_settings(disk);
+	if (!disk->ready || renamed)
+		disk_apply_settings(disk);
+	if (!disk->ready)
+		examine_soon(disk);
 	disk->ready = true;
 	disk_refresh(disk);
 	TAILQ_FOREACH(use, &disk->uses, link)

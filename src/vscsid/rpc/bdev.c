@@ -42,7 +42,10 @@ static void describe(struct bdev *bdev, json_object *entry)
 {
 	rpc_add_string(entry, "name", bdev->name);
 	add_state(bdev, entry);
-	rpc_add_uuid(rpc_add_array(entry, "aliases"), NULL, bdev->uuid);
+	if (bdev->alias)
+		rpc_add_string(rpc_add_array(entry, "aliases"), NULL, bdev->alias);
+	else
+		rpc_add_uuid(rpc_add_array(entry, "aliases"), NULL, bdev->uuid);
 	rpc_add_string(entry, "product_name", bdev_product_name(bdev));
 	rpc_add_number(entry, "block_size", bdev->block_size);
 	rpc_add_number(entry, "physical_block_size", bdev->physical_block_size ?: bdev->block_size);
@@ -82,10 +85,12 @@ static void describe_waiting(const struct declared_disk *disk, json_object *entr
 	rpc_add_string(entry, "product_name", maker->kind->product);
 	rpc_add_number(entry, "block_size", record ? record->block_size : 0);
 	rpc_add_number(entry, "num_blocks", record ? record->nblocks : 0);
-	if (record) {
+	if (disk->alias)
+		rpc_add_string(aliases, NULL, disk->alias);
+	else if (record)
 		rpc_add_uuid(aliases, NULL, record->uuid);
+	if (record)
 		rpc_add_uuid(entry, "uuid", record->uuid);
-	}
 	if (maker->use_count)
 		rpc_add_array(entry, "stacked_on");
 	for (unsigned i = 0; i < maker->use_count; i++)
