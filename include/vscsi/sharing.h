@@ -56,3 +56,8 @@ void bdev_unfence(struct bdev_user *user);
 struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
 				     struct error *error);
 void bdev_release_unfenced(struct bdev_user *user);
+
+/* As bdev_hold_unfenced(), to overwrite the device. It also fails if the storage has another user.
+ */
+struct bdev_user *bdev_hold_alone(struct bdev *bdev, struct bdev_holder *holder,
+				  struct error *error);

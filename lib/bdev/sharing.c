@@ -232,8 +232,20 @@ void bdev_unfence(struct bdev_user *user)
 
 /* ---- Holders that know nothing of fences ---- */
 
-struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
-				     struct error *error)
+static int join_alone(struct bdev_user *user, struct error *error)
+{
+	int rc = bdev_join(user, NULL, error);
+
+	if (rc == 0 && find_rival(user, BDEV_MARK_IN_USE, NULL, NULL) == -EBUSY)
+		return fail(error, EBUSY,
+			    "The storage of '%s' is in use through another disk or daemon. Remove "
+			    "that user first.",
+			    user->bdev->name);
+	return rc;
+}
+
+static struct bdev_user *hold_and_join(struct bdev *bdev, struct bdev_holder *holder, bool alone,
+				       struct error *error)
 {
 	struct bdev_user *user;
 	int rc;
@@ -243,13 +255,25 @@ struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *hold
 	user = bdev_user_create(bdev);
 	if (!bdev_user_needs_marks(user))
 		return user;
-	WITHOUT_CONTROL_LOCK(rc = bdev_join(user, NULL, error));
+	WITHOUT_CONTROL_LOCK(rc = alone ? join_alone(user, error) : bdev_join(user, NULL, error));
 	if (rc == 0 && bdev_find(bdev->name, NULL) != bdev)
 		rc = fail(error, ENODEV, "'%s' is being deleted.", bdev->name);
 	if (rc == 0)
 		return user;
 	bdev_release_unfenced(user);
 	return NULL;
+}
+
+struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
+				     struct error *error)
+{
+	return hold_and_join(bdev, holder, false, error);
+}
+
+struct bdev_user *bdev_hold_alone(struct bdev *bdev, struct bdev_holder *holder,
+				  struct error *error)
+{
+	return hold_and_join(bdev, holder, true, error);
 }
 
 void bdev_release_unfenced(struct bdev_user *user)

@@ -13,7 +13,15 @@ from .client import Client, DryRun, Failure, Json
 from .syntax import Command, HelpFormatter, load_groups
 from .version import add_version_option
 
+
+def wait_for_job(client: Client, params: Json) -> None:
+    from . import jobs
+
+    jobs.wait(client, params)
+
+
 CLIENT_COMMANDS = {
+    "job_wait": wait_for_job,
     "save_config": config.save_config,
     "save_subsystem_config": config.save_subsystem_config,
     "load_config": config.load_config,
@@ -88,6 +96,14 @@ class Shell:
             CLIENT_COMMANDS[name](self.client, params)
         elif (result := self.client.call(name, params)) is not None:
             print_result(result, command.declaration.get("print"))
+            if command.declaration.get("print") == "job":
+                self.follow_if_typed(result)
+
+    def follow_if_typed(self, job_id: int) -> None:
+        from .confirm import was_typed
+
+        if sys.stdout.isatty() and was_typed():
+            wait_for_job(self.client, {"id": job_id})
 
     def run_script(self) -> None:
         for number, raw in enumerate(sys.stdin.buffer, 1):

@@ -1,10 +1,12 @@
 /* The list of jobs, their pace, and the copy loop. */
 #include <string.h>
 
+#include "bdev/core.h"
 #include "support/initiator.h"
 #include "support/power_cut_disk.h"
 #include "support/unit.h"
 #include "vscsi/bdev/copy.h"
+#include "vscsi/bdev/wipe.h"
 
 #define BLOCK	   512
 #define DISK_BYTES (12 * MiB)
@@ -134,6 +136,38 @@ static void a_job_is_cancelled_during_a_pause(void)
 	bdev_delete_all();
 }
 
+static enum bdev_result (*honest_submit)(void *queue, struct bdev_io *io);
+
+static enum bdev_result ignore_zeroing(void *queue, struct bdev_io *io)
+{
+	return io->op == BDEV_WRITE_ZEROES ? bdev_done(io, BDEV_OK) : honest_submit(queue, io);
+}
+
+static void check_wipe(struct cut_disk *disk)
+{
+	uint64_t id = 0;
+
+	CU_ASSERT_FATAL(bdev_wipe_start(&disk->bdev, 0, &id, NULL) == 0);
+	CU_ASSERT(finish(id)->state == JOB_DONE);
+	cut_disk_load(disk, cut_disk_image(disk, CUT_POWER, id));
+	cut_disk_peek(disk, 0, found, DISK_BYTES);
+	CU_ASSERT(is_zero(found, DISK_BYTES));
+	bdev_delete_all();
+}
+
+static void a_wipe_outlasts_a_power_cut_whatever_the_drive_does(void)
+{
+	struct cut_disk *liar;
+
+	for (enum cut_unmap unmap = 0; unmap <= CUT_UNMAP_NONE; unmap++)
+		check_wipe(stale_disk("disk", unmap));
+	liar = stale_disk("liar", CUT_UNMAP_ZEROES);
+	honest_submit = liar->bdev.driver->submit;
+	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
+		bdev_channel(&liar->bdev, reactor)->submit = ignore_zeroing;
+	check_wipe(liar);
+}
+
 static int do_nothing(struct job *job, void *arg, struct error *error)
 {
 	return 0;
@@ -164,6 +198,7 @@ int main(void)
 		TEST(a_failure_names_the_device),
 		TEST(a_slow_job_is_hurried_or_cancelled),
 		TEST(a_job_is_cancelled_during_a_pause),
+		TEST(a_wipe_outlasts_a_power_cut_whatever_the_drive_does),
 		TEST(the_history_is_bounded_and_keeps_running_jobs),
 		CU_TEST_INFO_NULL,
 	};

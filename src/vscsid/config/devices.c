@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "examine.h"
 #include "private.h"
 #include "vscsi/bdev/job.h"
 
@@ -173,6 +174,16 @@ struct bdev *device_named(struct rpc_call *call, const char *key, const char *dr
 	struct bdev *bdev = device_find(rpc_string(call->params, key), &call->error);
 
 	return bdev && check_driver(call, bdev->name, bdev_driver_name(bdev), driver) ? bdev : NULL;
+}
+
+int device_check_unused(const struct bdev *bdev, struct error *error)
+{
+	const struct config_entry *user = disk_first_user(bdev->name);
+
+	if (!user)
+		return 0;
+	return fail(error, EBUSY, "'%s' is in use by the entry %s for '%.*s'. Remove that first.",
+		    bdev->name, user->kind->method, entry_name_length(user), user->key);
 }
 
 int device_delete(struct rpc_call *call, const char *driver)

@@ -45,6 +45,9 @@ struct bdev *device_find(const char *name, struct error *error);
 /* The device that the parameter `key` names, or NULL. `driver` may be NULL for any. */
 struct bdev *device_named(struct rpc_call *call, const char *key, const char *driver);
 
+/* Before it is overwritten. Fails if any entry uses it, even one that only reads, or is waiting. */
+int device_check_unused(const struct bdev *bdev, struct error *error);
+
 /* Waits. A whole delete method, for the parameter "name". */
 int device_delete(struct rpc_call *call, const char *driver);
 
