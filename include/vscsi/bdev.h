@@ -136,9 +136,9 @@ struct bdev *bdev_of_channel(const struct bdev_chan *chan);
 enum bdev_result bdev_submit(struct bdev_chan *chan, struct bdev_io *io);
 
 /*
- * On the request's reactor. If it waits at a rate limit, a pause or for room, it ends soon with
- * BDEV_CANCELLED. Otherwise nothing happens, even if it is not under way. It may begin to wait
- * later, so call this again until it has ended.
+ * On the request's reactor. If it waits at a rate limit, a pause, or for room or a path, it ends
+ * soon with BDEV_CANCELLED. Otherwise nothing happens, even if it is not under way. It may begin to
+ * wait later, so call this again until it has ended.
  */
 void bdev_cancel(struct bdev_io *io);
 

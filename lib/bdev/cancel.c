@@ -21,7 +21,7 @@ void bdev_cancel_unwatch(struct bdev_chan *chan)
 	chan->watched = false;
 }
 
-static bool is_cancelled(struct bdev_io *io)
+bool bdev_io_is_cancelled(struct bdev_io *io)
 {
 	const struct bdev_io *root = bdev_io_root(io);
 
@@ -59,9 +59,12 @@ static enum poll_result sweep(struct poller *poller)
 	struct bdev_io *io;
 
 	LIST_FOREACH(chan, &watched, watched_link)
-		bdev_take_waiting(chan, is_cancelled, &cancelled);
+		bdev_take_waiting(chan, bdev_io_is_cancelled, &cancelled);
 	while ((io = bdev_io_dequeue(&cancelled)))
 		bdev_complete(io, BDEV_CANCELLED);
+	LIST_FOREACH(chan, &watched, watched_link)
+		if (chan->bdev->driver->end_cancelled)
+			chan->bdev->driver->end_cancelled(chan->queue);
 	return POLL_DONE;
 }
 

@@ -248,6 +248,11 @@ static void wake_waiter(struct bdev_io *io)
 	waiter_wake(&container_of(io, struct waited_io, io)->waiter);
 }
 
+bool bdev_io_blocks_thread(struct bdev_io *io)
+{
+	return bdev_io_root(io)->done == wake_waiter;
+}
+
 static void submit_for_waiter(struct message *message)
 {
 	struct waited_io *waited = container_of(message, struct waited_io, waiter.message);

@@ -178,7 +178,6 @@ void bdev_full_close(struct bdev *bdev);		 /* waits */
 enum bdev_result bdev_wait_for_room(struct bdev_io *io); /* BDEV_DONE if it is to fail */
 
 /* cancel.c. It looks for cancelled requests only at channels that it has been told to watch. */
-void bdev_cancel_watch(struct bdev_chan *chan);
 void bdev_cancel_unwatch(struct bdev_chan *chan);
 void bdev_take_waiting(struct bdev_chan *chan, bdev_io_test *wanted, struct bdev_io_queue *to);
 void bdev_take_from(struct bdev_io_queue *from, bdev_io_test *wanted, struct bdev_io_queue *to);

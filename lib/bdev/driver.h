@@ -88,6 +88,12 @@ struct bdev_driver {
 	/* Control. Optional: as deletion begins, lets go of requests that it holds on purpose. */
 	void (*stop_holding)(struct bdev *bdev);
 
+	/*
+	 * Optional, for a driver that keeps requests waiting: ends those that may end and are
+	 * cancelled. It runs on a reactor, after a bdev_cancel(). See bdev_cancel_watch().
+	 */
+	void (*end_cancelled)(void *queue);
+
 	/* For storage that others can reach too: see marks.h. */
 	const struct bdev_mark_ops *marks;
 
@@ -172,6 +178,13 @@ static inline void bdev_io_set_parent(struct bdev_io *child, struct bdev_io *par
 	child->flags |= BDEV_CHILD;
 	child->parent = parent;
 }
+
+/* On its reactor, as a request begins to wait there: lets bdev_cancel() find the channel. */
+void bdev_cancel_watch(struct bdev_chan *chan);
+bool bdev_io_is_cancelled(struct bdev_io *io);
+
+/* Whether it serves a bdev_submit_and_wait(), which nobody can cancel. */
+bool bdev_io_blocks_thread(struct bdev_io *io);
 
 /* For a COPY: the device under any partitions, and the LBA there. */
 struct bdev *bdev_copy_source(const struct bdev_io *io, uint64_t *lba);
