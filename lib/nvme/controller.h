@@ -1,4 +1,4 @@
-/* What the parts of the driver share. Every function here is Control, and most wait. */
+/* A controller on any transport. Every function here is Control, and most wait. */
 #pragma once
 
 #include "queue.h"
@@ -15,13 +15,18 @@ enum nvme_quirk {
 	NVME_QUIRK_MEDIUM_PRIORITY = 1 << 8, /* it treats a queue with no priority as urgent */
 };
 
-unsigned nvme_quirks(uint16_t vendor_id, uint16_t device_id);
+/* The slots of the admin queue. */
+enum {
+	NVME_ADMIN_COMMAND,
+	NVME_ADMIN_EVENT,
+	NVME_ADMIN_KEEP_ALIVE,
+	NVME_ADMIN_SLOTS,
+};
 
 /* One command at a time, beside the standing request for events. */
 struct nvme_admin {
-	struct nvme_rings rings;
-	struct nvme_memory page; /* the data of the last command */
-	bool broken;		 /* a command is lost, so the page is not ours until a reset */
+	void *buffer; /* the data of the last command; the transport's, and at least a page */
+	bool broken;  /* a command is lost, so the buffer is not ours until a reset */
 	uint16_t command_id;
 	bool awaits_answer;
 	struct nvme_completion answer;
@@ -29,44 +34,39 @@ struct nvme_admin {
 	uint32_t event;
 };
 
+struct nvme_transport {
+	const char *noun; /* for the other side, in messages */
+	bool is_fabric;
+
+	/* Sends an admin command that reads `bytes` into the admin buffer. It does not wait. */
+	void (*issue)(struct nvme_controller *controller, struct nvme_command command,
+		      uint32_t bytes);
+	/* Gives completions to nvme_admin_take(), until that has the answer or the queue is broken.
+	 */
+	void (*await_answer)(struct nvme_controller *controller);
+
+	/* Checks the new `identity`, and adds the transport's own limits to `info`. */
+	int (*learn_limits)(struct nvme_controller *controller, struct error *error);
+	/* `cause` is a clause, such as "the drive does not answer". */
+	void (*recover)(struct nvme_controller *controller, enum nvme_blame blame,
+			const char *cause);
+	int (*reset)(struct nvme_controller *controller, struct error *error); /* optional */
+	void (*close)(struct nvme_controller *controller);
+};
+
+/* A transport embeds this. */
 struct nvme_controller {
-	struct nvme_function *function;
+	const struct nvme_transport *transport;
 	struct nvme_controller_config config;
 	struct nvme_controller_info info;
-	uint64_t capabilities;
-	uint64_t ready_timeout_ns;
-	bool given_up; /* it was absent for a whole time-out, and has not answered since */
 	unsigned quirks;
 	struct nvme_id_ctrl identity;
 	struct nvme_admin admin;
 	struct nvme_queue **queues;
 	TAILQ_HEAD(, nvme_namespace) namespaces;
 	struct periodic *watch;
-	struct object_lock lock;	  /* for the registers and the admin queue */
-	unsigned resets_without_progress; /* in a row, with no completion in between */
+	struct object_lock lock; /* for the registers and the admin queue */
 };
-
-/* ---- registers.c ---- */
-
-#define NVME_ABSENT UINT32_MAX
-
-uint32_t nvme_read_status(struct nvme_controller *controller);
-void nvme_poll_kernel_request(struct nvme_controller *controller); /* sets `wanted_back` */
-
-/* False if the registers stay out of reach for longer than a reset of the link can explain. */
-bool nvme_await_presence(struct nvme_controller *controller);
-
-int nvme_read_capabilities(struct nvme_controller *controller, struct error *error);
-int nvme_alloc_rings(struct nvme_controller *controller, struct nvme_rings *rings, unsigned id,
-		     uint32_t entries, struct error *error);
-unsigned nvme_doorbell_pairs(const struct nvme_controller *controller);
-int nvme_enable(struct nvme_controller *controller, struct error *error);
-
-/* True if the drive confirms that its cache is on the medium. */
-bool nvme_shut_down(struct nvme_controller *controller);
-
-/* Returns only when the drive has forgotten its commands, or at least cannot reach memory. */
-void nvme_halt(struct nvme_controller *controller);
 
 /*
  * ---- admin.c ----
@@ -75,29 +75,36 @@ void nvme_halt(struct nvme_controller *controller);
  */
 
 void nvme_admin_clear(struct nvme_admin *admin);
-void nvme_admin_poll(struct nvme_admin *admin);
-void nvme_admin_request_event(struct nvme_admin *admin);
+void nvme_admin_take(struct nvme_admin *admin, const struct nvme_completion *completion);
+void nvme_admin_request_event(struct nvme_controller *controller);
 
-/* The data is in the admin page. */
-int nvme_identify(struct nvme_controller *controller, uint8_t what, uint32_t nsid,
-		  struct error *error);
-int nvme_get_log(struct nvme_controller *controller, uint8_t log, uint32_t bytes,
-		 struct error *error);
-
-/* The result is in the admin answer. */
+/* For a command with no data. The result is in the admin answer. */
+int nvme_admin_run(struct nvme_controller *controller, const char *name,
+		   struct nvme_command command, struct error *error);
 int nvme_set_feature(struct nvme_controller *controller, uint8_t feature, uint32_t value,
 		     struct error *error);
-int nvme_create_queue(struct nvme_controller *controller, struct nvme_queue *queue,
-		      struct error *error);
-int nvme_delete_queue(struct nvme_controller *controller, const struct nvme_queue *queue);
 int nvme_abort(struct nvme_controller *controller, uint16_t queue_id, uint16_t command_id);
+
+/* The data is in the admin buffer. */
+int nvme_identify(struct nvme_controller *controller, uint8_t what, uint32_t nsid,
+		  struct error *error);
+int nvme_get_log(struct nvme_controller *controller, uint8_t log, uint32_t offset, uint32_t bytes,
+		 struct error *error);
 
 /* ---- controller.c ---- */
 
-bool nvme_has_modern_identify(const struct nvme_controller *controller);
+void nvme_controller_init(struct nvme_controller *controller,
+			  const struct nvme_transport *transport,
+			  const struct nvme_controller_config *config);
+void nvme_announce_change(struct nvme_controller *controller);
+void nvme_enter_state(struct nvme_controller *controller, enum nvme_state state);
 
-/* From halted to ready for I/O, with the queues still paused. */
-int nvme_bring_up(struct nvme_controller *controller, struct error *error);
+bool nvme_has_modern_identify(const struct nvme_controller *controller);
+int nvme_identify_controller(struct nvme_controller *controller, struct error *error);
+void nvme_learn_command_limits(struct nvme_controller *controller);
+
+/* Asks for one for each reactor, and at most `most`. Returns how many it may have, or -errno. */
+int nvme_request_queues(struct nvme_controller *controller, unsigned most, struct error *error);
 
 /* ---- namespaces.c ---- */
 
@@ -106,4 +113,12 @@ void nvme_free_namespaces(struct nvme_controller *controller);
 
 /* ---- watch.c ---- */
 
-void nvme_watch(void *arg); /* a controller's periodic task */
+/* Call it before a scan of the namespaces, so that no change can fall between the two. */
+int nvme_ask_for_events(struct nvme_controller *controller, struct error *error);
+
+/* For a transport's watch, which holds the lock. Both may call `recover`. */
+void nvme_check_events(struct nvme_controller *controller);
+void nvme_check_queues(struct nvme_controller *controller);
+
+int nvme_start_watch(struct nvme_controller *controller, unsigned period_ms, void (*watch)(void *),
+		     struct error *error);

@@ -141,7 +141,7 @@ static void decode(struct nvme_namespace *ns, const struct nvme_controller *cont
 static int identify(struct nvme_controller *controller, struct nvme_namespace *found,
 		    struct error *error)
 {
-	const void *page = controller->admin.page.start;
+	const void *page = controller->admin.buffer;
 	int rc = nvme_identify(controller, NVME_IDENTIFY_CNS_NS, found->id, error);
 
 	if (rc)
@@ -167,16 +167,9 @@ static void add(struct nvme_controller *controller, const struct nvme_namespace 
 
 	*ns = *found;
 	ns->channels = xalloc(reactor_count() * sizeof(*ns->channels));
-	for (unsigned i = 0; i < reactor_count(); i++) {
-		struct nvme_queue *queue = controller->queues[i % controller->info.queue_count];
-
-		ns->channels[i] = (struct nvme_channel){
-			.queue = queue,
-			.ns = ns,
-			.reactor = i,
-			.forwards = queue->reactor != i,
-		};
-	}
+	for (unsigned i = 0; i < reactor_count(); i++)
+		nvme_channel_init(&ns->channels[i], ns, i,
+				  controller->queues[i % controller->info.queue_count]);
 	TAILQ_INSERT_TAIL(&controller->namespaces, ns, link);
 }
 
@@ -202,7 +195,7 @@ static void merge(struct nvme_controller *controller, const struct nvme_namespac
 /* Returns how many IDs may be active, or -errno. */
 static int list_ids(struct nvme_controller *controller, uint32_t *ids, struct error *error)
 {
-	const struct nvme_ns_list *list = (void *)controller->admin.page.start;
+	const struct nvme_ns_list *list = controller->admin.buffer;
 	uint32_t count = 0, last = 0;
 
 	while (nvme_has_modern_identify(controller)) {

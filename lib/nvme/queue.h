@@ -1,11 +1,10 @@
-/* An I/O queue pair. It belongs to one reactor. */
+/*
+ * What an I/O queue is on any transport: its slots, the requests that wait, retries and deadlines.
+ * It belongs to one reactor. A transport embeds it, and supplies `start` and the poller.
+ */
 #pragma once
 
-#include "data_pointer.h"
-
-#define NVME_SLOT_BITS	       10 /* of a command ID; the rest tells a slot's uses apart */
-#define NVME_MAX_QUEUE_ENTRIES (1 << NVME_SLOT_BITS)
-#define NVME_STAGED_COMMANDS   32
+#include "command.h"
 
 STAILQ_HEAD(nvme_requests, nvme_request);
 
@@ -14,9 +13,9 @@ struct nvme_slot {
 	struct nvme_request *request; /* NULL while free */
 	struct nvme_slot *next_free;
 	uint64_t issued_ns;
+	uint64_t overdue_ns; /* equals `issued_ns` once the command has timed out */
 	uint16_t command_id;
-	uint8_t timeouts;
-	struct nvme_list list;
+	void *context; /* the transport's */
 };
 
 /* In rising order of gravity. */
@@ -27,26 +26,25 @@ enum nvme_trouble {
 	NVME_TROUBLE_STRAY_COMPLETION,
 };
 
+typedef void nvme_start_fn(struct nvme_channel *channel, struct nvme_request *request);
+
 struct nvme_queue {
 	struct nvme_slot *free_slots; /* none unless the queue runs */
 	struct nvme_slot *slots;
 	unsigned reactor;
+	uint32_t depth;
 	uint32_t outstanding;
-	uint32_t staged_count;
-	uint32_t rung_tail;
-	uint32_t unreleased; /* completions that we have read, and the drive may not yet reuse */
 	bool running;
 	uint16_t refusal; /* while not 0, every request ends with this status */
 	uint64_t next_check_ns;
 	struct poller poller;
-	struct nvme_rings rings;
-	struct nvme_command staged[NVME_STAGED_COMMANDS]; /* not yet in the ring */
 
 	struct nvme_requests waiting; /* for a slot */
-	struct nvme_requests resting; /* before another attempt */
 	struct nvme_requests refused;
+	struct nvme_requests resting; /* before another attempt */
 	struct timer rest_timer;
-	struct nvme_memory lists;
+	nvme_start_fn *start;
+	bool passes_path_errors; /* to the user, who may have another path */
 	uint16_t id;
 	const char *name;
 
@@ -57,7 +55,8 @@ struct nvme_queue {
 };
 
 struct nvme_channel {
-	alignas(CACHE_LINE) struct nvme_queue *queue;
+	alignas(CACHE_LINE) nvme_start_fn *start;
+	struct nvme_queue *queue;
 	struct nvme_namespace *ns;
 	bool forwards; /* the queue is another reactor's */
 	unsigned reactor;
@@ -66,11 +65,14 @@ struct nvme_channel {
 	counter_t flushed_writes; /* of all channels' cached writes, by flushes on this one */
 };
 
-/* Both block. A new queue is paused, and its rings are the caller's to allocate. */
-int nvme_queue_init(struct nvme_queue *queue, struct error *error);
-void nvme_queue_free(struct nvme_queue *queue);
+void nvme_channel_init(struct nvme_channel *channel, struct nvme_namespace *ns, unsigned reactor,
+		       struct nvme_queue *queue);
 
-/* The rest are Control, and return when the reactor has obeyed. */
+/* A new queue is paused. It has the ID `reactor` + 1. */
+void nvme_queue_init(struct nvme_queue *queue, const char *name, unsigned reactor, uint32_t depth);
+void nvme_queue_destroy(struct nvme_queue *queue); /* blocks */
+
+/* ---- Control. These return when the reactor has obeyed. ---- */
 
 /* Leaves the drive alone from now on. Requests wait, and outstanding ones keep their buffers. */
 void nvme_queue_pause(struct nvme_queue *queue);

@@ -20,7 +20,7 @@ CALLGRIND = (
 )
 LEAST_LISTED = 0.5
 # It runs 20 times a second whatever the load, so its share would show only valgrind's slowness.
-PERIODIC = "queue.c check_deadlines"
+PERIODIC = "queue.c nvme_check_deadlines"
 
 
 def run_in_lockstep(settings, layout, prefix=()):

@@ -21,6 +21,8 @@ USES = {
     "lib/reactor": ["lib/util", "lib/mem"],
     "lib/rpc": BASE,
     "lib/nvme": BASE,
+    "lib/nvme/pcie": [*BASE, "lib/nvme"],
+    "lib/nvme/tcp": [*BASE, "lib/nvme"],
     "lib/bdev": BASE,
     **{driver: [*BASE, "lib/bdev"] for driver in DRIVERS},
     "lib/bdev/nvme": [*BASE, "lib/bdev", "lib/nvme"],

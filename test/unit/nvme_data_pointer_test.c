@@ -1,7 +1,7 @@
 /* PRP lists and SGLs, spelled out. */
 #include <string.h>
 
-#include "nvme/data_pointer.h"
+#include "nvme/pcie/data_pointer.h"
 #include "support/unit.h"
 
 #define LIST_IOVA 0x500000400

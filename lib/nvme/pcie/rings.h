@@ -3,59 +3,9 @@
 
 #include <rte_atomic.h>
 
-#include "vscsi/nvme.h"
+#include "nvme/command.h"
 
-#define NVME_PSDT_SGL	    (1 << 6) /* in a command's flags */
-#define NVME_SGL_DATA	    0x00
-#define NVME_SGL_LAST_LIST  0x30
-#define NVME_DOORBELLS	    0x1000
-#define NVME_STATUS_MASK    0x7ff
-#define NVME_LOG2_SQE_BYTES 6
-#define NVME_LOG2_CQE_BYTES 4
-
-struct nvme_sgl_descriptor {
-	uint64_t address;
-	uint32_t bytes;
-	uint8_t reserved[3];
-	uint8_t type;
-};
-
-struct nvme_command {
-	uint8_t opcode;
-	uint8_t flags;
-	uint16_t id;
-	uint32_t nsid;
-	uint64_t reserved;
-	uint64_t metadata;
-	union {
-		uint64_t prp[2];
-		struct nvme_sgl_descriptor sgl;
-	};
-	union {
-		struct {
-			uint32_t dword10, dword11, dword12, dword13, dword14, dword15;
-		};
-		struct {
-			uint64_t lba;
-			uint16_t last_block; /* the count, less one */
-			uint16_t control;
-			uint32_t hints;
-			uint32_t ref_tag;
-			uint16_t app_tag, app_mask;
-		};
-	};
-};
-
-struct nvme_completion {
-	uint32_t result;
-	uint32_t reserved;
-	uint16_t sq_head, sq_id;
-	uint16_t id;
-	uint16_t status_and_phase;
-};
-
-_Static_assert(sizeof(struct nvme_command) == 1 << NVME_LOG2_SQE_BYTES, "wire format");
-_Static_assert(sizeof(struct nvme_completion) == 1 << NVME_LOG2_CQE_BYTES, "wire format");
+#define NVME_DOORBELLS 0x1000
 
 /* Whole pages of our own that drives can reach. */
 struct nvme_memory {

@@ -3,6 +3,9 @@
 
 #include "rings.h"
 
+#define NVME_SGL_DATA	   0x00
+#define NVME_SGL_LAST_LIST 0x30
+
 /* Each outstanding command has this much room for a PRP list, an SGL or a range. */
 #define NVME_LIST_BYTES		1024
 #define NVME_MAX_TRANSFER_BYTES (NVME_LIST_BYTES / sizeof(uint64_t) * PAGE_BYTES)

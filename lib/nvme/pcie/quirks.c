@@ -3,7 +3,7 @@
  * entries need none here: queues and PRP lists always have the sizes and alignment that those
  * drives want, ranges always go by PRP, and this driver uses no interrupts or power states.
  */
-#include "controller.h"
+#include "pcie.h"
 
 #define ANY_DEVICE 0xffff
 
