@@ -29,7 +29,7 @@ def test_missing_libraries_are_all_named(configure, tmp_path):
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1] == (
         "  apt-get install libdpdk-dev liburing-dev libjson-c-dev uuid-dev libblkid-dev"
-        " libisal-dev libsystemd-dev"
+        " libisal-dev libsystemd-dev libgcrypt20-dev libcryptsetup-dev"
     )
     assert not (tmp_path / "build").exists()
 
