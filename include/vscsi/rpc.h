@@ -110,6 +110,10 @@ size_t rpc_length(json_object *array); /* 0 for anything but an array */
 				   **item##_once = &(item);                                        \
 		     item##_once; item##_once = NULL)
 
+/* For text that may hold a key. Both wipe the memory that they give up. */
+void rpc_text_append(struct printbuf *text, const char *more, size_t bytes);
+void rpc_text_free(struct printbuf *text);
+
 /* A JSON object as people save it: with a byte-order mark, comments or trailing commas. */
 json_object *rpc_parse_document(const char *text, size_t bytes, struct error *error);
 

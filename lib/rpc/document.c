@@ -1,9 +1,11 @@
 /* Parsing a JSON file as people write it, and pointing at its mistakes. */
+#include <ctype.h>
 #include <string.h>
 
 #include "private.h"
 
 #define QUOTED_BYTES	24
+#define KEY_LIKE_DIGITS 6
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 static unsigned line_at(const char *text, size_t offset)
@@ -48,6 +50,12 @@ static int bytes_to_quote(enum json_tokener_error status, const char *text, size
 		return 0;
 	while (count < MIN(bytes, QUOTED_BYTES) && (uint8_t)text[count] >= ' ')
 		count++;
+	/* It may be a key that lacks its quotes. */
+	for (size_t i = 0, digits = 0; i < count; i++) {
+		digits = isxdigit((uint8_t)text[i]) ? digits + 1 : 0;
+		if (digits == KEY_LIKE_DIGITS)
+			count = i + 1 - digits;
+	}
 	return (int)rpc_whole_characters(text, count);
 }
 
@@ -60,10 +68,10 @@ json_object *rpc_parse_document(const char *text, size_t bytes, struct error *er
 	size_t end;
 
 	json_tokener_set_flags(parser, JSON_TOKENER_VALIDATE_UTF8);
-	document = json_tokener_parse_ex(parser, text + start, bytes - start);
+	document = rpc_parse(parser, text + start, bytes - start);
 	end = start + json_tokener_get_parse_end(parser);
 	if (json_tokener_get_error(parser) == json_tokener_continue)
-		document = json_tokener_parse_ex(parser, "\n", 1); /* ends a last comment */
+		document = rpc_parse(parser, "\n", 1); /* ends a last comment */
 	if (end < bytes || !json_object_is_type(document, json_type_object)) {
 		size_t at = MIN(end, bytes);
 		enum json_tokener_error status = true_status(parser, text + at, bytes - at);
@@ -75,6 +83,6 @@ json_object *rpc_parse_document(const char *text, size_t bytes, struct error *er
 		json_object_put(document);
 		document = NULL;
 	}
-	json_tokener_free(parser);
+	rpc_parser_free(parser);
 	return document;
 }

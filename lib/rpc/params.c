@@ -96,12 +96,14 @@ static bool is_among(json_object *value, json_object *choices)
 
 static int refuse(struct rpc_call *call, const char *name, const char *wanted)
 {
-	const char *given = rpc_text(rpc_member(call->params, name));
-	size_t bytes = strlen(given);
+	const char *given;
+	size_t bytes;
 
 	if (rpc_bool(rpc_declared_param(call->method, name), "secret"))
 		return fail(&call->error, EINVAL, "The parameter '%s' of %s must be %s.", name,
 			    call->method, wanted);
+	given = rpc_text(rpc_member(call->params, name));
+	bytes = strlen(given);
 	return fail(&call->error, EINVAL, "The parameter '%s' of %s must be %s, not %.*s%s.", name,
 		    call->method, wanted, (int)rpc_whole_characters(given, MIN(bytes, SHOWN_BYTES)),
 		    given, bytes > SHOWN_BYTES ? "..." : "");

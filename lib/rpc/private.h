@@ -13,6 +13,11 @@ bool rpc_is_c_string(json_object *value); /* a string with no NUL in it */
 /* A value as JSON on one line. It lasts as long as the value. */
 const char *rpc_text(json_object *value);
 
+/* As json-c's own, but the parser and every string are wiped as they are freed. */
+json_object *rpc_parse(json_tokener *parser, const char *text, size_t bytes);
+void rpc_parser_free(json_tokener *parser);
+json_object *rpc_copy(json_object *value); /* may be NULL */
+
 int rpc_check_params(json_object *declaration, struct rpc_call *call);
 
 /* One client's conversation. Zero it, then set `send`, and if wanted `run` and `commit`. */

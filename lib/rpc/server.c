@@ -118,7 +118,9 @@ static void converse(struct client *client)
 			break;
 		held -= whole;
 		memmove(buffer, buffer + whole, held);
+		explicit_bzero(buffer + held, whole); /* it may have held a key */
 	}
+	explicit_bzero(buffer, sizeof(buffer));
 	rpc_stream_end(stream);
 }
 

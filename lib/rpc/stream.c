@@ -47,7 +47,7 @@ static void begin_request(struct rpc_stream *stream)
 
 static void end_request(struct rpc_stream *stream)
 {
-	json_tokener_free(stream->parser);
+	rpc_parser_free(stream->parser);
 	if (stream->memory_bytes > MiB)
 		malloc_trim(0);
 	atomic_fetch_sub(&pool_used_bytes, share_of_pool(stream));
@@ -74,7 +74,7 @@ static size_t begin_run(struct rpc_stream *stream, const char *text, size_t byte
 /* Returns how many bytes belong to the current request, or 0 if the conversation is over. */
 static size_t continue_request(struct rpc_stream *stream, const char *text, size_t bytes)
 {
-	json_object *message = json_tokener_parse_ex(stream->parser, text, bytes);
+	json_object *message = rpc_parse(stream->parser, text, bytes);
 	enum json_tokener_error status = json_tokener_get_error(stream->parser);
 	size_t used = json_tokener_get_parse_end(stream->parser);
 	struct error error;

@@ -115,11 +115,7 @@ json_object *rpc_add_call(json_object *calls, const char *method)
 void rpc_add_copies(json_object *to, json_object *from)
 {
 	json_object_object_foreach(from, key, value) {
-		json_object *copy = NULL;
-
-		if (value)
-			json_object_deep_copy(value, &copy, NULL);
-		rpc_add(to, key, copy);
+		rpc_add(to, key, rpc_copy(value));
 	}
 }
 

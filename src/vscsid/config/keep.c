@@ -56,6 +56,8 @@ static int write_if_changed(char *text, struct error *error)
 
 	if (!written || strcmp(text, written) != 0)
 		rc = take_claim(error) ?: file_replace(path, text, strlen(text), error);
+	if (written) /* the first is the operator's own text, which may hold keys */
+		explicit_bzero(written, strlen(written));
 	free(written);
 	written = rc ? NULL : text;
 	if (rc)
@@ -131,7 +133,7 @@ int config_keep_start(struct error *error)
 	bool exists = path && config_read_file(path, text, NULL) == 0;
 
 	written = exists ? xstrdup(text->buf) : NULL;
-	printbuf_free(text);
+	rpc_text_free(text);
 	control_lock();
 	keeping = path;
 	if (exists)

@@ -141,10 +141,13 @@ int config_read_file(const char *path, struct printbuf *text, struct error *erro
 
 	if (!file)
 		return fail(error, EIO, "%m.");
+	setbuf(file, NULL); /* it may hold keys */
 	while (!rc && (bytes = fread(piece, 1, sizeof(piece), file)))
-		if (text->bpos + bytes > MAX_FILE_BYTES ||
-		    printbuf_memappend(text, piece, bytes) < 0)
+		if (text->bpos + bytes > MAX_FILE_BYTES)
 			rc = fail(error, EFBIG, "It is over 64 MiB, so it is no configuration.");
+		else
+			rpc_text_append(text, piece, bytes);
+	explicit_bzero(piece, sizeof(piece));
 	if (ferror(file))
 		rc = fail(error, EIO, "%m.");
 	fclose(file);
@@ -158,6 +161,6 @@ int config_plan_read(struct config_plan *plan, const char *path, struct error *e
 
 	*plan = (struct config_plan){ 0 };
 	rc = rc ?: config_plan_make(plan, text->buf, text->bpos, error);
-	printbuf_free(text);
+	rpc_text_free(text);
 	return rc;
 }
