@@ -8,6 +8,7 @@
 #define CHILDREN_PER_POLL 64
 #define BYTES_PER_POLL	  (256 * KiB) /* the reactor may have to copy them, and other VMs wait */
 #define LARGE_BUFFERS	  16
+#define MEDIUM_BYTES	  (32 * KiB)
 
 /* One reactor's parents that have more children to start. */
 struct parent_queue {
@@ -19,7 +20,8 @@ struct parent_queue {
 struct bdev_children {
 	const struct bdev_child_ops *ops;
 	struct buffer_pool *requests;
-	struct buffer_pool *pages; /* one for each child, so these never run out */
+	struct buffer_pool *pages;	    /* one for each child, so these never run out */
+	struct buffer_pool *medium_buffers; /* may be NULL */
 	struct buffer_pool *large_buffers;
 	struct parent_queue queues[];
 };
@@ -28,7 +30,10 @@ struct bdev_children {
 
 static struct buffer_pool *pool_for(const struct bdev_children *children, size_t bytes)
 {
-	return bytes <= PAGE_BYTES ? children->pages : children->large_buffers;
+	if (bytes <= PAGE_BYTES)
+		return children->pages;
+	return bytes <= MEDIUM_BYTES && children->medium_buffers ? children->medium_buffers
+								 : children->large_buffers;
 }
 
 bool bdev_child_bounce(struct bdev_child *child, uint32_t bytes)
@@ -173,7 +178,11 @@ static bool create_pools(struct bdev_children *children, unsigned count, bool dm
 	if (children->pages)
 		children->large_buffers =
 			buffer_pool_create(BDEV_MAX_BOUNCE_BYTES, LARGE_BUFFERS, dma, error);
-	return children->large_buffers;
+	if (!children->large_buffers || !children->ops->medium_buffers)
+		return children->large_buffers;
+	children->medium_buffers =
+		buffer_pool_create(MEDIUM_BYTES, children->ops->medium_buffers, dma, error);
+	return children->medium_buffers;
 }
 
 struct bdev_children *bdev_children_create(const struct bdev_child_ops *ops, unsigned count,
@@ -209,6 +218,7 @@ void bdev_children_free(struct bdev_children *children)
 		return;
 	reactors_call(stop_poller, children);
 	buffer_pool_free(children->large_buffers);
+	buffer_pool_free(children->medium_buffers);
 	buffer_pool_free(children->pages);
 	buffer_pool_free(children->requests);
 	free(children);

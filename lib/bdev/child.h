@@ -45,6 +45,8 @@ struct bdev_child_ops {
 	enum bdev_result (*end)(void *queue, struct bdev_child *child);
 
 	bool bounces; /* start() calls bdev_child_bounce() */
+	/* Optional, if it bounces often: so many buffers of 32 KiB, to spare the few large ones. */
+	unsigned medium_buffers;
 	/* Parents start one child each in turn, so that a huge one does not hold up small ones. */
 	bool interleaves;
 };

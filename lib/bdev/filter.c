@@ -2,11 +2,16 @@
 
 #include <stdlib.h>
 
+static uint64_t size_of(struct filter *filter)
+{
+	return filter->size ? filter->size(filter) : filter->base->nblocks;
+}
+
 static void follow_size(struct bdev_holder *holder)
 {
 	struct filter *filter = container_of(holder, struct filter, holder);
 
-	bdev_resize(&filter->bdev, filter->base->nblocks, NULL);
+	bdev_resize(&filter->bdev, size_of(filter), NULL);
 }
 
 static void evict(struct bdev_holder *holder)
@@ -36,7 +41,9 @@ struct bdev *filter_register(struct filter *filter, const char *name, const uuid
 	struct bdev *bdev = &filter->bdev;
 
 	bdev_inherit(bdev, filter->base);
-	bdev->nblocks = filter->base->nblocks;
+	if (filter->adjust)
+		filter->adjust(filter);
+	bdev->nblocks = size_of(filter);
 	if (uuid_is_null(uuid))
 		bdev_derive_uuid(bdev->uuid, filter->base->uuid, "%s", bdev->driver->name);
 	else

@@ -14,6 +14,10 @@ struct filter {
 	struct bdev *base;
 	struct bdev_holder holder;
 	void *queues[MAX_REACTORS]; /* the driver's open_queue() sets these */
+
+	/* Optional, for a device that does not have exactly its base's blocks and promises. */
+	uint64_t (*size)(struct filter *filter);
+	void (*adjust)(struct filter *filter); /* what it has inherited */
 };
 
 static inline struct filter *filter_of(struct bdev *bdev)
