@@ -228,6 +228,12 @@ struct bdev {
 /* A device with no identity of its own derives one from `instance` and its name. */
 void bdev_set_instance(const char *instance);
 
+/* A UUID from `parent` (which may be NULL) and the text alone. Stored: never change it. */
+void bdev_derive_uuid(uuid_t uuid, const uuid_t parent, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* What bdev_set_instance() was given: the same after a restart, and unique among live daemons. */
+const char *bdev_instance(void);
+
 /* Is told of every device that comes, grows or goes. Each hook is Control, and must not wait. */
 struct bdev_watcher {
 	/* May refuse a device that is about to be published. */

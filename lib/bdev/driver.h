@@ -138,12 +138,6 @@ void bdev_reopen_queues(struct bdev *bdev);
 /* Gives a stacked device its base's geometry and promises, but no identity, size or limits. */
 void bdev_inherit(struct bdev *bdev, const struct bdev *base);
 
-/* A UUID from `parent` (which may be NULL) and the text alone. Stored: never change it. */
-void bdev_derive_uuid(uuid_t uuid, const uuid_t parent, const char *format, ...) PRINTF_LIKE(3, 4);
-
-/* What bdev_set_instance() was given: the same after a restart, and unique among live daemons. */
-const char *bdev_instance(void);
-
 /* Ends a request for which submit() returned BDEV_QUEUED. Never from within submit(). */
 void bdev_complete(struct bdev_io *io, enum bdev_status status);
 

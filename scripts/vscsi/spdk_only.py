@@ -1,9 +1,9 @@
 """The names of the commands that SPDK's client 26.9 has and vscsid lacks."""
 
 NAMES = """
-accel_crypto_key_create accel_crypto_key_destroy accel_crypto_keys_get accel_error_inject_error
+accel_error_inject_error
 accel_get_module_info accel_get_opc_assignments accel_get_stats accel_mlx5_dump_stats
-bdev_crypto_create bdev_crypto_delete bdev_daos_create bdev_daos_delete bdev_daos_resize
+bdev_daos_create bdev_daos_delete bdev_daos_resize
 bdev_error_resume_pending bdev_ftl_create bdev_ftl_delete bdev_ftl_get_properties bdev_ftl_get_stats
 bdev_ftl_set_property bdev_ftl_unmap bdev_get_histogram_borders bdev_iscsi_create bdev_iscsi_delete
 bdev_kvmalloc_create bdev_kvmalloc_delete bdev_lvol_check_shallow_copy bdev_lvol_clone

@@ -10,7 +10,15 @@ from support.daemon import Daemon
 from support.qemu import Guest, vhost_scsi
 from support.qemu_packages import output_of
 
-PROGRAMS = {"vscsid", "vscsi-exporter", "vscsi-perf", "vscsi-rpc", "vscsi-setup", "vscsi-top"}
+PROGRAMS = {
+    "vscsid",
+    "vscsi-exporter",
+    "vscsi-perf",
+    "vscsi-rpc",
+    "vscsi-setup",
+    "vscsi-top",
+    "vscsi-unlock",
+}
 DAEMON_USER, QEMU_USER, VM_GROUP = 60001, 60002, 60003
 
 

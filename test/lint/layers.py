@@ -35,6 +35,7 @@ USES = {
     "lib/vhost/blk": [*VHOST, "lib/vhost/ring", "lib/vhost/user"],
     "lib/frontend": ["lib/util"],
     "src/vscsi-perf": ["lib/util", "lib/frontend"],
+    "src/vscsi-unlock": ["lib/util", "lib/mem", "lib/bdev/crypto"],
     "src/vscsid/host": LIBRARIES,
     "src/vscsid/spdk": [*BASE, "lib/rpc"],
     "src/vscsid/config": [*BASE, "lib/rpc", "lib/bdev", "src/vscsid/host", "src/vscsid/spdk"],
@@ -44,7 +45,11 @@ USES = {
 }
 
 # A public header is named after its folder, or after a file in it. These are not.
-OWNERS = {"version": "lib/util", "bdev/memory": "lib/bdev/ram"}
+OWNERS = {
+    "version": "lib/util",
+    "bdev/memory": "lib/bdev/ram",
+    "bdev/luks_unlock": "lib/bdev/crypto",
+}
 
 
 def owner_of(public):

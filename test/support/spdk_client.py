@@ -47,6 +47,15 @@ bdev_get_bdevs -b A                                     => .*"rw_ios_per_sec": 2
 keyring_file_add_key K key
 keyring_get_keys                                        => .*"name": "K",.*
 keyring_file_remove_key K
+dpdk_cryptodev_scan_accel_module
+mlx5_scan_accel_module -q 256
+accel_assign_opc -o encrypt -m software
+accel_assign_opc -o decrypt -m software
+accel_crypto_key_create -n X -c AES_XTS -k KEY1 -e KEY2  => true
+accel_crypto_keys_get -k X                              => .*"name": "X",.*
+bdev_crypto_create N C -n X                             => C
+bdev_crypto_delete C
+accel_crypto_key_destroy -n X                           => true
 bdev_wait_for_examine
 bdev_reset_iostat -b A -m all
 bdev_get_iostat --names A                               => .*"name": "A",.*"bytes_read": 0,.*
@@ -85,7 +94,7 @@ load_subsystem_config -j part.json
 load_config -j whole.json
 bdev_get_bdevs                                          => .*"name": "part".*"name": "whole".*
 spdk_kill_instance SIGTERM
-"""
+""".replace("KEY1", "1" * 32).replace("KEY2", "2" * 32)
 
 NVME = r"""
 bdev_nvme_set_options -a abort -t 5000000

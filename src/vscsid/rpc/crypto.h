@@ -1,0 +1,15 @@
+/* What the files of the encryption methods share. Control. */
+#pragma once
+
+#include "vscsi/bdev/crypto.h"
+#include "vscsi/rpc.h"
+
+#define CRYPTO_KEY_METHOD "accel_crypto_key_create"
+
+/* Waits. The key of accel_crypto_key_create with this name. Use secret_free(). */
+struct secret *crypto_key_read(const char *name, enum crypto_tweak_layout *layout,
+			       struct error *error);
+bool crypto_keys_exist(void);
+
+/* Adds to a call that lacks it the "tweak_layout" that SPDK would use, if that is known. */
+int crypto_default_layout(struct rpc_call *call);
