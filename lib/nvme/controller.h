@@ -23,9 +23,11 @@ enum {
 	NVME_ADMIN_SLOTS,
 };
 
+#define NVME_FABRIC_ADMIN_BYTES (256 * KiB) /* of the admin buffer; on PCIe it is a page */
+
 /* One command at a time, beside the standing request for events. */
 struct nvme_admin {
-	void *buffer; /* the data of the last command; the transport's, and at least a page */
+	void *buffer; /* the data of the last command; the transport's */
 	bool broken;  /* a command is lost, so the buffer is not ours until a reset */
 	uint16_t command_id;
 	bool awaits_answer;
@@ -110,6 +112,11 @@ int nvme_request_queues(struct nvme_controller *controller, unsigned most, struc
 
 int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
 void nvme_free_namespaces(struct nvme_controller *controller);
+
+/* ---- ana.c. Both do nothing unless the controller reports ANA. ---- */
+
+int nvme_read_ana_log(struct nvme_controller *controller, struct error *error);
+void nvme_follow_ana_change(struct nvme_controller *controller); /* may call `recover` */
 
 /* ---- watch.c ---- */
 

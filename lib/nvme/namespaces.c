@@ -26,12 +26,18 @@ struct nvme_namespace *nvme_next_namespace(struct nvme_controller *controller,
 /* ---- Decoding ---- */
 
 /* Of the identifiers that a namespace has, the one of the highest type counts. */
-static void offer_identifier(struct nvme_format *format, uint8_t type, const uint8_t *identifier)
+static void offer_identifier(struct nvme_namespace *ns, uint8_t type, const uint8_t *identifier)
 {
-	static const uint8_t zeroes[sizeof(format->identifier)];
-	size_t bytes = type == NVME_NIDT_EUI64 ? NVME_NIDT_EUI64_LEN : sizeof(zeroes);
+	uint8_t *own = type == NVME_NIDT_EUI64	 ? ns->eui64
+		       : type == NVME_NIDT_NGUID ? ns->nguid
+						 : ns->uuid;
+	size_t bytes = type == NVME_NIDT_EUI64 ? sizeof(ns->eui64) : sizeof(ns->uuid);
+	struct nvme_format *format = &ns->format;
 
-	if (type > format->identifier_type && memcmp(identifier, zeroes, bytes) != 0) {
+	if (!type || is_zero(identifier, bytes) || !is_zero(own, bytes))
+		return;
+	memcpy(own, identifier, bytes);
+	if (type > format->identifier_type) {
 		format->identifier_type = type;
 		memcpy(format->identifier, identifier, bytes);
 	}
@@ -47,7 +53,7 @@ static void decode_descriptors(struct nvme_namespace *ns, const uint8_t *page)
 		const uint8_t type = page[at], *value = page + at + header_bytes;
 
 		if (type <= NVME_NIDT_UUID)
-			offer_identifier(&ns->format, type, value);
+			offer_identifier(ns, type, value);
 		else if (type == NVME_NIDT_CSI && *value != NVME_CSI_NVM)
 			error_set(&ns->refusal,
 				  "It has command set %u (zoned or key-value), and not NVM.",
@@ -56,7 +62,7 @@ static void decode_descriptors(struct nvme_namespace *ns, const uint8_t *page)
 }
 
 static int decode_format(struct nvme_format *format, const struct nvme_id_ns *identity,
-			 struct error *error)
+			 bool is_fabric, struct error *error)
 {
 	unsigned index =
 		(identity->flbas & NVME_NS_FLBAS_LOWER_MASK) |
@@ -68,8 +74,14 @@ static int decode_format(struct nvme_format *format, const struct nvme_id_ns *id
 		return fail(error, ENOTSUP,
 			    "Its blocks are not of 512 to 4096 bytes. Format it with such blocks.");
 	format->block_shift = layout->ds;
+	if (identity->nsze > (uint64_t)INT64_MAX >> layout->ds)
+		return fail(error, ENOTSUP, "It claims to have 8 EiB or more.");
 	if (layout->ms == 0)
 		return 0;
+	if (is_fabric)
+		return fail(error, ENOTSUP,
+			    "Its blocks have metadata, which vscsid does not carry over TCP. "
+			    "Format it with none.");
 	if (identity->flbas & NVME_NS_FLBAS_META_EXT)
 		return fail(error, ENOTSUP,
 			    "Its metadata is interleaved with the data. Format it with separate "
@@ -121,9 +133,15 @@ static void decode(struct nvme_namespace *ns, const struct nvme_controller *cont
 	bool has_hints = identity->nsfeat & NVME_NS_FEAT_IO_OPT;
 
 	ns->nblocks = identity->nsze;
-	offer_identifier(&ns->format, NVME_NIDT_EUI64, identity->eui64);
-	offer_identifier(&ns->format, NVME_NIDT_NGUID, identity->nguid);
-	if (decode_format(&ns->format, identity, &ns->refusal))
+	ns->ana_group = controller->info.reports_ana ? identity->anagrpid : 0;
+	if (!ns->nblocks)
+		return;
+	ns->shared = identity->nmic & NVME_NS_NMIC_SHARED;
+	if (controller->identity.oncs & NVME_CTRL_ONCS_RESERVATIONS)
+		ns->reservation_capabilities = identity->rescap;
+	offer_identifier(ns, NVME_NIDT_EUI64, identity->eui64);
+	offer_identifier(ns, NVME_NIDT_NGUID, identity->nguid);
+	if (decode_format(&ns->format, identity, controller->transport->is_fabric, &ns->refusal))
 		return;
 	ns->read_only = identity->nsattr & NVME_NS_NSATTR_WRITE_PROTECTED;
 	ns->zeroes_can_deallocate =
@@ -137,7 +155,7 @@ static void decode(struct nvme_namespace *ns, const struct nvme_controller *cont
 							    (has_hints ? identity->npwg + 1 : 1));
 }
 
-/* Leaves `nblocks` 0 if the namespace is not active. */
+/* Leaves `nblocks` 0 if the namespace is not active, or if ANA hides it: then it has a group. */
 static int identify(struct nvme_controller *controller, struct nvme_namespace *found,
 		    struct error *error)
 {
@@ -155,7 +173,7 @@ static int identify(struct nvme_controller *controller, struct nvme_namespace *f
 	if (rc == 0)
 		decode_descriptors(found, page);
 	if (rc == -ENXIO)
-		found->nblocks = 0;
+		found->nblocks = found->ana_group = 0;
 	return rc == -ENXIO || rc == -ENOTSUP ? 0 : rc;
 }
 
@@ -166,6 +184,8 @@ static void add(struct nvme_controller *controller, const struct nvme_namespace 
 	struct nvme_namespace *ns = xalloc(sizeof(*ns));
 
 	*ns = *found;
+	ns->ana_state = controller->info.reports_ana ? NVME_ANA_STATE_INACCESSIBLE
+						     : NVME_ANA_STATE_OPTIMIZED;
 	ns->channels = xalloc(reactor_count() * sizeof(*ns->channels));
 	for (unsigned i = 0; i < reactor_count(); i++)
 		nvme_channel_init(&ns->channels[i], ns, i,
@@ -173,14 +193,30 @@ static void add(struct nvme_controller *controller, const struct nvme_namespace 
 	TAILQ_INSERT_TAIL(&controller->namespaces, ns, link);
 }
 
-static void merge(struct nvme_controller *controller, const struct nvme_namespace *found)
+/* Nobody has had cause to submit to it, so no reactor reads it. */
+static void reveal(struct nvme_namespace *hidden, struct nvme_namespace *found)
+{
+	found->ana_state = hidden->ana_state;
+	found->user = hidden->user;
+	found->channels = hidden->channels;
+	found->link = hidden->link;
+	*hidden = *found;
+}
+
+static void merge(struct nvme_controller *controller, struct nvme_namespace *found)
 {
 	struct nvme_namespace *known;
 
 	TAILQ_FOREACH(known, &controller->namespaces, link) {
 		if (known->id != found->id || known->gone)
 			continue;
-		if (found->nblocks >= known->nblocks &&
+		if (!found->nblocks && found->ana_group)
+			return;
+		if (!known->nblocks && found->nblocks) {
+			reveal(known, found);
+			return;
+		}
+		if (found->nblocks && found->nblocks >= known->nblocks &&
 		    !memcmp(&known->format, &found->format, sizeof(known->format)) &&
 		    !strcmp(known->refusal.text, found->refusal.text)) {
 			known->nblocks = found->nblocks;
@@ -188,7 +224,7 @@ static void merge(struct nvme_controller *controller, const struct nvme_namespac
 		}
 		known->gone = true;
 	}
-	if (found->nblocks)
+	if (found->nblocks || found->ana_group)
 		add(controller, found);
 }
 

@@ -16,9 +16,13 @@ static void recover(struct nvme_controller *controller, enum nvme_blame blame, c
 
 int nvme_ask_for_events(struct nvme_controller *controller, struct error *error)
 {
-	uint32_t events = SMART_EVENTS | (controller->identity.oaes & NVME_CTRL_OAES_NA);
+	uint32_t notices = controller->identity.oaes, events = notices & NVME_CTRL_OAES_DL;
 
-	/* A drive that rejects this can still serve. */
+	if (controller->queues)
+		events = SMART_EVENTS | (notices & NVME_CTRL_OAES_NA);
+	if (controller->info.reports_ana)
+		events |= notices & NVME_CTRL_OAES_ANA;
+	/* A controller that rejects this can still serve. */
 	if (nvme_set_feature(controller, NVME_FEAT_FID_ASYNC_EVENT, events, error) == -EIO)
 		return -EIO;
 	nvme_admin_request_event(controller);
@@ -31,27 +35,53 @@ static bool is_persistent_error(uint32_t event)
 	       (event >> 8 & 0xff) == NVME_AER_ERROR_PERSISTENT_INTERNAL_ERROR;
 }
 
-static void handle_event(struct nvme_controller *controller)
+static void read_event_log(struct nvme_controller *controller, uint32_t event)
 {
 	const struct nvme_smart_log *health = controller->admin.buffer;
-	uint8_t type = controller->admin.event & 7, log = controller->admin.event >> 16;
+	uint8_t type = event & 7, log = event >> 16;
 	uint32_t log_bytes = log == NVME_LOG_LID_CHANGED_NS ? sizeof(struct nvme_ns_list)
 			     : log == NVME_LOG_LID_ERROR    ? sizeof(struct nvme_error_log_page)
+			     : log == NVME_LOG_LID_DISCOVER ? sizeof(struct nvmf_discovery_log)
 							    : sizeof(*health);
-	const char *name = controller->config.name;
+	const char *name = controller->config.name, *noun = controller->transport->noun;
 	struct error error;
 
 	if (nvme_get_log(controller, log, 0, log_bytes, &error)) {
 		log_warning("%s: cannot read the log of an event. %s", name, error.text);
 	} else if (type == NVME_AER_SMART) {
-		log_warning("%s: the drive warns of its health (critical warning %#04x)", name,
+		log_warning("%s: the %s warns of its health (critical warning %#04x)", name, noun,
 			    health->critical_warning);
-	} else if (log != NVME_LOG_LID_CHANGED_NS) {
-		log_warning("%s: the drive reports the event %#08x", name, controller->admin.event);
+	} else if (log != NVME_LOG_LID_CHANGED_NS && log != NVME_LOG_LID_DISCOVER) {
+		log_warning("%s: the %s reports the event %#08x", name, noun, event);
 	}
-	if (log == NVME_LOG_LID_CHANGED_NS) {
-		if (nvme_scan_namespaces(controller, &error))
-			log_warning("%s: cannot scan the namespaces. %s", name, error.text);
+}
+
+static void follow_namespace_change(struct nvme_controller *controller)
+{
+	struct error error;
+
+	if (nvme_scan_namespaces(controller, &error))
+		log_warning("%s: cannot scan the namespaces. %s", controller->config.name,
+			    error.text);
+	if (controller->info.reports_ana)
+		nvme_follow_ana_change(controller);
+	else
+		nvme_announce_change(controller);
+}
+
+static void handle_event(struct nvme_controller *controller)
+{
+	uint8_t log = controller->admin.event >> 16;
+
+	if (log == NVME_LOG_LID_ANA && controller->info.reports_ana)
+		nvme_follow_ana_change(controller);
+	else
+		read_event_log(controller, controller->admin.event);
+	/* A discovery controller has no I/O queue that a namespace could use. */
+	if (log == NVME_LOG_LID_CHANGED_NS && controller->queues)
+		follow_namespace_change(controller);
+	if (log == NVME_LOG_LID_DISCOVER) {
+		controller->info.discovery_changes++;
 		nvme_announce_change(controller);
 	}
 	nvme_admin_request_event(controller);
