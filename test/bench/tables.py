@@ -104,6 +104,7 @@ TABLES = {
     "control": ("control", all_figures),
     "study-vms": ("studies", studies_of("cores", "maximum", "held", "halves")),
     "study-eight-disks": ("studies", studies_of("eight-disks")),
+    "encryption": ("encryption", main_figures),
     "protection": ("protection", main_figures),
     "ceph": ("ceph", main_figures),
     "density": ("density", all_figures),
