@@ -135,6 +135,9 @@ def test_what_cannot_be_served_is_refused_by_name(daemon):
         costs = {"type": "argon2id", "time": 4, "memory": 2**31 - 1, "cpus": 1}
         metadata["keyslots"]["0"]["kdf"] = costs | {"salt": kdf["salt"]}
 
+    def faults_of_children():
+        return Path(f"/proc/{daemon.pid}/stat").read_text().split()[10]
+
     def refused(path, block_size=512, **params):
         base = serve(daemon, "uring", path, block_size=block_size)
         message = refusal(unlock, daemon, base, **params)
@@ -158,6 +161,9 @@ def test_what_cannot_be_served_is_refused_by_name(daemon):
         assert words in refused(path)
         path.write_bytes(sound)
     assert "line break" in refused(path, passphrase=PASSPHRASE + b"\n")
+    before = faults_of_children()
+    assert "line break" in refused(path, passphrase=PASSPHRASE + b"\n")
+    assert faults_of_children() == before, "a retry derived the same key again"
     assert "not whole 4096-byte blocks" in refused(path, block_size=4096)
     assert "no valid LUKS header" in refused(daemon.image("blank"))
     cryptsetup("reencrypt", "--init-only", "--force-offline-reencrypt", *QUICK_KDF, path)

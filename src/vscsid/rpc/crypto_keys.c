@@ -166,7 +166,7 @@ static int hide_key(json_object *params, struct error *error)
 
 static int check_mode(struct rpc_call *call)
 {
-	const char *cipher = rpc_string(call->params, "cipher");
+	const char *cipher = rpc_string(call->params, "cipher") ?: "AES_XTS";
 	const char *mode = rpc_string(call->params, "tweak_mode") ?: "SIMPLE_LBA";
 
 	if (strcmp(cipher, "AES_XTS") != 0)
@@ -175,6 +175,7 @@ static int check_mode(struct rpc_call *call)
 	if (strcmp(mode, "SIMPLE_LBA") != 0)
 		return fail(&call->error, EINVAL,
 			    "vscsid has the tweak_mode SIMPLE_LBA, but not %s.", mode);
+	rpc_add_string(call->params, "cipher", "AES_XTS");
 	return crypto_default_layout(call);
 }
 
