@@ -11,6 +11,7 @@
 
 #define LVOL_NAME_BYTES		   64 /* of a store or a volume, with the terminator */
 #define LVOL_DEFAULT_CLUSTER_BYTES (4 * MiB)
+#define LVOL_MAX_CLUSTERS	   (1U << 28) /* of a store, or of a volume */
 
 /* A device holds a store if either of these offsets holds the magic. */
 #define LVOL_MAGIC		  "VSCSLVOL"
@@ -40,6 +41,7 @@ void lvol_watch(const struct lvol_watcher *watcher);
 struct lvol_label {
 	uuid_t uuid;
 	char name[LVOL_NAME_BYTES];
+	uint32_t clusters;     /* opening takes time and memory by this */
 	bool first_is_damaged; /* so something else may have been written over the store since */
 };
 
@@ -53,6 +55,7 @@ struct lvol_store_config {
 	const char *name;
 	uint32_t cluster_bytes; /* 0 for the default, or a power of two from 4 KiB to 1 GiB */
 	enum lvol_clear_method clear_method;
+	uint32_t max_volumes; /* with snapshots; 0 to go by the base's size */
 };
 
 /* Control, waits. Overwrites whatever `base` holds. The store is claimed. */
@@ -70,7 +73,7 @@ struct lvol_store *lvol_store_open(struct bdev *base, bool salvage, struct error
  * Control, waits. Becomes the base's writer, and repairs what a crash or damage has left. Until
  * then writes and changes are refused. EBUSY if the base has another user; EACCES if other hosts
  * can reach it and another daemon owns the store; ESTALE if the store has changed since it was
- * opened, so that it must be opened again. On a read-only base it only keeps writers away.
+ * opened, so that it must be opened again. A read-only store only keeps writers away.
  */
 int lvol_store_claim(struct lvol_store *store, struct error *error);
 
@@ -182,11 +185,14 @@ int lvol_delete(struct lvol *volume, struct error *error);
 
 /*
  * Gives a volume the content of any snapshot in its store. It keeps its UUID, and grows if the
- * snapshot is larger. No snapshot is lost. EBUSY if it has a writer or a stable reader.
+ * snapshot is larger. No snapshot is lost. EBUSY if it has any user.
  */
 int lvol_revert(struct lvol *volume, struct lvol *snapshot, struct error *error);
 
-/* What a thin volume or a snapshot has not written itself reads from this parent from now on. */
+/*
+ * What a thin volume or a snapshot has not written itself reads from this parent from now on. The
+ * parent is no larger. That changes content, so it is EBUSY if it or a descendant has a reader.
+ */
 int lvol_set_parent(struct lvol *volume, struct lvol *snapshot, struct error *error);
 int lvol_set_external_parent(struct lvol *volume, struct bdev *external, struct error *error);
 

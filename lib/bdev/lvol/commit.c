@@ -1,0 +1,327 @@
+/*
+ * Group commit, at home: flush the data of all changes that are ready, write both copies of their
+ * map blocks durably, and only then let anybody see the new records.
+ */
+#include "store.h"
+
+#define MOST_FUA_BLOCKS 2 /* for more, one flush costs less */
+
+static struct lvol_store *store_of(struct commit *commit)
+{
+	return container_of(commit, struct lvol_store, home.commit);
+}
+
+static struct bdev *base_of(struct commit *commit)
+{
+	return bdev_of_channel(store_shard(store_of(commit))->base);
+}
+
+static uint32_t block_of(const struct change *change)
+{
+	return change->layer->store->super.catalog_blocks + (change->slot - 1) / RECORDS_PER_BLOCK;
+}
+
+static struct change *dequeue(struct change_queue *queue)
+{
+	struct change *change = STAILQ_FIRST(queue);
+
+	if (change)
+		STAILQ_REMOVE_HEAD(queue, link);
+	return change;
+}
+
+static void submit(struct commit *commit, struct request *request, void (*done)(struct bdev_io *io))
+{
+	request->context = commit;
+	request_submit(request, store_shard(store_of(commit))->base, done);
+}
+
+static void flush(struct commit *commit, void (*done)(struct bdev_io *io))
+{
+	request_prepare(&commit->flush, base_of(commit), BDEV_FLUSH, 0, 0);
+	submit(commit, &commit->flush, done);
+}
+
+/* ---- Ending ---- */
+
+static void end_change(struct change *change, enum bdev_status status)
+{
+	struct lvol_store *store = change->layer->store;
+
+	/* Its cluster may be the child's by now, so it must not outlive the child's lock. */
+	if (status != BDEV_OK && change->kind == CHANGE_DROP)
+		store->stale[block_of(change)] = BOTH_COPIES;
+	if (status == BDEV_OK || change->kind == CHANGE_DROP)
+		map_update(change->layer, change->slot,
+			   change_apply(change, map_read(&store->map, change->slot)));
+	change_end(change, status);
+}
+
+/* One good copy will do, as its sequence number is the higher. */
+static enum bdev_status review_block(struct commit *commit, unsigned position)
+{
+	struct lvol_store *store = store_of(commit);
+	enum bdev_status status = BDEV_OK;
+	unsigned failed = 0;
+
+	for (unsigned copy = 0; copy < COPIES; copy++) {
+		enum bdev_status result =
+			commit->writes[position][copy].io.status ?: commit->flush.io.status;
+
+		if (result != BDEV_OK) {
+			failed |= BIT(copy);
+			status = result;
+		}
+	}
+	store->stale[commit->blocks[position]] = failed;
+	if (failed == BOTH_COPIES)
+		store->unsettled = true;
+	if (failed)
+		store_settle_soon(store);
+	return failed == BOTH_COPIES ? status : BDEV_OK;
+}
+
+static void end_batch(struct commit *commit)
+{
+	enum bdev_status results[COMMIT_BLOCKS];
+	struct change *change;
+
+	for (unsigned i = 0; i < commit->block_count; i++)
+		results[i] = review_block(commit, i);
+	while ((change = dequeue(&commit->batch)))
+		end_change(change, results[change->commit_position]);
+	if (!STAILQ_EMPTY(&commit->ready))
+		poller_wake(&commit->starter);
+	commit->running = false;
+	if (commit->freezes)
+		control_wake(commit);
+}
+
+/* ---- Writing the blocks ---- */
+
+static void write_next_copies(struct commit *commit);
+
+static void copies_are_durable(struct commit *commit)
+{
+	if (commit->next_copy < COPIES && commit->flush.io.status == BDEV_OK)
+		write_next_copies(commit);
+	else
+		end_batch(commit);
+}
+
+static void blocks_flushed(struct bdev_io *io)
+{
+	copies_are_durable(request_of(io)->context);
+}
+
+static void block_written(struct bdev_io *io)
+{
+	struct commit *commit = request_of(io)->context;
+
+	if (--commit->unfinished)
+		return;
+	if (commit->uses_fua || !base_of(commit)->write_cache)
+		copies_are_durable(commit);
+	else
+		flush(commit, blocks_flushed);
+}
+
+static void write_copy(struct commit *commit, unsigned position, unsigned copy)
+{
+	const struct superblock *super = &store_of(commit)->super;
+	struct request *request = &commit->writes[position][copy];
+
+	request_prepare(request, base_of(commit), BDEV_WRITE,
+			format_block_offset(super, commit->blocks[position], copy), BLOCK_BYTES);
+	request->io.flags |= commit->uses_fua ? BDEV_FUA : 0;
+	request->io.data = io_buffer_vec(&commit->buffer, &request->segment,
+					 (size_t)position * BLOCK_BYTES, BLOCK_BYTES);
+	commit->unfinished++;
+	submit(commit, request, block_written);
+}
+
+static void write_next_copies(struct commit *commit)
+{
+	unsigned end = writes_copies_in_turn(base_of(commit)) ? commit->next_copy + 1 : COPIES;
+
+	for (; commit->next_copy < end; commit->next_copy++)
+		for (unsigned i = 0; i < commit->block_count; i++)
+			write_copy(commit, i, commit->next_copy);
+}
+
+static struct sector *sectors_at(const struct commit *commit, unsigned position)
+{
+	return (struct sector *)commit->buffer.data + (size_t)position * SECTORS_PER_BLOCK;
+}
+
+/* Several changes may be to one record, so it builds on what the buffer holds. */
+static void encode_change(struct commit *commit, const struct change *change)
+{
+	unsigned place = (change->slot - 1) % RECORDS_PER_BLOCK;
+	struct sector *sector =
+		sectors_at(commit, change->commit_position) + place / RECORDS_PER_SECTOR;
+	struct stored_record stored = sector->records[place % RECORDS_PER_SECTOR];
+	struct holding holding = { stored.present, stored.data,
+				   map_record(&store_of(commit)->map, change->slot)->cluster };
+
+	sector->records[place % RECORDS_PER_SECTOR] =
+		map_stored(change->layer->number, change->index, change_apply(change, holding));
+}
+
+static void write_blocks(struct commit *commit)
+{
+	struct lvol_store *store = store_of(commit);
+	uint64_t sequence = store->sequence++;
+	const struct change *change;
+
+	for (unsigned i = 0; i < commit->block_count; i++)
+		map_encode_block(&store->map, commit->blocks[i] - store->super.catalog_blocks,
+				 sectors_at(commit, i));
+	STAILQ_FOREACH(change, &commit->batch, link)
+		encode_change(commit, change);
+	for (unsigned i = 0; i < commit->block_count; i++)
+		format_seal_block(&store->super, commit->blocks[i], sequence,
+				  sectors_at(commit, i));
+	commit->flush.io.status = BDEV_OK;
+	commit->uses_fua = commit->block_count <= MOST_FUA_BLOCKS;
+	commit->next_copy = 0;
+	write_next_copies(commit);
+}
+
+/* ---- Starting ---- */
+
+static void data_flushed(struct bdev_io *io)
+{
+	struct commit *commit = request_of(io)->context;
+	struct change_queue all = STAILQ_HEAD_INITIALIZER(all);
+	struct change *change;
+
+	STAILQ_CONCAT(&all, &commit->batch);
+	while ((change = dequeue(&all))) {
+		if (io->status != BDEV_OK && change->wrote_data)
+			end_change(change, io->status);
+		else
+			STAILQ_INSERT_TAIL(&commit->batch, change, link);
+	}
+	if (!STAILQ_EMPTY(&commit->batch)) {
+		write_blocks(commit);
+		return;
+	}
+	commit->block_count = 0;
+	end_batch(commit);
+}
+
+/* False if the batch has no room for the change's block. */
+static bool find_position(struct commit *commit, struct change *change)
+{
+	uint32_t block = block_of(change);
+	unsigned position = 0;
+
+	while (position < commit->block_count && commit->blocks[position] != block)
+		position++;
+	if (position == COMMIT_BLOCKS)
+		return false;
+	if (position == commit->block_count)
+		commit->blocks[commit->block_count++] = block;
+	change->commit_position = position;
+	return true;
+}
+
+static enum poll_result start_batch(struct poller *poller)
+{
+	struct commit *commit = container_of(poller, struct commit, starter);
+	bool wrote_data = false;
+	struct change *change;
+
+	if (commit->running || commit->freezes || STAILQ_EMPTY(&commit->ready))
+		return POLL_DONE;
+	if (store_of(commit)->unsettled) {
+		store_settle_soon(store_of(commit));
+		return POLL_DONE;
+	}
+	commit->running = true;
+	commit->block_count = 0;
+	while ((change = STAILQ_FIRST(&commit->ready)) && find_position(commit, change)) {
+		STAILQ_REMOVE_HEAD(&commit->ready, link);
+		STAILQ_INSERT_TAIL(&commit->batch, change, link);
+		wrote_data |= change->wrote_data;
+	}
+	if (wrote_data && base_of(commit)->write_cache)
+		flush(commit, data_flushed);
+	else
+		write_blocks(commit);
+	return POLL_DONE;
+}
+
+void commit_add(struct change *change)
+{
+	struct commit *commit = &change->layer->store->home.commit;
+
+	STAILQ_INSERT_TAIL(&commit->ready, change, link);
+	poller_wake(&commit->starter);
+}
+
+/* ---- Control ---- */
+
+void commit_init(struct commit *commit)
+{
+	STAILQ_INIT(&commit->ready);
+	STAILQ_INIT(&commit->batch);
+	commit->starter.poll = start_batch;
+}
+
+static void freeze(void *arg)
+{
+	struct commit *commit = arg;
+
+	commit->freezes++;
+}
+
+void commits_freeze(struct lvol_store *store)
+{
+	struct commit *commit = &store->home.commit;
+
+	reactor_call(store->home.reactor, freeze, commit);
+	control_wait(commit, !commit->running);
+}
+
+static void thaw(void *arg)
+{
+	struct commit *commit = arg;
+
+	commit->freezes--;
+	if (!STAILQ_EMPTY(&commit->ready))
+		poller_wake(&commit->starter);
+}
+
+void commits_thaw(struct lvol_store *store)
+{
+	reactor_call(store->home.reactor, thaw, &store->home.commit);
+}
+
+struct settling {
+	struct lvol_store *store;
+	enum bdev_status status;
+};
+
+static void note_settling(void *arg)
+{
+	const struct settling *settling = arg;
+	struct lvol_store *store = settling->store;
+	struct change *change;
+
+	if (settling->status == BDEV_OK) {
+		store->unsettled = false;
+		changes_retry_held(store);
+		space_recycle(store);
+	} else if (store->unsettled) {
+		while ((change = dequeue(&store->home.commit.ready)))
+			end_change(change, settling->status);
+		changes_fail_held(store, settling->status);
+	}
+}
+
+void commits_note_settling(struct lvol_store *store, enum bdev_status status)
+{
+	reactor_call(store->home.reactor, note_settling, &(struct settling){ store, status });
+}

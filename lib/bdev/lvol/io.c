@@ -1,0 +1,409 @@
+/*
+ * A volume's requests. One that lies in one place is forwarded. Any other is done in pieces, each
+ * of which is within a cluster.
+ */
+#include <string.h>
+
+#include "device.h"
+#include "update.h"
+
+#define PIECES		128 /* of one volume, on one reactor */
+#define PIECE_SEGMENTS	256
+#define MOST_ZERO_BYTES (128 * KiB) /* that a read gets in one go */
+
+/* ---- Finding blocks ---- */
+
+struct place {
+	uint32_t source;
+	uint32_t nblocks;
+	bool own; /* so it may be overwritten */
+};
+
+static inline uint32_t block_in_cluster(const struct device_queue *queue, uint64_t lba)
+{
+	return lba & (BIT(queue->cluster_shift) - 1);
+}
+
+static inline uint64_t base_lba(const struct device_queue *queue, uint32_t cluster, uint64_t lba)
+{
+	return (uint64_t)cluster << queue->cluster_shift | block_in_cluster(queue, lba);
+}
+
+static inline uint32_t inherited(const struct device_queue *queue, uint32_t index,
+				 unsigned subcluster)
+{
+	if (!queue->below)
+		return map_inherited(queue->layer, index, subcluster);
+	return cache_source(&queue->below->cache, queue->cluster_shift - queue->subcluster_shift,
+			    index, subcluster)
+		       ?: map_fill_source(queue->below, index, subcluster);
+}
+
+static inline uint32_t source_of(const struct device_queue *queue, struct holding own,
+				 uint32_t index, unsigned subcluster)
+{
+	if (own.present & BIT(subcluster))
+		return own.data & BIT(subcluster) ? own.cluster : SOURCE_ZEROES;
+	return inherited(queue, index, subcluster);
+}
+
+/* The first run that has one source. */
+static inline struct place locate(const struct device_queue *queue, uint64_t lba, uint32_t nblocks)
+{
+	uint32_t index = lba >> queue->cluster_shift, first = block_in_cluster(queue, lba);
+	uint32_t element = queue->own ? queue->own[index] : OWN_NOTHING;
+	unsigned subcluster = first >> queue->subcluster_shift;
+	struct place place = { .nblocks = MIN(nblocks, BIT(queue->cluster_shift) - first) };
+	struct holding own = { 0 };
+
+	if (unlikely(element < OWN_NOTHING))
+		element = map_fill_own(queue->layer, index);
+	if (element >= OWN_WHOLE)
+		return (struct place){ element & OWN_NUMBER, place.nblocks, true };
+	if (element >= OWN_PART)
+		own = map_read(&queue->store->map, element & OWN_NUMBER);
+	place.source = source_of(queue, own, index, subcluster);
+	place.own = own.data & BIT(subcluster);
+	while (unlikely(++subcluster << queue->subcluster_shift < first + place.nblocks))
+		if (source_of(queue, own, index, subcluster) != place.source)
+			place.nblocks = (subcluster << queue->subcluster_shift) - first;
+	return place;
+}
+
+static void zero_vector(const struct io_vec *vec)
+{
+	for (uint32_t i = 0; i < vec->count; i++)
+		memset(vec->iov[i].iov_base, 0, vec->iov[i].iov_len);
+}
+
+/* ---- Pieces ---- */
+
+struct piece {
+	struct bdev_child child;
+	struct update update;
+	uint32_t *counted_in;
+	struct io_cursor parent_data;
+	struct iovec block_segment; /* empty unless `block` is in use */
+	union {
+		struct iovec segments[PIECE_SEGMENTS];
+		uint8_t block[BLOCK_BYTES]; /* for one that lies in more segments than that */
+	};
+};
+
+/* In the parent's scratch space. */
+struct pieces {
+	struct bdev_parent blocks;
+	struct io_cursor data;
+};
+
+static struct pieces *pieces_of(const struct piece *piece)
+{
+	return bdev_io_scratch(piece->child.io.parent, struct pieces);
+}
+
+/* Gives the piece the parent's next data: up to `nblocks`, and as much as its segments reach. */
+static void take_data(const struct device_queue *queue, struct piece *piece, uint32_t nblocks)
+{
+	struct bdev_io *io = &piece->child.io;
+	struct io_cursor cursor = pieces_of(piece)->data;
+	uint32_t wanted = nblocks << queue->block_shift, block_size = BIT(queue->block_shift);
+
+	io->data = (struct io_vec){ .iov = piece->segments, .mem = io->data.mem };
+	while (io->data.bytes < wanted && io->data.count < PIECE_SEGMENTS) {
+		piece->segments[io->data.count] = io_cursor_next(&cursor, wanted - io->data.bytes);
+		io->data.bytes += piece->segments[io->data.count++].iov_len;
+	}
+	if (io->data.bytes < block_size) {
+		io->data = io_vec_over(&piece->block_segment, piece->block, block_size);
+		cursor = piece->parent_data = pieces_of(piece)->data;
+		if (io->op == BDEV_WRITE)
+			io_cursor_read(&cursor, piece->block, block_size);
+	}
+	io->nblocks = io->data.bytes >> queue->block_shift;
+}
+
+/* Settles the piece's length, and moves its parent on. */
+static void cut(const struct device_queue *queue, struct piece *piece, uint32_t nblocks)
+{
+	struct bdev_io *io = &piece->child.io;
+
+	io->nblocks = nblocks;
+	pieces_of(piece)->blocks.next += nblocks;
+	if (io->op == BDEV_READ || io->op == BDEV_WRITE) {
+		io_vec_truncate(&io->data, nblocks << queue->block_shift);
+		io_cursor_skip(&pieces_of(piece)->data, io->data.bytes);
+	}
+}
+
+/* ---- Reading ---- */
+
+/* Its blocks may be smaller than the volume's. */
+static enum bdev_result submit_external(const struct device_queue *queue, struct bdev_io *io)
+{
+	struct bdev *bdev = queue->layer->external->bdev;
+	unsigned shift;
+
+	if (!bdev)
+		return bdev_done(io, BDEV_NO_DEVICE);
+	shift = queue->block_shift - __builtin_ctz(bdev->block_size);
+	io->lba <<= shift;
+	io->nblocks <<= shift;
+	return bdev_submit(bdev_channel(bdev, reactor_self()), io);
+}
+
+static enum bdev_result start_read(const struct device_queue *queue, struct piece *piece)
+{
+	struct bdev_io *io = &piece->child.io;
+	struct place place = locate(queue, io->lba, io->nblocks);
+
+	if (place.source == SOURCE_EXTERNAL) {
+		uint64_t end = queue->layer->external->id.bytes >> queue->block_shift;
+
+		if (io->lba < end)
+			place.nblocks = MIN(place.nblocks, end - io->lba);
+		else
+			place.source = SOURCE_ZEROES;
+	}
+	if (place.source == SOURCE_ZEROES)
+		place.nblocks = MIN(place.nblocks, MOST_ZERO_BYTES >> queue->block_shift);
+	take_data(queue, piece, place.nblocks);
+	cut(queue, piece, io->nblocks);
+	io->flags &= BDEV_CHILD | BDEV_FUA | BDEV_INDIVISIBLE;
+	io->pi.tuples.count = 0;
+	if (place.source == SOURCE_ZEROES) {
+		zero_vector(&io->data);
+		return BDEV_DONE;
+	}
+	if (place.source == SOURCE_EXTERNAL)
+		return submit_external(queue, io);
+	piece->counted_in = queue->shard->in_flight;
+	++*piece->counted_in;
+	io->lba = base_lba(queue, place.source, io->lba);
+	return bdev_submit(queue->shard->base, io);
+}
+
+static enum bdev_result start_external_query(const struct device_queue *queue, struct piece *piece)
+{
+	cut(queue, piece, piece->child.io.nblocks);
+	return submit_external(queue, &piece->child.io);
+}
+
+static void end_external_query(struct bdev_io *io)
+{
+	uint32_t ratio = io->nblocks / bdev_io_scratch(io->parent, struct bdev_parent)->end;
+
+	io->extent.nblocks /= ratio;
+	if (io->extent.nblocks == 0)
+		io->extent = (struct bdev_extent){ .nblocks = 1, .allocated = true };
+}
+
+/* ---- Changing ---- */
+
+static void update_ended(struct update *update)
+{
+	struct bdev_io *io = &container_of(update, struct piece, update)->child.io;
+
+	io->status = update->change.status;
+	io->done(io);
+}
+
+static uint64_t subclusters_of(const struct device_queue *queue, uint64_t lba, uint32_t nblocks)
+{
+	uint32_t block = block_in_cluster(queue, lba);
+	unsigned first = block >> queue->subcluster_shift;
+
+	return subcluster_run(first,
+			      ((block + nblocks - 1) >> queue->subcluster_shift) - first + 1);
+}
+
+static enum bdev_result start_update(const struct device_queue *queue, struct piece *piece,
+				     enum change_kind kind, uint64_t subclusters)
+{
+	const struct bdev_io *io = &piece->child.io;
+	struct update *update = &piece->update;
+
+	update->change.kind = kind;
+	update->change.layer = queue->layer;
+	update->change.index = io->lba >> queue->cluster_shift;
+	update->change.subclusters = subclusters;
+	update->change.shared_cluster = NO_CLUSTER;
+	update->done = update_ended;
+	update->parent = io->parent;
+	update->first_byte = block_in_cluster(queue, io->lba) << queue->block_shift;
+	update->data = io->op == BDEV_WRITE
+			       ? io->data
+			       : (struct io_vec){ .bytes = io->nblocks << queue->block_shift };
+	update_start(update);
+	return BDEV_QUEUED;
+}
+
+/* Whole subclusters if the range starts with any, or else what it has of the first. */
+static uint32_t align_to_subclusters(const struct device_queue *queue, uint64_t lba,
+				     uint32_t nblocks)
+{
+	uint32_t size = BIT(queue->subcluster_shift), offset = lba & (size - 1);
+
+	nblocks = MIN(nblocks, BIT(queue->cluster_shift) - block_in_cluster(queue, lba));
+	return offset || nblocks < size ? MIN(nblocks, size - offset) : nblocks & -size;
+}
+
+/* Also zeroing that must stay allocated. */
+static enum bdev_result start_write(const struct device_queue *queue, struct piece *piece)
+{
+	struct bdev_io *io = &piece->child.io;
+
+	io->nblocks = align_to_subclusters(queue, io->lba, io->nblocks);
+	if (io->op == BDEV_WRITE)
+		take_data(queue, piece, io->nblocks);
+	cut(queue, piece, align_to_subclusters(queue, io->lba, io->nblocks));
+	return start_update(queue, piece, CHANGE_WRITE,
+			    subclusters_of(queue, io->lba, io->nblocks));
+}
+
+static bool reads_zeroes(const struct device_queue *queue, uint64_t lba, uint64_t subclusters)
+{
+	uint32_t index = lba >> queue->cluster_shift;
+	struct survey survey = map_survey(queue->layer, NULL, index);
+	uint64_t external = map_external_subclusters(queue->layer, index) & ~survey.present;
+
+	return !((survey.data | external) & subclusters) && !queue->store->unsettled;
+}
+
+static enum bdev_result start_unmap(const struct device_queue *queue, struct piece *piece)
+{
+	struct bdev_io *io = &piece->child.io;
+	uint32_t size = BIT(queue->subcluster_shift);
+	uint64_t subclusters;
+	bool whole;
+
+	cut(queue, piece, align_to_subclusters(queue, io->lba, io->nblocks));
+	subclusters = subclusters_of(queue, io->lba, io->nblocks);
+	if (reads_zeroes(queue, io->lba, subclusters))
+		return BDEV_DONE;
+	/* What lies past the volume's end is zeroes already. */
+	whole = io->lba % size == 0 &&
+		(io->nblocks >= size || io->lba + io->nblocks == queue->device->bdev.nblocks);
+	if (!whole)
+		return start_update(queue, piece, CHANGE_WRITE, subclusters);
+	return start_update(queue, piece, io->op == BDEV_UNMAP ? CHANGE_UNMAP : CHANGE_ZERO,
+			    subclusters);
+}
+
+/* ---- Starting and ending pieces ---- */
+
+static enum bdev_result start_piece(void *queue, struct bdev_child *child)
+{
+	struct piece *piece = container_of(child, struct piece, child);
+	const struct bdev_parent *blocks = bdev_child_parent(child);
+	struct bdev_io *io = &child->io;
+
+	piece->counted_in = NULL;
+	piece->block_segment.iov_len = 0;
+	io->lba += blocks->next;
+	io->nblocks = blocks->end - blocks->next;
+	if (io->op == BDEV_READ)
+		return start_read(queue, piece);
+	if (io->op == BDEV_QUERY_EXTENT)
+		return start_external_query(queue, piece);
+	if (io->op == BDEV_UNMAP || (io->op == BDEV_WRITE_ZEROES && io->flags & BDEV_MAY_UNMAP))
+		return start_unmap(queue, piece);
+	return start_write(queue, piece);
+}
+
+static enum bdev_result end_piece(void *queue, struct bdev_child *child)
+{
+	struct piece *piece = container_of(child, struct piece, child);
+	struct bdev_parent *blocks = bdev_child_parent(child);
+	struct bdev_io *io = &child->io;
+
+	if (piece->counted_in)
+		--*piece->counted_in;
+	if (io->status == BDEV_OK && io->op == BDEV_READ && piece->block_segment.iov_len)
+		io_cursor_write(&piece->parent_data, piece->block, io->data.bytes);
+	if (io->status == BDEV_OK && io->op == BDEV_QUERY_EXTENT)
+		end_external_query(io);
+	/* In a full store, the rest of the range may free the space that this part needs. */
+	if (io->status == BDEV_NO_SPACE && io->op == BDEV_UNMAP)
+		io->status = BDEV_OK;
+	if (io->status != BDEV_OK && (io->status != BDEV_NO_SPACE || io->op == BDEV_WRITE))
+		blocks->next = blocks->end;
+	return BDEV_DONE;
+}
+
+struct bdev_children *device_create_children(struct error *error)
+{
+	static const struct bdev_child_ops ops = { .child_bytes = sizeof(struct piece),
+						   .start = start_piece,
+						   .end = end_piece,
+						   .interleaves = true };
+
+	return bdev_children_create(&ops, PIECES, false, error);
+}
+
+static enum bdev_result start_pieces(const struct device_queue *queue, struct bdev_io *io,
+				     uint32_t nblocks)
+{
+	bdev_io_scratch(io, struct pieces)->data = (struct io_cursor){ io->data.iov, 0 };
+	return bdev_start_children(queue->device->children, io, nblocks);
+}
+
+/* ---- Submitting ---- */
+
+static __attribute__((noinline)) enum bdev_result submit_other(const struct device_queue *queue,
+							       struct bdev_io *io)
+{
+	switch (io->op) {
+	case BDEV_READ:
+		return start_pieces(queue, io, io->nblocks);
+	case BDEV_WRITE:
+	case BDEV_UNMAP:
+	case BDEV_WRITE_ZEROES:
+		return queue->writable ? start_pieces(queue, io, io->nblocks)
+				       : bdev_done(io, BDEV_READ_ONLY);
+	case BDEV_FLUSH:
+		return queue->writable ? bdev_forward(queue->shard->base, io, 0) : BDEV_DONE;
+	case BDEV_QUERY_EXTENT:
+		return extent_query(queue->layer, io) ? BDEV_DONE
+						      : start_pieces(queue, io, io->extent.nblocks);
+	default:
+		return bdev_done(io, BDEV_UNSUPPORTED);
+	}
+}
+
+static inline enum bdev_result forward(const struct device_queue *queue, struct bdev_io *io,
+				       uint32_t cluster)
+{
+	return bdev_forward_counted(queue->shard->base, io,
+				    base_lba(queue, cluster, io->device_lba),
+				    queue->shard->in_flight);
+}
+
+static __attribute__((noinline)) enum bdev_result submit_located(const struct device_queue *queue,
+								 struct bdev_io *io)
+{
+	struct place place = locate(queue, io->device_lba, io->nblocks);
+
+	if (unlikely(place.nblocks != io->nblocks || (io->op == BDEV_WRITE && !place.own)))
+		return submit_other(queue, io);
+	if (likely(place.source < MAX_CLUSTERS))
+		return forward(queue, io, place.source);
+	if (place.source != SOURCE_ZEROES || io->data.bytes > MOST_ZERO_BYTES)
+		return submit_other(queue, io);
+	zero_vector(&io->data);
+	return BDEV_DONE;
+}
+
+enum bdev_result device_submit(void *opaque, struct bdev_io *io)
+{
+	const struct device_queue *queue = opaque;
+	uint64_t index = io->device_lba >> queue->cluster_shift;
+	uint32_t element;
+
+	if (unlikely(!(queue->forwarded_ops & BIT(io->op)) || io->counted_in ||
+		     (io->op == BDEV_WRITE && queue->store->unsettled)))
+		return submit_other(queue, io);
+	if (queue->own && (element = queue->own[index]) >= OWN_WHOLE &&
+	    likely((io->device_lba + io->nblocks - 1) >> queue->cluster_shift == index))
+		return forward(queue, io, element & OWN_NUMBER);
+	return submit_located(queue, io);
+}

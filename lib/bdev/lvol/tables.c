@@ -1,0 +1,587 @@
+/* Reading and writing superblocks and whole tables, from a control thread. */
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "store.h"
+
+#define RUN_BLOCKS	   128 /* of a table, in one request */
+#define REPAIR_INTERVAL_NS NS_PER_S
+#define MOST_REQUESTS	   16
+#define SUPERBLOCKS_AREA   (2 * LVOL_SECOND_SUPERBLOCK_AT)
+
+/* ---- Requests, several at a time ---- */
+
+struct transfer {
+	struct lvol_store *store;
+	struct io_buffer buffer;
+	size_t used_bytes;
+	unsigned count, unfinished;
+	atomic_bool ended;
+	struct message message;
+	struct request requests[MOST_REQUESTS];
+};
+
+static int transfer_open(struct transfer *transfer, struct lvol_store *store, size_t blocks,
+			 struct error *error)
+{
+	*transfer = (struct transfer){ .store = store };
+	/* Pinning costs more than a small copy. */
+	return io_buffer_open(&transfer->buffer, blocks * BLOCK_BYTES,
+			      store->base->wants_dma && blocks > RUN_BLOCKS, error);
+}
+
+static void transfer_reset(struct transfer *transfer)
+{
+	transfer->count = transfer->used_bytes = 0;
+}
+
+/* Returns its part of the buffer. */
+static void *transfer_add(struct transfer *transfer, enum bdev_op op, uint64_t offset,
+			  uint32_t bytes)
+{
+	struct request *request = &transfer->requests[transfer->count++];
+
+	request_prepare(request, transfer->store->base, op, offset, bytes);
+	request->io.data =
+		io_buffer_vec(&transfer->buffer, &request->segment, transfer->used_bytes, bytes);
+	request->context = transfer;
+	transfer->used_bytes += bytes;
+	return request->segment.iov_base;
+}
+
+static void request_ended(struct bdev_io *io)
+{
+	struct transfer *transfer = request_of(io)->context;
+
+	if (--transfer->unfinished)
+		return;
+	transfer->ended = true; /* it may now be gone */
+	control_wake(transfer);
+}
+
+static void submit_all(struct message *message)
+{
+	struct transfer *transfer = container_of(message, struct transfer, message);
+
+	transfer->unfinished = transfer->count;
+	for (unsigned i = 0; i < transfer->count; i++)
+		request_submit(&transfer->requests[i], store_shard(transfer->store)->base,
+			       request_ended);
+}
+
+/* Returns the first failure. */
+static enum bdev_status transfer_run(struct transfer *transfer)
+{
+	enum bdev_status status = BDEV_OK;
+
+	if (transfer->count == 0)
+		return BDEV_OK;
+	transfer->ended = false;
+	reactor_post(transfer->store->home.reactor, &transfer->message, submit_all);
+	control_wait(transfer, transfer->ended);
+	for (unsigned i = 0; i < transfer->count; i++)
+		status = status ?: transfer->requests[i].io.status;
+	return status;
+}
+
+static int check_status(const struct lvol_store *store, enum bdev_status status, const char *action,
+			struct error *error)
+{
+	if (status == BDEV_OK)
+		return 0;
+	return fail(error, status == BDEV_NO_SPACE ? ENOSPC : EIO,
+		    "Cannot %s the volume store on '%s': %s.", action, store->base->name,
+		    bdev_status_text(status));
+}
+
+int store_flush(struct lvol_store *store, struct error *error)
+{
+	struct transfer transfer = { .store = store, .count = store->base->write_cache };
+
+	request_prepare(&transfer.requests[0], store->base, BDEV_FLUSH, 0, 0);
+	transfer.requests[0].context = &transfer;
+	return check_status(store, transfer_run(&transfer), "flush", error);
+}
+
+/* ---- Superblocks ---- */
+
+static uint64_t superblock_offset(unsigned copy)
+{
+	return copy * LVOL_SECOND_SUPERBLOCK_AT;
+}
+
+static int fail_without_superblock(const struct lvol_store *store, const int results[COPIES],
+				   struct error *error)
+{
+	const char *name = store->base->name;
+
+	if (results[0] == -ENOENT && results[1] == -ENOENT)
+		return fail(error, ENOENT, "'%s' holds no volume store.", name);
+	if (results[0] == -EPROTONOSUPPORT || results[1] == -EPROTONOSUPPORT)
+		return fail(error, EPROTONOSUPPORT,
+			    "The volume store on '%s' was written by a later version. Upgrade.",
+			    name);
+	return fail(error, EIO,
+		    "Both superblocks of the volume store on '%s' are damaged or unreadable.",
+		    name);
+}
+
+static bool is_later(const struct superblock *a, const struct superblock *b)
+{
+	return uuid_compare(a->uuid, b->uuid) == 0 && a->sequence > b->sequence;
+}
+
+int superblock_read(struct lvol_store *store, struct superblock *super, unsigned *stale,
+		    struct error *error)
+{
+	int results[COPIES] = { -ENOENT, -ENOENT }, rc;
+	const struct superblock *copies[COPIES];
+	struct transfer transfer;
+	unsigned best;
+
+	if (store->base->nblocks * store->base->block_size < SUPERBLOCKS_AREA)
+		return fail_without_superblock(store, results, error);
+	rc = transfer_open(&transfer, store, COPIES, error);
+	if (rc)
+		return rc;
+	for (unsigned i = 0; i < COPIES; i++)
+		copies[i] = transfer_add(&transfer, BDEV_READ, superblock_offset(i), BLOCK_BYTES);
+	transfer_run(&transfer);
+	for (unsigned i = 0; i < COPIES; i++)
+		results[i] =
+			transfer.requests[i].io.status ? -EIO : format_check_superblock(copies[i]);
+	best = results[0] || (!results[1] && is_later(copies[1], copies[0]));
+	if (results[best] || results[!best] == -EPROTONOSUPPORT)
+		rc = fail_without_superblock(store, results, error);
+	*super = *copies[best];
+	*stale = results[!best] || memcmp(copies[0], copies[1], sizeof(*super)) ? BIT(!best) : 0;
+	store->first_superblock_is_damaged = results[0] != 0;
+	io_buffer_close(&transfer.buffer);
+	return rc;
+}
+
+/* Returns a bit for each of `copies` that was not written. */
+static unsigned write_superblocks(struct transfer *transfer, const struct superblock *super,
+				  unsigned copies, enum bdev_status *status)
+{
+	unsigned failed = 0, i = 0;
+
+	transfer_reset(transfer);
+	for (unsigned copy = 0; copy < COPIES; copy++) {
+		if (!(copies & BIT(copy)))
+			continue;
+		memcpy(transfer_add(transfer, BDEV_WRITE, superblock_offset(copy), BLOCK_BYTES),
+		       super, sizeof(*super));
+		transfer->requests[transfer->count - 1].io.flags |= BDEV_FUA;
+	}
+	*status = transfer_run(transfer) ?: *status;
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		if (copies & BIT(copy) && transfer->requests[i++].io.status)
+			failed |= BIT(copy);
+	return failed;
+}
+
+/* One good copy will do, as its sequence number is the higher. */
+int superblock_write(struct lvol_store *store, struct superblock super, struct error *error)
+{
+	unsigned first = writes_copies_in_turn(store->base) ? BIT(0) : BOTH_COPIES, failed;
+	enum bdev_status status = BDEV_OK;
+	struct transfer transfer;
+	int rc = transfer_open(&transfer, store, COPIES, error);
+
+	if (rc)
+		return rc;
+	super.sequence = store->sequence++;
+	format_seal_superblock(&super);
+	first = store->stale_superblocks ?: first;
+	failed = write_superblocks(&transfer, &super, first, &status);
+	failed |= write_superblocks(&transfer, &super, BOTH_COPIES & ~first, &status);
+	io_buffer_close(&transfer.buffer);
+	store->stale_superblocks = failed;
+	if (failed != BOTH_COPIES)
+		return 0;
+	store->unsettled = true;
+	control_wake(&store->settler);
+	return check_status(store, status, "write to", error);
+}
+
+/* With all that lies around them, so that nothing recognises the device's earlier content. */
+int superblocks_erase(struct lvol_store *store, struct error *error)
+{
+	struct transfer transfer;
+	int rc = transfer_open(&transfer, store, SUPERBLOCKS_AREA / BLOCK_BYTES, error);
+
+	if (rc)
+		return rc;
+	transfer_add(&transfer, BDEV_WRITE, 0, SUPERBLOCKS_AREA);
+	rc = check_status(store, transfer_run(&transfer), "write to", error);
+	io_buffer_close(&transfer.buffer);
+	return rc ?: store_flush(store, error);
+}
+
+/* ---- Findings ---- */
+
+void findings_add(struct findings *findings, bool is_error, const char *format, ...)
+{
+	uint64_t earlier = findings->errors + findings->warnings;
+	struct error text;
+	va_list args;
+
+	findings->errors += is_error;
+	findings->warnings += !is_error;
+	if (earlier >= MOST_FINDINGS)
+		return;
+	va_start(args, format);
+	vsnprintf(text.text, sizeof(text.text), format, args);
+	va_end(args);
+	findings->list[earlier] = (struct finding){ is_error, xstrdup(text.text) };
+}
+
+void findings_add_superblocks(struct findings *findings, unsigned stale)
+{
+	if (stale)
+		findings_add(findings, false,
+			     "The superblock at byte %" PRIu64
+			     " is damaged or out of date. Its other copy is good.",
+			     superblock_offset(stale != BIT(0)));
+}
+
+void findings_add_withheld(struct findings *findings, const struct lvol *volume)
+{
+	findings_add(findings, true, "'%s' is withheld. %s", volume->layer->entry.name,
+		     volume_withholding(volume));
+}
+
+void findings_free(struct findings *findings)
+{
+	for (unsigned i = 0; i < MOST_FINDINGS; i++)
+		free(findings->list[i].text);
+}
+
+/* ---- Reading tables ---- */
+
+struct run {
+	uint32_t first, count;
+	struct sector *copies[COPIES];
+	bool unreadable[COPIES][RUN_BLOCKS];
+};
+
+static uint32_t run_length(const struct superblock *super, uint32_t first, uint32_t end)
+{
+	return MIN(MIN(end, format_group_of_block(super, first).end_block) - first, RUN_BLOCKS);
+}
+
+/* So that one bad block costs no other. Only a failure of the medium counts as damage. */
+static int reread_by_block(struct lvol_store *store, struct run *run, unsigned copy,
+			   struct error *error)
+{
+	struct transfer transfer;
+	int rc = transfer_open(&transfer, store, 1, error);
+
+	for (uint32_t i = 0; i < run->count && rc == 0; i++) {
+		uint64_t offset = format_block_offset(&store->super, run->first + i, copy);
+		void *block = transfer_add(&transfer, BDEV_READ, offset, BLOCK_BYTES);
+		enum bdev_status status = transfer_run(&transfer);
+
+		run->unreadable[copy][i] = status != BDEV_OK;
+		if (status != BDEV_OK)
+			memset(block, 0, BLOCK_BYTES);
+		memcpy(run->copies[copy] + (size_t)i * SECTORS_PER_BLOCK, block, BLOCK_BYTES);
+		transfer_reset(&transfer);
+		/* The catalog's entries would be given up, though the next read may succeed. */
+		if (status == BDEV_CANCELLED || status == BDEV_NO_DEVICE ||
+		    (run->unreadable[!copy][i] && !store->read_only))
+			rc = check_status(store, status, "read", error);
+	}
+	io_buffer_close(&transfer.buffer);
+	return rc;
+}
+
+static void report(const struct lvol_store *store, struct findings *findings, uint32_t block,
+		   unsigned damaged, bool lost)
+{
+	const struct superblock *super = &store->super;
+	const char *table = block < super->catalog_blocks ? "catalog" : "map";
+
+	if (lost)
+		findings_add(findings, true,
+			     "Both copies of the %s block at bytes %" PRIu64 " and %" PRIu64
+			     " are damaged.",
+			     table, format_block_offset(super, block, 0),
+			     format_block_offset(super, block, 1));
+	for (unsigned copy = 0; copy < COPIES && !lost; copy++)
+		if (damaged & BIT(copy))
+			findings_add(findings, false,
+				     "The %s block at byte %" PRIu64
+				     " is damaged or out of date. Its other copy is good.",
+				     table, format_block_offset(super, block, copy));
+	findings->map_is_incomplete |= lost && block >= super->catalog_blocks;
+}
+
+static const struct sector *choose_sector(const struct superblock *super, struct table_block *block,
+					  unsigned position,
+					  const struct sector *const pair[COPIES])
+{
+	bool valid = format_sector_is_valid(super, block->number, position, pair[0]);
+	unsigned best;
+
+	if (valid && memcmp(pair[0], pair[1], SECTOR_BYTES) == 0)
+		return pair[0];
+	if (!format_sector_is_valid(super, block->number, position, pair[1])) {
+		block->stale |= valid ? BIT(1) : BOTH_COPIES;
+		return valid ? pair[0] : NULL;
+	}
+	best = !valid || pair[1]->sequence > pair[0]->sequence;
+	if (!valid || !format_same_content(pair[0], pair[1]))
+		block->stale |= BIT(!best);
+	return pair[best];
+}
+
+static void visit_run(const struct lvol_store *store, const struct run *run,
+		      struct table_reader *reader)
+{
+	for (uint32_t i = 0; i < run->count; i++) {
+		struct table_block block = { .number = run->first + i };
+		bool lost = false;
+
+		for (unsigned position = 0; position < SECTORS_PER_BLOCK; position++) {
+			size_t at = (size_t)i * SECTORS_PER_BLOCK + position;
+			const struct sector *pair[] = { run->copies[0] + at, run->copies[1] + at };
+
+			block.sectors[position] =
+				choose_sector(&store->super, &block, position, pair);
+			lost |= !block.sectors[position];
+		}
+		if (block.stale)
+			report(store, reader->findings, block.number, block.stale, lost);
+		if (reader->visit)
+			reader->visit(reader, &block);
+	}
+}
+
+static int read_runs(struct transfer *transfer, uint32_t *next, uint32_t end,
+		     struct table_reader *reader, struct error *error)
+{
+	struct lvol_store *store = transfer->store;
+	struct run runs[MOST_REQUESTS / COPIES];
+	unsigned count = 0;
+	int rc = 0;
+
+	transfer_reset(transfer);
+	for (; count < ARRAY_SIZE(runs) && *next < end; *next += runs[count++].count) {
+		runs[count] = (struct run){ *next, .count = run_length(&store->super, *next, end) };
+		for (unsigned copy = 0; copy < COPIES; copy++)
+			runs[count].copies[copy] =
+				transfer_add(transfer, BDEV_READ,
+					     format_block_offset(&store->super, *next, copy),
+					     runs[count].count * BLOCK_BYTES);
+	}
+	if (store->claimed)
+		commits_freeze(store);
+	transfer_run(transfer);
+	for (unsigned i = 0; i < transfer->count && rc == 0; i++)
+		if (transfer->requests[i].io.status != BDEV_OK)
+			rc = reread_by_block(store, &runs[i / COPIES], i % COPIES, error);
+	if (store->claimed)
+		commits_thaw(store);
+	for (unsigned i = 0; i < count && rc == 0; i++)
+		WITHOUT_CONTROL_LOCK(visit_run(store, &runs[i], reader));
+	return rc;
+}
+
+int tables_read(struct lvol_store *store, uint32_t first, uint32_t end, struct table_reader *reader,
+		struct error *error)
+{
+	struct transfer transfer;
+	int rc = transfer_open(&transfer, store,
+			       MIN(COPIES * (end - first), MOST_REQUESTS * RUN_BLOCKS), error);
+
+	while (rc == 0 && first < end)
+		rc = read_runs(&transfer, &first, end, reader, error);
+	io_buffer_close(&transfer.buffer);
+	return rc;
+}
+
+/* ---- Writing tables ---- */
+
+static void add_empty_run(struct transfer *transfer, const struct superblock *super, uint32_t first,
+			  uint32_t count, uint64_t sequence)
+{
+	for (unsigned copy = 0; copy < COPIES; copy++) {
+		struct sector *sectors =
+			transfer_add(transfer, BDEV_WRITE, format_block_offset(super, first, copy),
+				     count * BLOCK_BYTES);
+
+		for (uint32_t i = 0; i < count; i++)
+			format_seal_block(super, first + i, sequence,
+					  sectors + (size_t)i * SECTORS_PER_BLOCK);
+	}
+}
+
+int tables_format(struct lvol_store *store, const struct superblock *super, uint32_t first,
+		  struct error *error)
+{
+	uint32_t end = format_table_blocks(super);
+	uint64_t sequence = store->sequence++;
+	struct transfer transfer;
+	int rc;
+
+	if (first == end)
+		return 0;
+	rc = transfer_open(&transfer, store,
+			   MIN(COPIES * (end - first), MOST_REQUESTS * RUN_BLOCKS), error);
+	while (rc == 0 && first < end) {
+		transfer_reset(&transfer);
+		for (uint32_t count; first < end && transfer.count < MOST_REQUESTS;
+		     first += count) {
+			count = run_length(super, first, end);
+			add_empty_run(&transfer, super, first, count, sequence);
+		}
+		rc = check_status(store, transfer_run(&transfer), "write to", error);
+	}
+	io_buffer_close(&transfer.buffer);
+	return rc ?: store_flush(store, error);
+}
+
+static void encode_block(const struct lvol_store *store, uint32_t block, uint64_t sequence,
+			 struct sector *sectors)
+{
+	const struct superblock *super = &store->super;
+
+	memset(sectors, 0, BLOCK_BYTES);
+	if (block >= super->catalog_blocks)
+		map_encode_block(&store->map, block - super->catalog_blocks, sectors);
+	for (unsigned i = 0; i < SECTORS_PER_BLOCK && block < super->catalog_blocks; i++) {
+		const struct layer *layer = &store->layers[1 + block * SECTORS_PER_BLOCK + i];
+
+		sectors[i].versions[0] = layer->entry;
+		if (layer->staged.listed)
+			sectors[i].versions[1] = layer->staged.entry;
+	}
+	format_seal_block(super, block, sequence, sectors);
+}
+
+/* While a copy that has been written waits for its flush. */
+#define UNFLUSHED BIT(COPIES)
+
+static enum bdev_status write_stale_blocks(struct transfer *transfer, uint32_t *next, uint32_t end,
+					   unsigned copy, uint64_t sequence)
+{
+	struct lvol_store *store = transfer->store;
+	uint32_t blocks[MOST_REQUESTS] = { 0 };
+	enum bdev_status status;
+
+	transfer_reset(transfer);
+	for (; *next < end && transfer->count < MOST_REQUESTS; ++*next) {
+		if (!(store->stale[*next] & BIT(copy)))
+			continue;
+		blocks[transfer->count] = *next;
+		encode_block(store, *next, sequence,
+			     transfer_add(transfer, BDEV_WRITE,
+					  format_block_offset(&store->super, *next, copy),
+					  BLOCK_BYTES));
+	}
+	status = transfer_run(transfer);
+	for (unsigned i = 0; i < transfer->count; i++)
+		if (transfer->requests[i].io.status == BDEV_OK)
+			store->stale[blocks[i]] |= UNFLUSHED;
+	return status;
+}
+
+static int rewrite_copy(struct transfer *transfer, uint32_t end, unsigned copy, uint64_t sequence,
+			enum bdev_status *status, struct error *error)
+{
+	struct lvol_store *store = transfer->store;
+	bool wrote = false;
+	int rc;
+
+	for (uint32_t next = 0; next < end; wrote |= transfer->count)
+		*status = write_stale_blocks(transfer, &next, end, copy, sequence) ?: *status;
+	rc = wrote ? store_flush(store, error) : 0;
+	for (uint32_t block = 0; block < end && wrote; block++)
+		if (store->stale[block] & UNFLUSHED)
+			store->stale[block] &= rc ? ~UNFLUSHED : ~(UNFLUSHED | BIT(copy));
+	return rc;
+}
+
+/* One copy after the other, so that a power cut cannot take the only good one. */
+static int rewrite_stale(struct lvol_store *store, uint32_t end, struct error *error)
+{
+	uint64_t sequence = store->sequence++;
+	enum bdev_status status = BDEV_OK;
+	struct transfer transfer;
+	int rc = transfer_open(&transfer, store, MOST_REQUESTS, error);
+
+	for (unsigned copy = 0; copy < COPIES && rc == 0; copy++)
+		rc = rewrite_copy(&transfer, end, copy, sequence, &status, error);
+	io_buffer_close(&transfer.buffer);
+	for (uint32_t block = 0; block < end && rc == 0 && status != BDEV_OK; block++)
+		if (store->stale[block] == BOTH_COPIES)
+			rc = check_status(store, status, "write to", error);
+	return rc;
+}
+
+int catalog_rewrite_stale(struct lvol_store *store, struct error *error)
+{
+	return rewrite_stale(store, store->super.catalog_blocks, error);
+}
+
+/* ---- Settling ---- */
+
+void store_count_damage(struct lvol_store *store)
+{
+	uint32_t count = store->stale_superblocks != 0, end = format_table_blocks(&store->super);
+
+	for (uint32_t block = 0; block < end; block++)
+		count += store->stale[block] != 0;
+	store->damaged_blocks = count;
+}
+
+/* The superblock goes first, so that it disowns any transaction whose entries are then erased. */
+int store_settle(struct lvol_store *store, struct error *error)
+{
+	int rc;
+
+	commits_freeze(store);
+	rc = store_flush(store, error) ?: superblock_write(store, store->super, error);
+	rc = rc ?: rewrite_stale(store, format_table_blocks(&store->super), error);
+	store_count_damage(store);
+	commits_note_settling(store, rc == 0	     ? BDEV_OK
+				     : rc == -ENOSPC ? BDEV_NO_SPACE
+						     : BDEV_IO_ERROR);
+	commits_thaw(store);
+	return rc;
+}
+
+static void settle_in_background(struct message *message)
+{
+	struct lvol_store *store = container_of(message, struct lvol_store, settling);
+	struct error error;
+
+	control_lock();
+	/* One copy that can never be written must not keep the store busy. */
+	control_wait_deadline(&store->settler, store->unsettled || store->closing,
+			      store->next_repair_ns);
+	store->next_repair_ns = monotonic_ns() + REPAIR_INTERVAL_NS;
+	object_lock(&store->tables_lock);
+	store->settling_posted = false;
+	if (store_settle(store, &error))
+		log_error("%s: %s%s", store->super.name, error.text,
+			  store->unsettled ? " Writes to its volumes fail meanwhile." : "");
+	else if (store->damaged_blocks)
+		log_error("%s: %u of its metadata blocks have one copy that cannot be written. "
+			  "Replace '%s'.",
+			  store->super.name, store->damaged_blocks, store->base->name);
+	object_unlock(&store->tables_lock);
+	control_unlock();
+}
+
+void store_settle_soon(struct lvol_store *store)
+{
+	if (!atomic_exchange(&store->settling_posted, true))
+		workqueue_post(&store->settler, &store->settling, settle_in_background);
+	control_wake(&store->settler);
+}
