@@ -28,7 +28,8 @@ enum explanation {
 	INCORRECT_MESSAGE = 7,
 };
 
-#define AUTHENTICATION_FAILURE 1 /* the only reason code */
+#define AUTHENTICATION_FAILURE 1  /* the only reason code */
+#define FIXED_BYTES	       16 /* of a struct dhchap_message, before its values */
 #define ALL_HASHES	       (BIT(DHCHAP_HASH_IDS) - 2)
 #define ALL_GROUPS	       (BIT(DHCHAP_GROUP_IDS) - 1)
 
@@ -56,7 +57,7 @@ struct dhchap_message {
 	uint8_t group;
 	uint16_t dh_bytes;
 	uint32_t sequence;
-	uint8_t values[];
+	uint8_t values[NVME_AUTH_MESSAGE_BYTES - FIXED_BYTES];
 };
 
 struct failure {
@@ -65,13 +66,12 @@ struct failure {
 };
 
 _Static_assert(sizeof(struct negotiate) == 72, "wire format");
-_Static_assert(sizeof(struct dhchap_message) == 16, "wire format");
+_Static_assert(offsetof(struct dhchap_message, values) == FIXED_BYTES, "wire format");
 
 union any_message {
 	struct header header;
 	struct dhchap_message dhchap;
 	struct failure failure;
-	uint8_t bytes[NVME_AUTH_MESSAGE_BYTES];
 };
 
 struct transaction {
@@ -79,7 +79,8 @@ struct transaction {
 	struct nvme_auth_link *link;
 	struct dhchap_session session;
 	uint8_t expected[DHCHAP_MAX_HASH_BYTES]; /* of the target */
-	union any_message in, out;
+	union any_message in;
+	struct dhchap_message out;
 };
 
 /* ---- Settings ---- */
@@ -241,7 +242,7 @@ static uint32_t next_sequence(struct nvme_auth *auth)
 static int send_reply(struct transaction *t, struct error *error)
 {
 	const struct dhchap_message *challenge = &t->in.dhchap;
-	struct dhchap_message *reply = &t->out.dhchap;
+	struct dhchap_message *reply = &t->out;
 	uint8_t *ours = reply->values + challenge->hash_bytes;
 	struct nvme_auth *auth = t->auth;
 	bool agreed = true;
@@ -270,8 +271,7 @@ static int send_reply(struct transaction *t, struct error *error)
 							   auth->subnqn, auth->hostnqn },
 			       t->expected);
 	}
-	return send_message(t, reply, sizeof(*reply) + 2 * reply->hash_bytes + reply->dh_bytes,
-			    error);
+	return send_message(t, reply, FIXED_BYTES + 2 * reply->hash_bytes + reply->dh_bytes, error);
 }
 
 static int conclude(struct transaction *t, struct error *error)
@@ -287,7 +287,7 @@ static int conclude(struct transaction *t, struct error *error)
 	if (theirs->valid != 1 || theirs->hash_bytes != bytes ||
 	    memcmp(theirs->values, t->expected, bytes) != 0)
 		return reject(t, FAILED, "did not prove that it has the dhchap_ctrlr_key", error);
-	return send_message(t, &ours, sizeof(ours), error);
+	return send_message(t, &ours, FIXED_BYTES, error);
 }
 
 int nvme_authenticate(struct nvme_auth *auth, struct nvme_auth_link *link, struct error *error)
