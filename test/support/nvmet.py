@@ -35,7 +35,10 @@ class KernelTarget:
             *device("virtio-blk-pci", drive="disk"),
         ]
         self.guest = Guest(
-            folder, arguments, cpus=1, modules=("virtio_blk", "virtio_net", "nvmet_tcp")
+            folder,
+            arguments,
+            cpus=1,
+            modules=("virtio_blk", "virtio_net", "crc32c_generic", "nvmet_tcp"),
         )
 
     def __enter__(self):

@@ -9,7 +9,7 @@ from support.qemu_packages import Kernel, cached, output_of
 
 INIT = Path(__file__).with_name("qemu_init.sh")
 MODULES = """virtio_pci virtio_console virtio_scsi sd_mod sg virtio_blk virtio_mem ext4
-    virtio_balloon 9p 9pnet_virtio overlay virtio_net nvmet_tcp"""
+    virtio_balloon 9p 9pnet_virtio overlay virtio_net crc32c_generic nvmet_tcp"""
 
 # fio links these for engines that no test uses. With what they pull in they are 75 MB, which a
 # guest would unpack at each boot and relocate at each start of fio.
