@@ -284,6 +284,11 @@ struct bdev *bdev_of_channel(const struct bdev_chan *chan)
 	return chan->bdev;
 }
 
+void *bdev_queue_of_channel(const struct bdev_chan *chan)
+{
+	return chan->queue;
+}
+
 /* Returns whether there is any limit. */
 static bool spell_out_limits(struct bdev_limits *limits)
 {

@@ -138,6 +138,9 @@ void bdev_reopen_queues(struct bdev *bdev);
 /* Gives a stacked device its base's geometry and promises, but no identity, size or limits. */
 void bdev_inherit(struct bdev *bdev, const struct bdev *base);
 
+/* What open_queue() gave for this channel. */
+void *bdev_queue_of_channel(const struct bdev_chan *chan);
+
 /* Ends a request for which submit() returned BDEV_QUEUED. Never from within submit(). */
 void bdev_complete(struct bdev_io *io, enum bdev_status status);
 

@@ -48,6 +48,7 @@ USES = {
 OWNERS = {
     "version": "lib/util",
     "bdev/memory": "lib/bdev/ram",
+    "bdev/nvme_tcp": "lib/bdev/nvme",
     "bdev/luks_unlock": "lib/bdev/crypto",
 }
 

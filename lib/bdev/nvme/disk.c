@@ -4,9 +4,8 @@
 #include <string.h>
 
 #include "bdev/loss.h"
+#include "namespace.h"
 #include "vscsi/bdev/blocking.h"
-
-#define MAX_COMMAND_BLOCKS 65536
 
 struct disk {
 	struct bdev bdev;
@@ -26,38 +25,13 @@ static struct disk *disk_of(struct bdev *bdev)
 /* A disk as one reactor uses it. */
 struct port {
 	struct nvme_channel *channel;
-	bool has_pi;
-	uint16_t zeroes_control, unmapping_zeroes_control;
-	uint32_t missing_ops;
+	struct bdev_nvme_commands commands;
 };
-
-COLD static enum bdev_status translate(uint16_t status)
-{
-	switch (status) {
-	case NVME_STATUS_NO_DEVICE:
-		return BDEV_NO_DEVICE;
-	case NVME_STATUS(GENERIC, LBA_RANGE):
-		return BDEV_OUT_OF_RANGE;
-	case NVME_STATUS(GENERIC, CAP_EXCEEDED):
-		return BDEV_NO_SPACE;
-	case NVME_STATUS(GENERIC, NS_WRITE_PROTECTED):
-	case NVME_STATUS(CMD_SPECIFIC, READ_ONLY):
-		return BDEV_READ_ONLY;
-	case NVME_STATUS(MEDIA, GUARD_CHECK):
-		return BDEV_BAD_GUARD;
-	case NVME_STATUS(MEDIA, APPTAG_CHECK):
-		return BDEV_BAD_APP_TAG;
-	case NVME_STATUS(MEDIA, REFTAG_CHECK):
-		return BDEV_BAD_REF_TAG;
-	default:
-		return BDEV_IO_ERROR;
-	}
-}
 
 static FLAT void finish(struct nvme_request *request, uint16_t status)
 {
 	bdev_complete(bdev_io_of_scratch(request),
-		      likely(status == 0) ? BDEV_OK : translate(status));
+		      likely(status == 0) ? BDEV_OK : bdev_nvme_translate(status));
 }
 
 /* In the scratch space of a flush that has ended. */
@@ -118,57 +92,16 @@ static void finish_flush(struct nvme_request *request, uint16_t status)
 	blocking_call_start(&flush->call, &disk->marker, &failed_flush_ops);
 }
 
-/* Whoever receives the data checks it: the drive for a write, and the core for a read. */
-static void add_protection(struct nvme_request *request, const struct bdev_io *io)
-{
-	unsigned checks = io->op == BDEV_WRITE ? io->flags : 0;
-
-	request->tuples_iova = mem_iova(io->pi.tuples.mem, io->pi.tuples.iov->iov_base);
-	request->ref_tag = io->pi.ref_tag;
-	request->app_tag = checks & BDEV_CHECK_APP_TAG ? io->pi.app_tag : 0;
-	request->app_mask = checks & BDEV_CHECK_APP_TAG ? io->pi.app_mask : 0;
-	request->control |= (checks & BDEV_CHECK_GUARD ? NVME_IO_PRINFO_PRCHK_GUARD : 0) |
-			    (checks & BDEV_CHECK_APP_TAG ? NVME_IO_PRINFO_PRCHK_APP : 0) |
-			    (checks & BDEV_CHECK_REF_TAG ? NVME_IO_PRINFO_PRCHK_REF : 0);
-}
-
-static void prepare_without_data(struct nvme_request *request, const struct port *port,
-				 const struct bdev_io *io)
-{
-	*request = (struct nvme_request){ .done = finish };
-	if (io->op == BDEV_FLUSH) {
-		request->opcode = nvme_cmd_flush;
-		request->done = finish_flush;
-	} else if (io->op == BDEV_UNMAP) {
-		request->opcode = nvme_cmd_dsm;
-	} else if (io->op == BDEV_WRITE_ZEROES) {
-		request->opcode = nvme_cmd_write_zeroes;
-		request->control = io->flags & BDEV_MAY_UNMAP ? port->unmapping_zeroes_control
-							      : port->zeroes_control;
-		request->ref_tag = io->device_lba;
-	}
-}
-
 static FLAT enum bdev_result submit(void *queue, struct bdev_io *io)
 {
-	struct nvme_request *request = bdev_io_scratch(io, struct nvme_request);
 	const struct port *port = queue;
+	struct nvme_request *request;
 
-	if (likely(io->op == BDEV_READ || io->op == BDEV_WRITE)) {
-		request->opcode = io->op == BDEV_READ ? nvme_cmd_read : nvme_cmd_write;
-		request->control = io->flags & BDEV_FUA ? NVME_IO_FUA : 0;
-		request->data = &io->data;
-		request->done = finish;
-		if (port->has_pi)
-			add_protection(request, io);
-	} else if (port->missing_ops & BIT(io->op)) {
-		/* With no cache there is nothing to flush. */
+	/* With no cache there is nothing to flush. */
+	if (unlikely(io->op > BDEV_WRITE) && port->commands.missing_ops & BIT(io->op))
 		return bdev_done(io, io->op == BDEV_FLUSH ? BDEV_OK : BDEV_UNSUPPORTED);
-	} else {
-		prepare_without_data(request, port, io);
-	}
-	request->lba = io->device_lba;
-	request->nblocks = io->nblocks;
+	request = bdev_nvme_prepare(&port->commands, io);
+	request->done = request->opcode == nvme_cmd_flush ? finish_flush : finish;
 	nvme_submit(port->channel, request);
 	return BDEV_QUEUED;
 }
@@ -181,15 +114,7 @@ static void *open_port(struct bdev *bdev, unsigned reactor, struct error *error)
 	struct port *port = xalloc(sizeof(*port));
 
 	port->channel = nvme_channel(ns, reactor);
-	port->has_pi = bdev->pi_type;
-	/* The drive makes the tuples of zeroed blocks. */
-	port->zeroes_control = bdev->pi_type ? NVME_IO_PRINFO_PRACT : 0;
-	port->unmapping_zeroes_control =
-		port->zeroes_control | (ns->zeroes_can_deallocate ? NVME_IO_DEAC : 0);
-	port->missing_ops = BIT(BDEV_COPY) | BIT(BDEV_QUERY_EXTENT) |
-			    (bdev->write_cache ? 0 : BIT(BDEV_FLUSH)) |
-			    (bdev->can_unmap ? 0 : BIT(BDEV_UNMAP)) |
-			    (bdev->limits.max_zero_blocks ? 0 : BIT(BDEV_WRITE_ZEROES));
+	port->commands = bdev_nvme_commands_of(bdev, ns);
 	return port;
 }
 
@@ -220,26 +145,6 @@ static const struct bdev_driver driver = {
 	.destroy = destroy,
 };
 
-static bool is_identified_by_serial(const struct disk *disk)
-{
-	return disk->drive->config.identify_by_serial || !disk->ns->format.identifier_type;
-}
-
-/* Guests store this: never change it. */
-static void choose_uuid(uuid_t uuid, const struct disk *disk)
-{
-	const struct nvme_controller_info *info = nvme_info(disk->drive->controller);
-	const struct nvme_format *format = &disk->ns->format;
-
-	if (is_identified_by_serial(disk))
-		bdev_derive_uuid(uuid, NULL, "nvme\n%s\n%s\n%u", info->model, info->serial,
-				 disk->ns->id);
-	else if (format->identifier_type == NVME_NIDT_EUI64)
-		bdev_derive_uuid(uuid, format->identifier, "nvme eui64");
-	else
-		uuid_copy(uuid, format->identifier);
-}
-
 /* From all that the drive says: its identifiers may be every drive's, or go unused by choice. */
 static void identify_storage(uuid_t storage, const struct disk *disk)
 {
@@ -249,46 +154,14 @@ static void identify_storage(uuid_t storage, const struct disk *disk)
 			 info->model, info->serial, disk->ns->id);
 }
 
-static int check_unique(const struct disk *disk, const char *name, struct error *error)
-{
-	const char *cure =
-		is_identified_by_serial(disk)
-			? "Their drives have one model and serial number, so attach only one."
-			: "If they are not two paths to one namespace, attach this drive with "
-			  "identify_by_serial.";
-
-	for (struct bdev *other = NULL; (other = bdev_next(other));)
-		if (uuid_compare(other->uuid, disk->bdev.uuid) == 0)
-			return fail(error, EEXIST, "'%s' would have the same UUID as '%s'. %s",
-				    name, other->name, cure);
-	return 0;
-}
-
-static struct bdev_limits limits_of(const struct nvme_controller_info *info,
-				    const struct nvme_namespace *ns)
-{
-	unsigned block_shift = ns->format.block_shift;
-
-	return (struct bdev_limits){
-		.max_blocks = info->max_transfer_bytes >> block_shift,
-		.max_unmap_blocks = info->max_deallocate_blocks,
-		.max_zero_blocks = MIN(info->max_zero_bytes >> block_shift, MAX_COMMAND_BLOCKS),
-		.boundary_blocks = ns->boundary_blocks,
-		.clears_across_boundary = true,
-		.max_segments = info->max_segments,
-		.address_align = info->segment_align,
-		.length_align = info->segment_align,
-		.whole_pages = info->max_segments == 0,
-		.dma = true,
-	};
-}
-
 /* Waits. The cache may hold a killed daemon's writes, which its guests have not flushed yet. */
 static int publish(struct disk *disk, const char *name, struct error *error)
 {
 	const struct nvme_controller_info *info = nvme_info(disk->drive->controller);
 	struct bdev *bdev = &disk->bdev;
-	int rc = check_unique(disk, name, error) ?: bdev_check_unused(name, bdev->uuid, error);
+	bool by_serial = bdev_nvme_goes_by_serial(disk->ns, disk->drive->config.identify_by_serial);
+	int rc = bdev_nvme_check_unique(bdev, name, by_serial, error)
+			 ?: bdev_check_unused(name, bdev->uuid, error);
 
 	if (rc)
 		return rc;
@@ -310,29 +183,14 @@ int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,
 {
 	const struct nvme_controller_info *info = nvme_info(drive->controller);
 	char *name = xasprintf("%sn%u", drive->config.name, ns->id);
-	uint32_t block_size = 1U << ns->format.block_shift;
 	struct disk *disk = xalloc(sizeof(*disk));
 	int rc;
 
 	disk->drive = drive;
 	disk->ns = ns;
-	/* Not `unmap_zeroes`, whatever deallocated blocks read as: a drive may decline the hint. */
-	disk->bdev = (struct bdev){
-		.driver = &driver,
-		.block_size = block_size,
-		.physical_block_size = ns->physical_blocks * block_size,
-		.unmap_granularity = ns->deallocate_granularity_blocks,
-		.atomic_blocks = MIN(ns->atomic_blocks, BDEV_NEVER_SPLIT_BYTES / block_size),
-		.pi_type = ns->format.pi_type,
-		.numa_node = info->numa_node,
-		.read_only = ns->read_only,
-		.write_cache = info->write_cache,
-		.can_unmap = info->can_deallocate,
-		.wants_dma = true,
-		.limits = limits_of(info, ns),
-		.nblocks = ns->nblocks,
-	};
-	choose_uuid(disk->bdev.uuid, disk);
+	disk->bdev = bdev_nvme_describe(info, ns, drive->config.identify_by_serial);
+	disk->bdev.driver = &driver;
+	disk->bdev.wants_dma = disk->bdev.limits.dma = true;
 	identify_storage(disk->bdev.storage, disk);
 	ns->user = &disk->bdev;
 	rc = publish(disk, name, error);

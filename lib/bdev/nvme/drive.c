@@ -2,10 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/driver.h"
 #include "disk.h"
-
-#define MAX_NAME_BYTES (NAME_BYTES - sizeof("n4294967295"))
+#include "namespace.h"
 
 struct drive {
 	struct bdev_nvme_drive shown;
@@ -207,16 +205,11 @@ static void on_change(void *arg)
 
 static int check_new(const struct bdev_nvme_config *config, struct error *error)
 {
-	int rc = name_check("drive", config->name, error);
+	int rc = bdev_nvme_check_name(config->name, error);
 	struct drive *other;
 
 	if (rc)
 		return rc;
-	if (strlen(config->name) > MAX_NAME_BYTES)
-		return fail(error, EINVAL,
-			    "A drive name must be at most %zu bytes long, as its disks' names add "
-			    "to it.",
-			    MAX_NAME_BYTES);
 	TAILQ_FOREACH(other, &drives, link) {
 		if (!strcmp(other->address, config->address))
 			return fail(
