@@ -1,5 +1,6 @@
 """LUKS volumes that qemu-img and cryptsetup have made, and that they read afterwards."""
 
+import contextlib
 import hashlib
 import json
 import subprocess
@@ -196,7 +197,8 @@ def test_a_restart_needs_only_the_right_passphrase_and_volume(start_daemon):
 def test_an_endless_key_derivation_holds_up_nothing(daemon, ending):
     def unlockers():
         tasks = Path(f"/proc/{daemon.pid}/task")
-        return "".join(path.read_text() for path in tasks.glob("*/children")).split()
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has ended
+            return "".join(path.read_text() for path in tasks.glob("*/children")).split()
 
     path = volume(daemon, name="slow")
     edit_metadata(path, lambda m: m["keyslots"]["0"]["kdf"].update(iterations=2**31 - 1))
