@@ -7,7 +7,7 @@ import time
 from .client import Client, Failure, Json
 from .text import clip, printable, size
 
-RUNNING, DONE = "running", "done"
+RUNNING, DONE, FAILED = "running", "done", "failed"
 BAR_WIDTH = 20
 FIRST_POLL_S, LONGEST_POLL_S = 0.01, 0.25
 CLEAR_LINE = "\r\x1b[K"
@@ -19,6 +19,8 @@ def title(job: Json) -> str:
 
 
 def progress_line(job: Json) -> str:
+    if job["state"] == FAILED:
+        return f"job {job['id']} failed: {title(job)}: {printable(job['error'])}"
     bar = "#" * (job["percent"] * BAR_WIDTH // 100)
     rate = size(job["done_bytes"] * 1000 / max(job["elapsed_ms"], 1))
     return (
@@ -38,7 +40,7 @@ def poll_until_ended(client: Client, job_id: int, with_bar: bool) -> Json:
         job: Json = client.call("job_get_jobs", {"id": job_id})[0]
         if job["elapsed_ms"] < elapsed_ms:
             raise Failure(f"The daemon has restarted, which ended job {job_id}.")
-        if with_bar:
+        if with_bar and job["state"] != FAILED:
             draw(job)
         if job["state"] != RUNNING:
             return job
@@ -63,3 +65,10 @@ def wait(client: Client, params: Json) -> None:
     if job["state"] != DONE:
         outcome = f"failed: {printable(job['error'])}" if "error" in job else "was cancelled."
         raise Failure(f"Job {job_id} ({title(job)}) {outcome}")
+
+
+def worth_showing(jobs: list[Json]) -> list[Json]:
+    """Those that run, and each failure that no later job of its kind on its disk has followed."""
+    latest = {(job["kind"], job["name"]): job for job in jobs}.values()
+    failed = [job for job in latest if job["state"] == FAILED]
+    return [job for job in jobs if job["state"] == RUNNING] + failed

@@ -7,6 +7,7 @@ from .client import Client, Failure, Json
 from .exposition import Values, counter, family, gauge, label, latency_histogram, latency_summary
 from .health import HealthReader
 from .inventory import ONLINE, Drive, size_of
+from .jobs import RUNNING
 from .snapshot import OPS, Snapshot, take_snapshot
 
 HEALTH_PATIENCE_S = 0.5
@@ -136,6 +137,20 @@ def drive_metrics(drives: dict[str, Drive], health: dict[str, Json]) -> Iterator
     yield counter("vscsi_drive_media_errors_total", "Data errors that it could not mend.", errors)
 
 
+def job_metrics(snapshot: Snapshot) -> Iterator[str]:
+    listed = {
+        f"{label('id', job['id'])},{label('kind', job['kind'])},{label('disk', job['name'])}": job
+        for job in snapshot.jobs
+    }
+    running = {labels: job for labels, job in listed.items() if job["state"] == RUNNING}
+    in_state = ((f"{at},{label('state', job['state'])}", 1) for at, job in listed.items())
+    yield gauge("vscsi_job_state", "1, with its state as a label.", in_state)
+    yield gauge("vscsi_job_done_bytes", "How far a running job is.", each(running, "done_bytes"))
+    yield gauge(
+        "vscsi_job_size_bytes", "How far it has to go in all.", each(running, "total_bytes")
+    )
+
+
 def up(answered: bool) -> str:
     return family("vscsi_up", "gauge", "1 if the daemon answered.", [f"vscsi_up {answered:d}\n"])
 
@@ -166,6 +181,7 @@ class Scraper:
             return
         for metrics in reactor_metrics, vm_metrics, queue_metrics, disk_metrics, disk_io_metrics:
             yield from metrics(snapshot)
+        yield from job_metrics(snapshot)
         online = [name for name, drive in snapshot.drives.items() if drive.state == ONLINE]
         yield from drive_metrics(snapshot.drives, self.health.read(online, HEALTH_PATIENCE_S))
 

@@ -46,10 +46,11 @@ class Snapshot(Inventory):
     reactors: dict[int, Json]  # by core
     iostat: dict[str, Json]  # a disk that is waiting or withheld has none
     has_disk_histograms: bool
+    jobs: list[Json]
 
 
 def take_snapshot(client: Client, most_disks_with_histograms: float = math.inf) -> Snapshot:
-    """Five calls, however many VMs and disks there are."""
+    """The same few calls, however many VMs and disks there are."""
     inventory = take_inventory(client)
     histograms = len(inventory.disks) <= most_disks_with_histograms
     threads = client.call("thread_get_stats", {"histograms": True})["threads"]
@@ -65,6 +66,7 @@ def take_snapshot(client: Client, most_disks_with_histograms: float = math.inf) 
         reactors={thread["lcore"]: thread for thread in threads},
         iostat={disk["name"]: disk for disk in iostat["bdevs"]},
         has_disk_histograms=histograms,
+        jobs=client.call("job_get_jobs"),
     )
 
 

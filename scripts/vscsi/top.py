@@ -23,6 +23,7 @@ from .top_screen import (
     ORDERS,
     VIEWS,
     Line,
+    job_lines,
     reactor_lines,
     summary,
     table,
@@ -98,7 +99,8 @@ def report(interval: Interval, health: HealthReader, options: argparse.Namespace
         return disk_page(interval, disk, logs, BATCH_WIDTH)
     rows = table_rows(interval, options.view, options.sort)
     lines = summary(interval) + reactor_lines(interval.reactors, 80, len(interval.reactors))
-    return lines + trouble_lines(interval) + table(rows, slice(None), options.view, BATCH_WIDTH)
+    lines += trouble_lines(interval) + job_lines(interval)
+    return lines + table(rows, slice(None), options.view, BATCH_WIDTH)
 
 
 def print_reports(client: Client, options: argparse.Namespace) -> None:

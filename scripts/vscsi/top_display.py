@@ -15,6 +15,7 @@ from .top_screen import (
     Line,
     Row,
     Style,
+    job_lines,
     reactor_lines,
     summary,
     table,
@@ -79,6 +80,7 @@ class TableScreen:
         lines = summary(interval)[: height // 4]
         lines += reactor_lines(interval.reactors, width, height // 5)
         lines += trouble_lines(interval, height // 6)
+        lines += job_lines(interval, height // 8)
         lines += [BLANK] * (height >= 16)
         self.page_rows = max(height - len(lines) - 2, 1)
         first = within(self.first_row, self.selected - self.page_rows + 1, self.selected)

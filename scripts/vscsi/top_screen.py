@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from . import jobs
 from .activity import Activity, Interval
 from .text import count, duration, fit_name, printable, size, width_of
 
@@ -136,6 +137,11 @@ def trouble_lines(interval: Interval, most_lines: int | None = None) -> list[Lin
         rest = f"{len(lines) - most_lines + 1} more are not online; vscsi-top -n 1 lists them all"
         lines[most_lines - 1 :] = [rest]
     return [(line, Style.STRONG) for line in lines[:most_lines]]
+
+
+def job_lines(interval: Interval, most_lines: int | None = None) -> list[Line]:
+    shown = jobs.worth_showing(interval.after.jobs)[:most_lines]
+    return [(jobs.progress_line(job), Style.PLAIN) for job in shown]
 
 
 def reactor_in_full(reactor: Activity) -> str:
