@@ -170,6 +170,9 @@ void log_line(struct log_site *site, enum log_level level, const char *format, .
 int socket_path_claim(const char *path, struct error *error);
 void socket_path_release(const char *path, int claim); /* also removes the socket */
 
+/* On a claimed path, with mode 0600. Returns a non-blocking socket, or -errno. */
+int socket_listen_privately(const char *path, struct error *error);
+
 /* After each accept(), with 0 or its errno. Logs one error for each run of failures. */
 void socket_note_accept(const char *path, int cause, bool *failing);
 

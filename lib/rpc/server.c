@@ -5,7 +5,6 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -222,16 +221,12 @@ int rpc_listen(const char *path, struct error *error)
 		return claim;
 	memcpy(address.sun_path, path, strlen(path) + 1);
 	stop_fd = eventfd(0, EFD_CLOEXEC);
-	listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	/* bind() gives the file the socket's mode, so it is never open to others. */
-	if (stop_fd < 0 || fchmod(listener, 0600) ||
-	    bind(listener, (struct sockaddr *)&address, sizeof(address)) ||
-	    listen(listener, SOMAXCONN)) {
-		error_set(error, "Cannot listen on %s: %m.", path);
-		rpc_close();
-		return -EIO;
-	}
-	return 0;
+	listener = stop_fd < 0 ? fail(error, EIO, "Cannot listen on %s: %m.", path)
+			       : socket_listen_privately(path, error);
+	if (listener >= 0)
+		return 0;
+	rpc_close();
+	return -EIO;
 }
 
 int rpc_serve(rpc_run_fn *run, rpc_commit_fn *commit, struct error *error)

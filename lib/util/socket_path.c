@@ -108,6 +108,22 @@ void socket_path_release(const char *path, int claim)
 	drop_lock(path, claim);
 }
 
+int socket_listen_privately(const char *path, struct error *error)
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	memcpy(address.sun_path, path, strlen(path));
+	/* bind() gives the file the socket's mode, so it is never open to others. */
+	if (fd >= 0 && fchmod(fd, 0600) == 0 &&
+	    bind(fd, (struct sockaddr *)&address, sizeof(address)) == 0 &&
+	    listen(fd, SOMAXCONN) == 0)
+		return fd;
+	error_set(error, "Cannot listen on %s: %m.", path);
+	close_if_open(fd);
+	return -EIO;
+}
+
 void socket_note_accept(const char *path, int cause, bool *failing)
 {
 	if (cause == EAGAIN || cause == EINTR || cause == ECONNABORTED)

@@ -119,6 +119,7 @@ static int run_with_devices(struct error *error)
 	int rc;
 
 	name_instance();
+	path_set_socket_dir(socket_dir);
 	path_set_state_dir(options.state_dir);
 	scsi_set_state_dir(path_state_dir());
 	bdev_set_state_dir(path_state_dir());

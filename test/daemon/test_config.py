@@ -32,6 +32,7 @@ FORMAT_1 = """{
   "vscsid_format": 1
 }
 """
+SAVED_AGAIN = [*json.loads(FORMAT_1)["subsystems"], {"subsystem": "nbd", "config": []}]
 
 
 def listings(daemon):
@@ -124,8 +125,8 @@ def test_a_hung_deletion_blocks_no_call_and_spoils_no_save(daemon):
 def test_format_1(new_daemon):
     daemon = new_daemon("--keep-config", "kept.json")
     (daemon.dir / "kept.json").write_text(FORMAT_1)
-    assert daemon.start().save_config()["subsystems"] == json.loads(FORMAT_1)["subsystems"]
-    migrated = json.loads(FORMAT_1) | {"vscsid_format": 2}
+    assert daemon.start().save_config()["subsystems"] == SAVED_AGAIN
+    migrated = {"subsystems": SAVED_AGAIN, "vscsid_format": 2}
     wait_until(lambda: json.loads(kept_text(daemon)) == migrated)
 
 
@@ -263,12 +264,11 @@ def test_a_failed_load_restores_the_settings_of_older_objects(daemon):
 def test_files_as_people_save_them(new_daemon, text):
     daemon = new_daemon("-c", "edited.json")
     (daemon.dir / "edited.json").write_bytes(text.encode())
-    expected = json.loads(FORMAT_1)["subsystems"]
-    assert daemon.start().save_config()["subsystems"] == expected
+    assert daemon.start().save_config()["subsystems"] == SAVED_AGAIN
     daemon.rpc("vhost_delete_controller", ctrlr="vm")
     daemon.rpc("bdev_null_delete", name="disk é")
     daemon.cli("load_config", "-j", daemon.dir / "edited.json")
-    assert daemon.save_config()["subsystems"] == expected
+    assert daemon.save_config()["subsystems"] == SAVED_AGAIN
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,8 @@ def test_format_2(host, new_daemon):
     assert troubles(daemon.start()) == {}
     daemon.malloc("passing")
     daemon.rpc("bdev_malloc_delete", name="passing")
-    assert kept_text(daemon) == text
+    no_exports = ' },\n    { "subsystem": "nbd", "config": [ ] }\n  ],'
+    assert kept_text(daemon) == text.replace(" }\n  ],", no_exports)
 
 
 # ---- Arrays ----

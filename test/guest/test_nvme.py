@@ -33,6 +33,11 @@ def test_io(guest, scenario):
     guest.check(guest.scenario(scenario))
 
 
+@pytest.mark.parametrize("scenario", ["copying_to_drives", "the_kernels_devices"])
+def test_nbd(guest, scenario):
+    guest.check(guest.scenario(scenario, "nbd_scenarios"))
+
+
 def test_a_drive_that_is_ejected_under_load_is_handed_back(guest):
     job = guest.start(guest.scenario("ejection_under_load"))
     wait_until(lambda: (guest.shared / "loaded").exists() or not job.running(), "the load")

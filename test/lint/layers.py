@@ -11,6 +11,7 @@ SEARCHED = ["include", "lib", "src/vscsid"]
 BASE = ["lib/util", "lib/mem", "lib/reactor"]
 DRIVERS = [f"lib/bdev/{path.name}" for path in ROOT.glob("lib/bdev/*") if path.is_dir()]
 LIBRARIES = [*BASE, "lib/rpc", "lib/nvme", "lib/bdev", *DRIVERS, "lib/scsi", "lib/vhost"]
+LIBRARIES += ["lib/nbd"]
 VHOST = [*BASE, "lib/bdev", "lib/scsi", "lib/vhost"]
 DAEMON = [*LIBRARIES, "src/vscsid/host", "src/vscsid/spdk", "src/vscsid/config"]
 
@@ -27,6 +28,7 @@ USES = {
     **{driver: [*BASE, "lib/bdev"] for driver in DRIVERS},
     "lib/bdev/nvme": [*BASE, "lib/bdev", "lib/nvme"],
     "lib/bdev/null": [*BASE, "lib/bdev", "lib/bdev/ram"],
+    "lib/nbd": [*BASE, "lib/bdev"],
     "lib/scsi": [*BASE, "lib/bdev"],
     "lib/vhost": [*BASE, "lib/bdev", "lib/scsi"],
     "lib/vhost/ring": [*BASE, "lib/vhost"],

@@ -119,7 +119,16 @@ bdev_get_bdevs -b R                                     => .*"num_blocks": 8192,
 bdev_rbd_delete R
 """
 
-SCRIPTS = [PLAIN, NVME, CEPH]
+KERNEL_NBD = r"""
+bdev_malloc_create 16 512 -b M                          => M
+nbd_start_disk M /dev/nbd1                              => /dev/nbd1
+nbd_get_disks -n /dev/nbd1                              => .*"bdev_name": "M".*
+nbd_stop_disk /dev/nbd1
+nbd_get_disks                                           => \[\]
+bdev_malloc_delete M
+"""
+
+SCRIPTS = [PLAIN, NVME, KERNEL_NBD, CEPH]
 
 
 def steps(script):

@@ -73,7 +73,8 @@ void config_add_undo_call(const struct rpc_call *call, json_object *calls)
 		if (rpc_declared_param(method, key))
 			rpc_add(params, key, json_object_get(value));
 	}
-	if (json_object_is_type(call->result, json_type_string))
+	if (json_object_is_type(call->result, json_type_string) &&
+	    rpc_declared_param(method, "name"))
 		rpc_add(params, "name", json_object_get(call->result));
 }
 

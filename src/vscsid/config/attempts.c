@@ -148,7 +148,8 @@ int attempt_run(struct attempt *attempt, struct rpc_call *call)
 static bool is_mistake(const struct config_entry *entry, const struct error *error)
 {
 	/* If it kept retrying, it would take the socket when the daemon that owns it restarts. */
-	if (entry->kind->role == ENTRY_SOCKET)
+	if (entry->kind->role == ENTRY_SOCKET ||
+	    (entry->kind->role == ENTRY_EXPORT && error->errnum == EADDRINUSE))
 		return true;
 	if (entry->kind->opens_storage || (error->errnum != EINVAL && error->errnum != EEXIST))
 		return false;

@@ -118,15 +118,22 @@ void disk_remove(struct declared_disk *disk)
 
 /* ---- Claims ---- */
 
-static bool can_share(const struct entry_kind *one, const struct entry_kind *other)
+static bool only_reads(const struct entry_kind *kind, json_object *params)
 {
-	return other->role == ENTRY_SETTINGS ||
-	       (one->role == ENTRY_LUN && other->role == ENTRY_LUN);
+	return kind->only_reads && kind->only_reads(params);
+}
+
+static bool can_share(const struct entry_kind *kind, json_object *params,
+		      const struct config_entry *other)
+{
+	return other->kind->role == ENTRY_SETTINGS || only_reads(kind, params) ||
+	       only_reads(other->kind, other->params) ||
+	       (kind->role == ENTRY_LUN && other->kind->role == ENTRY_LUN);
 }
 
 /* A running user holds the device itself, and the handler reports that. */
 static int check_users(const struct declared_disk *disk, const struct entry_kind *kind,
-		       const struct config_entry *self, struct error *error)
+		       json_object *params, const struct config_entry *self, struct error *error)
 {
 	const struct disk_use *use;
 
@@ -137,7 +144,7 @@ static int check_users(const struct declared_disk *disk, const struct entry_kind
 	TAILQ_FOREACH(use, &disk->uses, link) {
 		const struct config_entry *user = use->user;
 
-		if (user != self && user->state == ENTRY_WAITING && !can_share(kind, user->kind))
+		if (user != self && user->state == ENTRY_WAITING && !can_share(kind, params, user))
 			return fail(
 				error, EBUSY,
 				"'%.127s' is in use by the entry %s for '%.*s', and a second user "
@@ -160,7 +167,7 @@ int disks_check_claims(const struct entry_kind *kind, json_object *params,
 			  "A block device named '%s' exists already. Choose another name.", key);
 	RPC_FOREACH(name, names) {
 		disk = disk_lookup(json_object_get_string(name));
-		rc = rc ?: disk ? check_users(disk, kind, self, error) : 0;
+		rc = rc ?: disk ? check_users(disk, kind, params, self, error) : 0;
 	}
 	json_object_put(names);
 	free(key);

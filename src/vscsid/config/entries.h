@@ -17,6 +17,7 @@ enum entry_role {
 	ENTRY_CLUSTER,
 	ENTRY_DEVICES,
 	ENTRY_SETTINGS, /* of one disk, such as its rate limits */
+	ENTRY_EXPORT,
 	ENTRY_CONTROLLER,
 	/* The parts of a controller. */
 	ENTRY_COALESCING,
@@ -35,7 +36,7 @@ struct entry_kind {
 	 */
 	const char *key;
 
-	const char *subsystem;	      /* for controllers: where a saved file has them */
+	const char *subsystem;	      /* for exports and controllers: where a saved file has them */
 	const char *driver, *product; /* for devices: as their bdev_driver has them */
 	bool opens_storage;	      /* so its failure need not be a mistake */
 
@@ -53,6 +54,9 @@ struct entry_kind {
 
 	/* Optional; may wait. Takes secrets out of the parameters of a call that has yet to run. */
 	int (*hide_secrets)(json_object *params, struct error *error);
+
+	/* Optional. Whether the entry only reads its devices, and lets others write them. */
+	bool (*only_reads)(json_object *params);
 
 	/* Optional. Puts parameters in their saved form. False if they only repeat the defaults. */
 	bool (*tidy)(json_object *params);

@@ -59,6 +59,8 @@ static inline bool entry_names_its_disk(const struct entry_kind *kind)
 /* For messages: its key begins with the name of its disk, drive, cluster or controller. */
 static inline int entry_name_length(const struct config_entry *entry)
 {
+	if (entry->kind->role == ENTRY_EXPORT) /* whose key is a path */
+		return (int)strlen(entry->key);
 	return (int)strcspn(entry->key, "/") - entry_numbers_its_disks(entry->kind);
 }
 

@@ -6,11 +6,8 @@
 #define INDENT "      "
 
 const struct config_subsystem config_subsystems[] = {
-	{ "bdev", NULL },
-	{ "scsi", "bdev" },
-	{ "vhost_scsi", "scsi" },
-	{ "vhost_blk", "bdev" },
-	{ 0 },
+	{ "bdev", NULL },	 { "scsi", "bdev" }, { "vhost_scsi", "scsi" },
+	{ "vhost_blk", "bdev" }, { "nbd", "bdev" },  { 0 },
 };
 
 uint64_t config_changes;
@@ -145,8 +142,11 @@ static void print_subsystem(struct printbuf *file, const char *name)
 	struct config_entry *entry = NULL;
 
 	sprintbuf(file, "    { \"subsystem\": \"%s\", \"config\": [", name);
-	for (enum entry_role role = 0; !strcmp(name, "bdev") && role < ENTRY_CONTROLLER; role++)
+	for (enum entry_role role = 0; !strcmp(name, "bdev") && role < ENTRY_EXPORT; role++)
 		while ((entry = entry_next(role, entry)))
+			print_entry(file, entry);
+	while ((entry = entry_next(ENTRY_EXPORT, entry)))
+		if (!strcmp(entry->kind->subsystem, name))
 			print_entry(file, entry);
 	while ((entry = entry_next(ENTRY_CONTROLLER, entry)))
 		if (!strcmp(entry->kind->subsystem, name))

@@ -37,6 +37,18 @@ char *path_in_real_folder(const char *path, struct error *error)
 	return real;
 }
 
+static const char *socket_dir = ".";
+
+void path_set_socket_dir(const char *folder)
+{
+	socket_dir = folder;
+}
+
+char *path_in_socket_dir(const char *path)
+{
+	return *path == '/' ? xstrdup(path) : join(socket_dir, path);
+}
+
 /* As the XDG specification has it, a relative path counts as none. */
 static const char *folder_from(const char *variable)
 {

@@ -9,6 +9,10 @@ char *path_absolute(const char *path);
 /* Resolves the folder, so that all spellings of a socket's path agree. NULL on failure. */
 char *path_in_real_folder(const char *path, struct error *error);
 
+/* A relative path is in the folder of the controllers' sockets. `folder` must last. */
+void path_set_socket_dir(const char *folder);
+char *path_in_socket_dir(const char *path);
+
 /* Makes its private folder too. scripts/rpc.py looks in the same places. NULL on failure. */
 char *path_default_rpc_socket(struct error *error);
 
