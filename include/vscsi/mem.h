@@ -15,6 +15,8 @@ int mem_use_huge_dir(const char *path, struct error *error);
 
 /* Zeroed address space that costs memory only where it is touched. For pools. */
 void *mem_reserve(size_t bytes, struct error *error);
+/* The same, on transparent hugepages where the host has them. For memory that will all be used. */
+void *mem_reserve_huge(size_t bytes, struct error *error);
 void mem_unreserve(void *memory, size_t bytes);
 
 /* Zeroed memory on hugepages where possible, committed as it is touched. For RAM disks. */

@@ -7,7 +7,10 @@ int io_buffer_open(struct io_buffer *buffer, size_t bytes, bool dma, struct erro
 
 	*buffer = (struct io_buffer){ .region.bytes = roundup(bytes, PAGE_BYTES),
 				      .table = { .count = 1, .regions = region } };
-	buffer->data = region->host = mem_reserve(region->bytes, error);
+	/* Direct I/O pins its pages for each request, which costs far less for a hugepage. */
+	buffer->data = region->host = bytes >= MEM_HUGEPAGE_BYTES
+					      ? mem_reserve_huge(region->bytes, error)
+					      : mem_reserve(region->bytes, error);
 	if (!buffer->data)
 		return -ENOMEM;
 	rc = dma ? dma_map(region->host, region->bytes, &region->iova, error) : 0;

@@ -73,7 +73,7 @@ static void *map_hugetlbfs(size_t bytes, struct error *error)
 	return memory;
 }
 
-static void *map_transparent(size_t bytes, struct error *error)
+void *mem_reserve_huge(size_t bytes, struct error *error)
 {
 	uint8_t *padded = mmap(NULL, bytes + hugepage_bytes, PROT_READ | PROT_WRITE,
 			       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -96,7 +96,7 @@ void *mem_bulk_alloc(size_t bytes, struct error *error)
 	void *memory;
 
 	bytes = roundup(bytes, hugepage_bytes);
-	memory = huge_dir >= 0 ? map_hugetlbfs(bytes, error) : map_transparent(bytes, error);
+	memory = huge_dir >= 0 ? map_hugetlbfs(bytes, error) : mem_reserve_huge(bytes, error);
 	if (memory) {
 		madvise(memory, bytes, MADV_DONTDUMP);
 		mark_ordered_by_guest(memory, bytes);
