@@ -9,7 +9,7 @@ deb="$build librbd-dev debhelper dh-python"
 test="$demo $deb clang clang-format clang-tidy libclang-rt-14-dev shellcheck python3-venv valgrind
 	python3-matplotlib libvirt-clients libvirt-daemon-driver-qemu udev
 	git strace man-db e2fsprogs xfsprogs qemu-utils libiscsi-bin sg3-utils ovmf dosfstools mtools syslinux systemd-boot-efi
-	cryptsetup-bin tmux"
+	cryptsetup-bin libnbd-bin libnbd-dev nbd-client python3-libnbd tmux"
 
 case ${1-} in
 build) wanted=$build ;;
