@@ -99,6 +99,8 @@ def test_exports_are_kept_and_wait_for_their_device(start_daemon, tmp_path):
     daemon.start()
     assert [each["state"] for each in exports(daemon).values()] == ["waiting"] * 3
     assert "It needs 'disk'" in exports(daemon)["disk.nbd"]["reason"]
+    export(daemon, daemon.malloc("other"), str(daemon.dir / "dropped.nbd"))
+    assert len(daemon.rpc("nbd_get_exports")) == 3
     daemon.rpc("nbd_export_delete", path="dropped.nbd")
 
     away.rename(image)
@@ -110,7 +112,7 @@ def test_exports_are_kept_and_wait_for_their_device(start_daemon, tmp_path):
             {"bdev_name": "disk", "path": "disk.nbd", "writable": True},
         ]
         daemon.stop()
-    assert not list(daemon.dir.glob("reader.nbd*"))
+    assert not list(daemon.dir.glob("*.nbd*"))
 
 
 def test_a_reader_starts_beside_a_vm_and_a_failed_load_is_undone(daemon):

@@ -99,9 +99,13 @@ static bool export_only_reads(json_object *params)
 static int prepare_export(struct rpc_call *call)
 {
 	const char *path = rpc_string(call->params, "path");
+	const struct config_entry *twin = find_entry(ON_SOCKET, path, NULL);
 
 	if (!*path || path[strlen(path) - 1] == '/')
 		return fail(&call->error, EINVAL, "The path must end with the socket's name.");
+	/* Two entries for one socket would race for it at each start. */
+	if (twin)
+		rpc_add_string(call->params, "path", twin->key);
 	return 0;
 }
 
