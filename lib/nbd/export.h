@@ -62,9 +62,9 @@ void nbd_queue_init(struct nbd_export *export);
 void nbd_queue_submit(struct nbd_io_request *request);
 
 /* For reactor_call(), with the export. */
-void nbd_queue_follow_device(void *export);
-void nbd_queue_cancel_waiting(void *export);
-void nbd_queue_close(void *export);
+void nbd_queue_follow_device(void *arg);
+void nbd_queue_cancel_waiting(void *arg);
+void nbd_queue_close(void *arg);
 
 /* ---- block_status.c. On the reactor. ---- */
 

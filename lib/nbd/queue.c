@@ -269,7 +269,9 @@ void nbd_queue_cancel_waiting(void *arg)
 			bdev_cancel(&request->io);
 }
 
-void nbd_queue_close(void *export)
+void nbd_queue_close(void *arg)
 {
-	poller_cancel(&((struct nbd_export *)export)->queue.poller);
+	struct nbd_export *export = arg;
+
+	poller_cancel(&export->queue.poller);
 }
