@@ -1,6 +1,7 @@
 """What NBD clients get from an export: libnbd's tools and bindings, and QEMU's."""
 
 import json
+import os
 import random
 import socket
 import struct
@@ -10,6 +11,7 @@ import pytest
 from support.calls import iostat, limit
 from support.daemon import Daemon, wait_until
 from support.exports import client, export, exports, extents, failure, nbd, run, wait_connections
+from support.keys import encrypt
 from support.storage import noise
 from support.vhost import delayed, file_disk, hanging, leaving_nothing, neighbour
 
@@ -128,6 +130,23 @@ def test_the_map_shows_what_was_written_and_trimmed(daemon, tmp_path, kind):
     assert first == [edges[1] - 100, HOLE]
 
 
+def test_a_hole_under_encryption_is_not_taken_for_zeroes(daemon, tmp_path):
+    disk = encrypt(daemon, make_disk(daemon, "file", tmp_path), noise(64, 1))
+    address, image, copy = export(daemon, disk, writable=True), tmp_path / "os", tmp_path / "copy"
+    image.write_bytes(noise(MIB, 2))
+    os.truncate(image, 2 * MIB)
+    run("nbdcopy", "--flush", image, address)
+    assert extents(address) == [(0, 2 * MIB, DATA), (2 * MIB, 6 * MIB, nbd.STATE_HOLE)]
+    with client(address) as handle:
+        content = handle.pread(8 * MIB, 0)
+        assert failure(handle.zero, MIB, 0, nbd.CMD_FLAG_FAST_ZERO) == "ENOTSUP"
+    assert content[: 2 * MIB] == image.read_bytes() and any(content[-512:])
+    for tool in ["nbdcopy"], ["qemu-img", "convert", "-f", "raw"]:
+        run(*tool, address, copy)
+        assert copy.read_bytes() == content
+        copy.unlink()
+
+
 def test_a_device_that_cannot_tell_is_all_data_and_never_zeroes_fast(daemon):
     daemon.rpc("bdev_null_create", name="null", num_blocks=2048, block_size=512)
     address = export(daemon, "null", writable=True)
@@ -166,6 +185,7 @@ def test_commands_of_any_alignment_and_size_agree_with_a_model(daemon, structure
         assert handle.pread(len(model), 0) == model
 
 
+@pytest.mark.threads
 def test_writes_to_parts_of_one_block_keep_each_other(daemon):
     address = export(daemon, delayed(daemon, daemon.malloc("disk"), 500), writable=True)
     with client(address) as even, client(address) as odd:
@@ -259,6 +279,7 @@ def test_connections_are_limited_for_each_export(daemon):
     wait_connections(daemon, 0)
 
 
+@pytest.mark.threads
 def test_a_client_that_floods_and_never_reads_holds_up_nobody(daemon):
     disk = daemon.malloc("disk", mib=32)
     address = export(daemon, disk, writable=True)
@@ -289,6 +310,7 @@ def test_a_hung_disk_holds_up_only_its_own_clients(daemon):
         assert simple_reply(raw) == 0
 
 
+@pytest.mark.threads
 def test_deleting_an_export_does_not_wait_for_a_rate_limit(daemon):
     export(daemon, daemon.malloc("disk", mib=32))
     limit(daemon, "disk", rw_ios_per_sec=1)

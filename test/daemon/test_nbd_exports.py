@@ -3,6 +3,7 @@
 import json
 import stat
 
+import pytest
 from support.daemon import wait_until
 from support.exports import client, export, exports, failure, uri, wait_connections
 from support.kept import KEEP, config_of, kept_calls, visit
@@ -73,6 +74,7 @@ def test_the_socket_is_private_and_bad_calls_change_nothing(start_daemon, tmp_pa
     assert not exports(daemon) and not list(daemon.dir.glob("disk.nbd*"))
 
 
+@pytest.mark.threads
 def test_an_export_grows_and_ends_with_its_device(daemon):
     daemon.rpc("bdev_null_create", name="disk", num_blocks=2048, block_size=512)
     address = export(daemon, "disk", writable=True)

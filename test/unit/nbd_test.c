@@ -106,6 +106,8 @@ static void a_late_failure_of_a_long_read_is_never_taken_for_data(void)
 	for (unsigned structured = 0; structured < 2; structured++) {
 		struct nbd_handle *client = connect_client(structured);
 
+		CU_ASSERT_EQUAL(nbd_pread(client, seen, 4 * MiB, MiB, 0), -1);
+		CU_ASSERT(nbd_aio_is_ready(client));
 		CU_ASSERT_EQUAL(CLIENT(nbd_pread(client, seen, sizeof(seen), 0, 0)), -1);
 		CU_ASSERT_EQUAL(nbd_aio_is_ready(client), structured);
 		nbd_close(client);
