@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import config, vm
+from . import config, vm, volumes
 from .client import Client, DryRun, Failure, Json
 from .syntax import Command, HelpFormatter, load_groups
 from .version import add_version_option
@@ -27,6 +27,7 @@ CLIENT_COMMANDS = {
     "load_config": config.load_config,
     "load_subsystem_config": config.load_config,
     "qemu_args": vm.qemu_args,
+    "bdev_lvol_list": volumes.list_volumes,
 }
 
 REFUSED_OPTIONS = {
@@ -39,6 +40,8 @@ REFUSED_OPTIONS = {
 def print_result(result: Any, style: str | None) -> None:
     if style == "words":
         print(shlex.join(result))
+    elif style == "check":
+        volumes.print_check(result)
     elif style == "bare" and isinstance(result, str):
         print(result)
     elif style:
@@ -95,8 +98,11 @@ class Shell:
         elif name in CLIENT_COMMANDS:
             CLIENT_COMMANDS[name](self.client, params)
         elif (result := self.client.call(name, params)) is not None:
-            print_result(result, command.declaration.get("print"))
-            if command.declaration.get("print") == "job":
+            style = command.declaration.get("print")
+            if style == "job" and result is True:  # the call has waited for its job
+                return
+            print_result(result, style)
+            if style == "job":
                 self.follow_if_typed(result)
 
     def follow_if_typed(self, job_id: int) -> None:

@@ -203,7 +203,7 @@ def in_use():
 @pytest.mark.parametrize(
     ("last", "words"),
     [
-        (("bdev_lvol_create", {}), "entry 6 (bdev_lvol_create): Method not found"),
+        (("bdev_ocf_create", {}), "entry 6 (bdev_ocf_create): Method not found"),
         (("bdev_malloc_create", {}), "entry 6 (bdev_malloc_create): bdev_malloc_create needs"),
         (("bdev_malloc_create", DISK | {"name": "old"}), "entry 6 (bdev_malloc_create)"),
         ((ADD, {"ctrlr": "new", "scsi_target_num": 1, "bdev_name": "lvs/vol"}), "lvs/vol"),

@@ -144,7 +144,7 @@ def test_a_suggestion_only_mends_spelling():
         "bdev_rad_create": None,
         "bdev_malloc_resize": None,
         "bdev_set_iostat": None,
-        "bdev_lvol_creat": None,
+        "bdev_ocf_creat": None,
     }
     answers = client("--server", stdin="\n".join(meanings)).stdout.splitlines()[::2]
     hints = [f"Did you mean {one}?" if one else "--help lists them." for one in meanings.values()]

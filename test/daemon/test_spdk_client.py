@@ -12,7 +12,7 @@ import pytest
 import spdk.cli
 from support.daemon import ROOT
 from support.keys import key_file
-from support.spdk_client import OUR_RPC, PLAIN, SCRIPTS, SPDK_RPC, drive, steps
+from support.spdk_client import OUR_RPC, PLAIN, SCRIPTS, SPDK_RPC, VOLUMES, drive, steps
 
 GROUPS = [json.loads(path.read_text()) for path in ROOT.glob("src/vscsid/rpc/*.json")]
 OURS = {method["name"] for group in GROUPS for method in group["methods"]}
@@ -48,7 +48,7 @@ def test_the_scripts_use_every_shared_command(shared):
 
 def test_our_client_says_which_of_spdks_commands_are_not_here(spdks):
     lacking = set(spdks).difference(OURS, *(group.get("ignored", []) for group in GROUPS))
-    assert "bdev_lvol_create_lvstore" in lacking
+    assert "bdev_ocf_create" in lacking
     answers = subprocess.check_output([*OUR_RPC, "--server"], input="\n".join(lacking), text=True)
     assert set(re.findall(r"vscsid does not have SPDK's (\w+)", answers)) == lacking
 
@@ -82,6 +82,11 @@ def test_both_clients_drive_the_commands_and_print_the_same(start_daemon, client
     (daemon.dir / "whole.json").write_text(json.dumps({"subsystems": [subsystem("whole")]}))
     drive(daemon, PLAIN, client)
     assert daemon.wait() == 0
+
+
+@pytest.mark.parametrize("client", [SPDK_RPC, OUR_RPC], ids=["spdk", "own"])
+def test_both_clients_drive_the_volume_commands(daemon, client):
+    drive(daemon, VOLUMES, client)
 
 
 @pytest.mark.parametrize("client", [SPDK_RPC, OUR_RPC], ids=["spdk", "own"])

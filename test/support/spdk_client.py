@@ -96,6 +96,36 @@ bdev_get_bdevs                                          => .*"name": "part".*"na
 spdk_kill_instance SIGTERM
 """.replace("KEY1", "1" * 32).replace("KEY2", "2" * 32)
 
+VOLUMES = r"""
+bdev_malloc_create 96 512 -b M                          => M
+bdev_malloc_create 8 512 -b I                           => I
+bdev_lvol_create_lvstore M lvs -c 1048576 --clear-method none -m 100 -s 4096 => [0-9a-f-]{36}
+bdev_examine -b M
+bdev_lvol_rename_lvstore lvs p
+bdev_lvol_grow_lvstore -l p                             => true
+bdev_lvol_get_lvstores -l p                             => .*"base_bdev": "M".*"free_clusters".*
+bdev_lvol_create -l p -t -c unmap thin 4                => [0-9a-f-]{36}
+bdev_lvol_rename p/thin a
+bdev_lvol_resize p/a 8
+bdev_lvol_snapshot p/a s                                => [0-9a-f-]{36}
+bdev_lvol_clone p/s b                                   => [0-9a-f-]{36}
+bdev_lvol_decouple_parent p/b
+bdev_lvol_set_parent p/b p/s
+bdev_get_bdevs -b p/s                                   => .*"clones": \[ "a", "b" \].*
+bdev_lvol_set_parent_bdev p/b I
+bdev_lvol_clone_bdev I p c                              => [0-9a-f-]{36}
+bdev_lvol_inflate p/c
+bdev_lvol_set_read_only p/c
+bdev_malloc_create 8 512 -b D                           => D
+bdev_lvol_start_shallow_copy p/s D                      => { "operation_id": 3 }
+bdev_lvol_check_shallow_copy 3                          => .*"total_clusters": 0, "state": .*
+bdev_malloc_delete D
+bdev_lvol_delete p/b
+bdev_lvol_get_lvols -l p                                => .*"p/a".*"p/s".*"p/c".*
+bdev_lvol_delete_lvstore -l p
+bdev_lvol_get_lvstores                                  => \[\]
+"""
+
 NVME = r"""
 bdev_nvme_set_options -a abort -t 5000000
 bdev_nvme_attach_controller -b Nvme0 -t PCIe -a 0000:01:00.0 => Nvme0n1
@@ -128,7 +158,7 @@ nbd_get_disks                                           => \[\]
 bdev_malloc_delete M
 """
 
-SCRIPTS = [PLAIN, NVME, KERNEL_NBD, CEPH]
+SCRIPTS = [PLAIN, VOLUMES, NVME, KERNEL_NBD, CEPH]
 
 
 def steps(script):

@@ -165,7 +165,7 @@ def refusal(call, *args, **params):
 
 def attach(daemon, *disks, **options):
     """A VM that has these disks as targets 0 and on."""
-    vm = ScsiFrontend(daemon.controller(f"vm-{disks[0]}", *disks), **options)
+    vm = ScsiFrontend(daemon.controller(f"vm-{disks[0]}".replace("/", "-"), *disks), **options)
     for target in range(len(disks)):
         vm.clear_unit_attentions(target=target)
     return vm

@@ -148,8 +148,6 @@ void examine_soon(struct declared_disk *disk)
 	struct bdev *bdev = disk->bdev;
 	bool is_blank = bdev->ephemeral && !bdev_base(bdev, 0);
 
-	if (!examiner)
-		return;
 	if (examiner->needs(bdev))
 		batch_of(disk->maker)->supplies = true;
 	else if (!is_blank && may_examine(bdev))
@@ -193,7 +191,7 @@ int examiner_before_call(struct rpc_call *call)
 		const char *name = json_object_get_string(item);
 		const struct bdev *bdev = bdev_find(name, NULL);
 
-		if (!rc && examiner && (!bdev || !disk_maker(bdev->name)))
+		if (!rc && (!bdev || !disk_maker(bdev->name)))
 			rc = examiner->adopt(name, &call->error);
 	}
 	json_object_put(names);
@@ -202,8 +200,7 @@ int examiner_before_call(struct rpc_call *call)
 
 void examiner_after_call(void)
 {
-	if (examiner)
-		examiner->after_call();
+	examiner->after_call();
 }
 
 /* ---- What has been found ---- */

@@ -10,7 +10,9 @@
 /* Ends the message about a device that is missing from a configuration of SPDK's. */
 #define SPDK_FINDS_BY_ITSELF                                                                       \
 	"SPDK finds logical volumes, GPT partitions and arrays with a superblock by itself, and "  \
-	"vscsid cannot serve those. Copy the data to a file or drive first."
+	"vscsid cannot serve SPDK's. Copy the data to a file or drive first."
+
+#define SPDK_STORE_MAGIC "SPDKBLOB" /* at the start of one of its volume stores */
 
 /* Whether the method only tunes SPDK, so that vscsid passes over it. */
 bool spdk_is_tuning_call(const char *method);
