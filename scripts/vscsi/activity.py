@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from .client import Json
 from .inventory import ONLINE, Vm
 from .snapshot import OPS, Histogram, Snapshot, decode_histogram
+from .volumes import Store, kind_of
 
 
 @dataclasses.dataclass
@@ -25,6 +26,9 @@ class Activity:
     throttled_ns: float = 0  # the mean wait of those
     shared: bool = False
     note: str = ""
+    alias: str = ""  # shown in place of the name
+    size: int | None = None  # of a store or a volume, in bytes
+    used: int | None = None
     disks: list["Activity"] = dataclasses.field(default_factory=list)
 
     def latency_ns(self, percentile: int) -> int | None:
@@ -61,7 +65,14 @@ def troubles(snapshot: Snapshot) -> Iterator[str]:
     """Causes come before what they affect."""
     for kind, name, state, reason in [
         *(("drive", name, one.state, one.reason) for name, one in snapshot.drives.items()),
-        *(("disk", name, one["state"], one["reason"]) for name, one in snapshot.disks.items()),
+        *(
+            ("store", name, one.listing["state"], one.listing["reason"])
+            for name, one in snapshot.stores.items()
+        ),
+        *(
+            ("disk", snapshot.shown_name(name), one["state"], one["reason"])
+            for name, one in snapshot.disks.items()
+        ),
         *(("VM", name, one.state, one.reason) for name, one in snapshot.vms.items()),
     ]:
         if state != ONLINE:
@@ -93,6 +104,7 @@ class Interval:
         ]
         users = Counter(disk for vm in after.vms.values() for disk in vm.disks)
         self.disks = {name: self._disk(name, users[name] > 1) for name in after.disks}
+        self.stores = [self._store(name, store) for name, store in after.stores.items()]
         self.queues: list[Activity] = []
         self.vms = [
             self._vm(name, before.vms.get(name, now), now) for name, now in after.vms.items()
@@ -133,7 +145,7 @@ class Interval:
         disk = (
             self._disk_io(name, self.before.iostat.get(name, now), now) if now else Activity(name)
         )
-        disk.shared = shared
+        disk.shared, disk.alias = shared, self.after.shown_name(name)
         if state != ONLINE:
             disk.note = state
         elif disk.throttled_iops:
@@ -141,6 +153,23 @@ class Interval:
         elif shared:
             disk.note = "shared"
         return disk
+
+    def _store(self, name: str, store: Store) -> Activity:
+        volumes = [
+            dataclasses.replace(
+                self.disks.get(one["uuid"], Activity(one["uuid"])),
+                alias=one["name"],
+                size=one["size_bytes"],
+                used=store.used_by(one),
+                note="withheld" if one["is_degraded"] else kind_of(one),
+            )
+            for one in store.volumes
+        ]
+        total = self._sum(name, volumes, (one.name for one in volumes))
+        state = store.listing["state"]
+        total.size, total.used, total.disks = store.size, store.used, volumes
+        total.note = f"{store.used / max(store.size, 1):.0%} used" if state == ONLINE else state
+        return total
 
     def ops(self, disk: str) -> Iterator[Activity]:
         """Each type of request that the disk has had."""

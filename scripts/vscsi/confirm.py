@@ -44,12 +44,14 @@ def doomed_disks(inventory: Inventory, method: str, params: Json) -> set[str]:
 def confirm_deletion(client: Client, method: str, params: Json) -> None:
     """Raises a Failure if the answer is no."""
     deletes = method == DETACH or (method.startswith("bdev_") and method.endswith("_delete"))
+    if method == "bdev_lvol_delete":
+        deletes = params.get("force", False)  # or else the daemon refuses
     if not deletes or not was_typed():
         return
     inventory = take_inventory(client)
     users = inventory.vms_on(doomed_disks(inventory, method, params))
     losses = [
-        printable(f"  {vm} loses {', '.join(disks)}")
+        printable(f"  {vm} loses {', '.join(map(inventory.shown_name, disks))}")
         for vm, disks in users.items()
         if inventory.vms[vm].connected
     ]

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from .client import Client, Json
+from .volumes import Store, take_stores
 
 ONLINE = "online"
 SCSI_FIRST_REQUEST_QUEUE = 2
@@ -69,12 +70,20 @@ class Inventory:
     vms: dict[str, Vm]
     disks: dict[str, Json]  # as bdev_get_bdevs lists them
     drives: dict[str, Drive]
+    stores: dict[str, Store]
 
     def find_disk(self, name_or_uuid: str) -> str | None:
         if name_or_uuid in self.disks:
             return name_or_uuid
-        uuid = name_or_uuid.lower()
-        return next((name for name, disk in self.disks.items() if disk.get("uuid") == uuid), None)
+        for name, disk in self.disks.items():
+            if disk.get("uuid") == name_or_uuid.lower() or name_or_uuid in disk["aliases"]:
+                return name
+        return None
+
+    def shown_name(self, disk: str) -> str:
+        """A volume's own name is its UUID, and people know it by its alias."""
+        aliases = self.disks.get(disk, {}).get("aliases", [])
+        return next((alias for alias in aliases if "/" in alias), disk)
 
     def stack(self, disk: str, above: tuple[str, ...] = ()) -> Iterator[tuple[int, str]]:
         """The disk and all that are under it, each with its depth."""
@@ -101,6 +110,7 @@ def take_inventory(client: Client) -> Inventory:
         {one["ctrlr"]: Vm.from_listing(one) for one in client.call("vhost_get_controllers")},
         {one["name"]: one for one in client.call("bdev_get_bdevs")},
         {one["name"]: Drive.from_listing(one) for one in client.call("bdev_nvme_get_controllers")},
+        take_stores(client),
     )
 
 

@@ -9,6 +9,7 @@ from .health import HealthReader
 from .inventory import ONLINE, Drive, size_of
 from .jobs import RUNNING
 from .snapshot import OPS, Snapshot, take_snapshot
+from .volumes import kind_of
 
 HEALTH_PATIENCE_S = 0.5
 
@@ -121,6 +122,35 @@ def disk_latency(ops: list[tuple[str, str, Json, int]], with_buckets: bool) -> s
     return latency_summary(name, sums)
 
 
+def store_metrics(snapshot: Snapshot) -> Iterator[str]:
+    listings = ((name, store.listing) for name, store in snapshot.stores.items())
+    stores = [(label("store", name), one) for name, one in snapshot.stores.items() if one.size]
+    open_listings = {labels: store.listing for labels, store in stores}
+    yield states("store", ((name, one["state"], one["reason"]) for name, one in listings))
+    for name, meaning, values in [
+        ("size_bytes", "Its room for data.", ((at, one.size) for at, one in stores)),
+        ("used_bytes", "Taken, or set aside.", ((at, one.used) for at, one in stores)),
+        ("promised_bytes", "Its writable volumes' sizes.", ((at, s.promised) for at, s in stores)),
+        ("warn_ratio", "Its threshold.", divided(each(open_listings, "warn_percent"), 100)),
+        ("damaged_blocks", "Of its metadata.", each(open_listings, "damaged_blocks")),
+    ]:
+        yield gauge(f"vscsi_store_{name}", meaning, values)
+
+
+def volume_metrics(snapshot: Snapshot) -> Iterator[str]:
+    volumes = {
+        ",".join(
+            map(
+                label, ("store", "volume", "kind", "disk"), (name, v["name"], kind_of(v), v["uuid"])
+            )
+        ): v | {"used_bytes": store.used_by(v)}
+        for name, store in snapshot.stores.items()
+        for v in store.volumes
+    }
+    yield gauge("vscsi_volume_size_bytes", "Its capacity.", each(volumes, "size_bytes"))
+    yield gauge("vscsi_volume_used_bytes", "Its own clusters.", each(volumes, "used_bytes"))
+
+
 def drive_metrics(drives: dict[str, Drive], health: dict[str, Json]) -> Iterator[str]:
     resets = ((label("drive", name), drive.resets) for name, drive in drives.items())
     logs = {label("drive", name): log for name, log in health.items()}
@@ -182,6 +212,8 @@ class Scraper:
         for metrics in reactor_metrics, vm_metrics, queue_metrics, disk_metrics, disk_io_metrics:
             yield from metrics(snapshot)
         yield from job_metrics(snapshot)
+        yield from store_metrics(snapshot)
+        yield from volume_metrics(snapshot)
         online = [name for name, drive in snapshot.drives.items() if drive.state == ONLINE]
         yield from drive_metrics(snapshot.drives, self.health.read(online, HEALTH_PATIENCE_S))
 

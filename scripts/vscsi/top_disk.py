@@ -8,6 +8,7 @@ from .client import Json
 from .inventory import ONLINE, Inventory, size_of
 from .text import count, duration, printable, size
 from .top_screen import Line, Style
+from .volumes import kind_of, origin_of
 
 TITLE_WIDTH = 12
 LEAST_TEXT_WIDTH = 20
@@ -46,12 +47,22 @@ def kind_text(disk: Json) -> str:
     return ", ".join(parts)
 
 
+def space_lines(inventory: Inventory, disk: str) -> Iterator[str]:
+    for name, store in inventory.stores.items():
+        whole = f"{name} has used {size(store.used)} of {size(store.size)}"
+        if store.listing["base_bdev"] == disk:
+            yield f"the store {whole}"
+        for volume in (one for one in store.volumes if one["uuid"] == disk):
+            origin = f" from {origin_of(volume)}" * bool(origin_of(volume))
+            yield f"{kind_of(volume)}{origin}, {size(store.used_by(volume))} of its own; {whole}"
+
+
 def base_lines(inventory: Inventory, disk: str) -> Iterator[str]:
     for depth, name in inventory.stack(disk):
         if depth:
             base = inventory.disks.get(name)
             about = f"{base['state']}, {kind_text(base)}" if base else "missing"
-            yield f"{'  ' * (depth - 1)}{name}: {about}"
+            yield f"{'  ' * (depth - 1)}{inventory.shown_name(name)}: {about}"
 
 
 def vm_lines(inventory: Inventory, disk: str) -> Iterator[str]:
@@ -59,7 +70,7 @@ def vm_lines(inventory: Inventory, disk: str) -> Iterator[str]:
         vm = inventory.vms[name]
         parts = ["connected" if vm.connected else "no VM", f"errors: {count(vm.failed_requests)}"]
         if own != [disk]:
-            parts.append(f"through {', '.join(own)}")
+            parts.append(f"through {', '.join(map(inventory.shown_name, own))}")
         if vm.state != ONLINE:
             parts.append(state_text(vm.state, vm.reason))
         yield f"{name}: {', '.join(parts)}"
@@ -129,6 +140,7 @@ def disk_page(interval: Interval, name: str, logs: dict[str, Json], width: int) 
         "State": [state_text(disk["state"], disk["reason"])],
         "Kind": [kind_text(disk)],
         "UUID": [disk.get("uuid") or ""],
+        "Space": space_lines(inventory, name),
         "Stacked on": base_lines(inventory, name),
         "VMs": list(vm_lines(inventory, name)) or ["none"],
         "Limits": list(limit_lines(inventory, name)) or ["none"] * serves,
@@ -138,7 +150,7 @@ def disk_page(interval: Interval, name: str, logs: dict[str, Json], width: int) 
         "Errors": [count(activity.errors)] * serves,
         "Drive": drive_lines(inventory, name, logs),
     }
-    lines = [(printable(f"vscsi-top   disk {name}"), Style.STRONG), ("", Style.PLAIN)]
+    lines = [(printable(f"vscsi-top   disk {activity.alias}"), Style.STRONG), ("", Style.PLAIN)]
     for title, texts in sections.items():
         lines += section(title, texts, width)
     return lines

@@ -61,6 +61,7 @@ def with_footer(lines: list[Line], footer: str, height: int) -> list[Line]:
 class TableScreen:
     def __init__(self, view: str, order: str) -> None:
         self.view, self.order = view, order
+        self.views = list(VIEWS)
         self.rows: list[Row] = []
         self.selected = self.first_row = 0
         self.page_rows = 1
@@ -68,6 +69,9 @@ class TableScreen:
     def show(self, interval: Interval) -> None:
         """The selection follows its row as the order changes, unless it is at the top."""
         key = self.rows[self.selected].key if self.selected else None
+        self.views = [
+            one for one in VIEWS if one != "volumes" or interval.stores or one == self.view
+        ]
         self.rows = table_rows(interval, self.view, self.order)
         index = next((i for i, row in enumerate(self.rows) if row.key == key), self.selected)
         self.selected = within(index, 0, len(self.rows) - 1)
@@ -97,7 +101,7 @@ class TableScreen:
         moved = self.selected + movement(key, self.page_rows, len(self.rows))
         self.selected = within(moved, 0, len(self.rows) - 1)
         if key in (ord("v"), ord("\t")):
-            self.view, self.selected = following(self.view, VIEWS), 0
+            self.view, self.selected = following(self.view, self.views), 0
         elif key == ord("s"):
             self.order, self.selected = following(self.order, ORDERS), 0
 

@@ -35,6 +35,8 @@ class Column:
 
 
 COLUMNS = [
+    Column("SIZE", 9, 1, lambda row: size(row.size)),
+    Column("USED", 9, -1, lambda row: size(row.used)),
     Column("IOPS", 7, 0, lambda row: count(row.iops)),
     Column("READ/s", 9, 2, lambda row: size(row.read_rate)),
     Column("WRITE/s", 9, 3, lambda row: size(row.write_rate)),
@@ -57,8 +59,13 @@ ORDERS: dict[str, Callable[[Activity], float]] = {
     "p99": lambda row: -(row.latency_ns(99) or 0),
     "name": lambda row: 0,
 }
-VIEWS = {"vms": "VM / DISK", "disks": "DISK", "queues": "QUEUE"}
-NOT_IN_VIEW = {"disks": ["DEPTH"], "queues": ["READ/s", "WRITE/s", "ERRORS"]}
+VIEWS = {"vms": "VM / DISK", "disks": "DISK", "queues": "QUEUE", "volumes": "STORE / VOLUME"}
+NOT_IN_VIEW = {
+    "vms": ["SIZE", "USED"],
+    "disks": ["SIZE", "USED", "DEPTH"],
+    "queues": ["SIZE", "USED", "READ/s", "WRITE/s", "ERRORS"],
+    "volumes": ["P50", "P99", "DEPTH", "ERRORS"],
+}
 
 
 @dataclasses.dataclass
@@ -67,7 +74,7 @@ class Row:
     activity: Activity
     style: Style = Style.PLAIN
     disk: str | None = None  # what Enter shows
-    under: str | None = None  # the VM that a disk is listed under
+    under: str | None = None  # the VM or the store that a disk is listed under
 
     @property
     def key(self) -> tuple[str | None, str]:
@@ -76,25 +83,27 @@ class Row:
 
 def table_rows(interval: Interval, view: str, order: str) -> list[Row]:
     def in_order(activities: list[Activity]) -> list[Activity]:
-        return sorted(activities, key=lambda one: (ORDERS[order](one), natural(one.name)))
+        return sorted(
+            activities, key=lambda one: (ORDERS[order](one), natural(one.alias or one.name))
+        )
 
     if view == "queues":
         return [Row(printable(one.name), one) for one in in_order(interval.queues)]
     if view == "disks":
         disks = in_order(list(interval.disks.values()))
-        return [Row(printable(one.name), one, disk=one.name) for one in disks]
+        return [Row(printable(one.alias), one, disk=one.name) for one in disks]
     rows = []
-    for vm in in_order(interval.vms):
-        disks = in_order(vm.disks)
-        rows.append(Row(printable(vm.name), vm, Style.STRONG, disks[0].name if disks else None))
+    for top in in_order(interval.stores if view == "volumes" else interval.vms):
+        disks = in_order(top.disks)
+        rows.append(Row(printable(top.name), top, Style.STRONG, disks[0].name if disks else None))
         rows += [
-            Row("  " + printable(one.name), one, disk=one.name, under=vm.name) for one in disks
+            Row("  " + printable(one.alias), one, disk=one.name, under=top.name) for one in disks
         ]
     return rows
 
 
 def table(rows: list[Row], shown: slice, view: str, width: int) -> list[Line]:
-    columns = [column for column in COLUMNS if column.title not in NOT_IN_VIEW.get(view, [])]
+    columns = [column for column in COLUMNS if column.title not in NOT_IN_VIEW[view]]
     longest = max([LEAST_NAME_WIDTH, *(width_of(row.label) for row in rows)])
     for_names = min(longest, max(LEAST_NAME_WIDTH, width * 3 // 10))
     while columns[1:] and sum(column.width for column in columns) > width - for_names:
