@@ -282,7 +282,8 @@ void bdev_nvme_remove_path(struct bdev_nvme_path *shown)
 
 	refcount_get(&subsystem->shown.refs);
 	unlist(path);
-	path->removed = path->cancelled = true;
+	path->removed = true;
+	path->cancelled = true;
 	control_wake(path);
 	control_wake(subsystem);
 	workqueue_drain(&path->worker);
