@@ -46,6 +46,13 @@ def test_requests_pass_through_the_nvme_driver_to_the_simulated_drive(tmp_path):
     assert figures["nvme-1x128-80us"]["mean latency, us"] >= 80
 
 
+def test_copies_by_nbd_are_raced_and_run_beside_a_vm(tmp_path):
+    figures = bench(tmp_path, "nbd-nbdcopy-in-tmpfs nbd-qemu-img-out-tmpfs nbd-busy-vm-out", 0.2)
+    beside = figures.pop("nbd-busy-vm-out")
+    assert beside["IOPS"] and beside["the copy, MiB/s"]
+    assert [run["MiB/s"] > 0 for run in figures.values()] == [True, True]
+
+
 def test_a_ratio_is_the_median_of_the_pairs_and_the_worst_cell_is_first():
     def cell(ours, theirs):
         sides = {"vscsid": ours, "peer": theirs}
