@@ -212,6 +212,7 @@ struct bdev {
 	bool unmap_zeroes; /* every block of an unmapped range reads as zeroes */
 	bool wants_dma;	   /* it, or a device under it, saves a copy if memory is `dma_ready` */
 	bool can_write_same;
+	bool never_hangs; /* its driver ends every request in bounded time; see bdev_bounds_io() */
 	enum bdev_compare compare;
 	struct bdev_limits limits;
 	_Atomic uint64_t nblocks; /* may grow */
@@ -257,6 +258,11 @@ const char *bdev_product_name(const struct bdev *bdev); /* "Malloc disk", ... */
 /* Control. The devices that it is stacked on, from 0; NULL after the last. */
 struct bdev *bdev_base(struct bdev *bdev, unsigned index);
 
+bool bdev_is_above(struct bdev *upper, struct bdev *lower); /* Control */
+
+/* Control. Whether no request can hang for good, on it or on the devices under it. */
+bool bdev_bounds_io(struct bdev *bdev);
+
 /* NULL unless the device is a plain range of one base. `start_lba` may be NULL. */
 struct bdev *bdev_partition_base(struct bdev *bdev, uint64_t *start_lba);
 
@@ -300,6 +306,7 @@ enum bdev_status bdev_submit_and_wait(struct bdev *bdev, struct bdev_io *io);
 /* From best to worst. */
 enum bdev_state {
 	BDEV_ONLINE,
+	BDEV_DEGRADED,	  /* it works, but has lost some of its redundancy */
 	BDEV_STALLED,	  /* its storage does not answer, or is being reset */
 	BDEV_FULL,	  /* its storage has no room */
 	BDEV_UNLINKED,	  /* its file has been deleted or replaced */
@@ -323,6 +330,7 @@ struct bdev_condition bdev_condition(struct bdev *bdev);
 
 /* Where the marks are kept; `path` must last. Without one, a mark ends with its device. */
 void bdev_set_state_dir(const char *path);
+const char *bdev_state_dir(void); /* may be NULL */
 
 /* From any thread. Whether this very device is marked, and so fails every flush. */
 bool bdev_has_lost_writes(const struct bdev *bdev);

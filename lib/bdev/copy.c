@@ -44,7 +44,10 @@ static int submit_all(struct copy *copy, bool to_destination, struct error *erro
 		state->requests[i].bdev = bdev;
 		state->requests[i].io.lba += to_destination ? copy->to_lba : copy->from_lba;
 	}
-	rc = count ? job_submit(copy->job, state->requests, count, error) : 0;
+	if (!count)
+		return 0;
+	rc = copy->submit ? copy->submit(copy, state->requests, count, error)
+			  : job_submit(copy->job, state->requests, count, error);
 	if (rc == -EIO)
 		copy->failed = to_destination ? copy->to : copy->from;
 	return rc;

@@ -131,7 +131,6 @@ void bdev_graph_add(struct bdev *bdev);
 void bdev_graph_remove(struct bdev *bdev);
 unsigned bdev_height(struct bdev *bdev); /* 0 without bases, or one more than its highest base's */
 struct bdev *bdev_next_above(struct bdev *bdev, struct bdev *previous); /* directly on `bdev` */
-bool bdev_is_above(struct bdev *upper, struct bdev *lower);
 void bdev_evict_holders(struct bdev *bdev); /* waits until all have released it */
 
 /* pause.c */

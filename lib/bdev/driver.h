@@ -68,6 +68,12 @@ struct bdev_driver {
 	struct bdev *(*base)(struct bdev *bdev, unsigned index);
 
 	/*
+	 * Its bases come and go while it is in use. So its users leave no marks on them, and it
+	 * must keep other daemons away itself.
+	 */
+	bool changes_bases;
+
+	/*
 	 * Only for a partition, which is a range of one base and forwards every request unchanged:
 	 * where it starts, in blocks. From any thread.
 	 */

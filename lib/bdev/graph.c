@@ -86,6 +86,20 @@ bool bdev_is_above(struct bdev *upper, struct bdev *lower)
 	return false;
 }
 
+bool bdev_bounds_io(struct bdev *bdev)
+{
+	struct bdev *base = bdev_base(bdev, 0);
+
+	if (!base)
+		return bdev->never_hangs;
+	if (bdev->driver->stop_holding || bdev->driver->changes_bases)
+		return false;
+	for (unsigned i = 0; (base = bdev_base(bdev, i)); i++)
+		if (!bdev_bounds_io(base))
+			return false;
+	return true;
+}
+
 /* ---- Holders ---- */
 
 static bool conflict(const struct bdev_holder *a, const struct bdev_holder *b)

@@ -74,17 +74,22 @@ static int check_result(const struct job_request *request, struct error *error)
 		    bdev_op_name(io->op), io->lba, name, bdev_status_text(io->status));
 }
 
-int job_submit(struct job *job, struct job_request *requests, unsigned count, struct error *error)
+unsigned job_prepare_requests(struct job *job, struct job_request *requests, unsigned count)
 {
-	struct job_batch batch = { .job = job, .requests = requests, .count = count };
-	int rc = 0;
-
 	for (unsigned i = 0; i < count; i++) {
 		/* The device may be replaced and deleted meanwhile. */
 		memcpy(requests[i].name, requests[i].bdev->name, NAME_BYTES);
 		job_pace_note(job, &requests[i]);
 	}
-	reactor_post(job->reactor, &batch.message, submit_batch);
+	return job->reactor;
+}
+
+int job_submit(struct job *job, struct job_request *requests, unsigned count, struct error *error)
+{
+	struct job_batch batch = { .job = job, .requests = requests, .count = count };
+	int rc = 0;
+
+	reactor_post(job_prepare_requests(job, requests, count), &batch.message, submit_batch);
 	control_wait(job, batch.ended || job->cancelled);
 	while (!control_wait_deadline(job, batch.ended, monotonic_ns() + RECANCEL_NS))
 		reactor_call(job->reactor, cancel_batch, &batch);

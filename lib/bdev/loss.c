@@ -29,6 +29,11 @@ void bdev_set_state_dir(const char *path)
 	state_dir = path;
 }
 
+const char *bdev_state_dir(void)
+{
+	return state_dir;
+}
+
 bool bdev_was_interrupted(const struct bdev *bdev)
 {
 	return bdev->loss && bdev->loss->interrupted;

@@ -17,6 +17,7 @@ static const struct {
 } labels[] = {
 	{ "VSCSRAID", "a member of a RAID array" },
 	{ "VSCSLVOL", "a volume store" },
+	{ "VSCSMIRR", "a member of a mirror" },
 	{ "SPDKRAID", "a member of an SPDK RAID array" },
 	{ "SPDKBLOB", "an SPDK volume store" },
 	{ "QFI\xfb", "a qcow2 image" },

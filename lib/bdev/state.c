@@ -8,11 +8,9 @@
 const char *bdev_state_name(enum bdev_state state)
 {
 	static const char *const names[BDEV_STATE_COUNT] = {
-		[BDEV_ONLINE] = "online",
-		[BDEV_STALLED] = "stalled",
-		[BDEV_FULL] = "full",
-		[BDEV_UNLINKED] = "unlinked",
-		[BDEV_LOST_WRITES] = "lost_writes",
+		[BDEV_ONLINE] = "online",     [BDEV_DEGRADED] = "degraded",
+		[BDEV_STALLED] = "stalled",   [BDEV_FULL] = "full",
+		[BDEV_UNLINKED] = "unlinked", [BDEV_LOST_WRITES] = "lost_writes",
 		[BDEV_FAILED] = "failed",
 	};
 

@@ -230,7 +230,7 @@ def test_bad_arrays_are_refused(files, daemon):
     daemon.malloc("coarse", block_size=4096)
     daemon.malloc("tiny", 1)
     for members, params, words in [
-        (ABC, {"level": "raid1"}, "'raid1' is not supported"),
+        (ABC, {"level": "raid5f"}, "'raid5f' is not supported"),
         (ABC, {"level": "5f"}, "'5f' is not supported"),
         (ABC, {"strip_size_kb": 48}, "power of two"),
         (ABC, {"name": "d"}, "exists already"),

@@ -27,6 +27,7 @@ USES = {
     "lib/bdev": BASE,
     **{driver: [*BASE, "lib/bdev"] for driver in DRIVERS},
     "lib/bdev/nvme": [*BASE, "lib/bdev", "lib/nvme"],
+    "lib/bdev/mirror": [*BASE, "lib/bdev", "lib/bdev/raid"],
     "lib/bdev/null": [*BASE, "lib/bdev", "lib/bdev/ram"],
     "lib/nbd": [*BASE, "lib/bdev"],
     "lib/scsi": [*BASE, "lib/bdev"],

@@ -17,6 +17,10 @@ struct copy {
 	/* Optional; Control. Runs after each step that succeeds, before its range is unlocked. */
 	void (*copied)(struct copy *copy, struct block_range range);
 
+	/* Optional: takes the place of job_submit(). All the requests are for one of the two. */
+	int (*submit)(struct copy *copy, struct job_request *requests, unsigned count,
+		      struct error *error);
+
 	/* After a failure: which of the two it was, or NULL. Compare it, but do not follow it. */
 	const struct bdev *failed;
 

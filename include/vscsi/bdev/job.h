@@ -102,7 +102,10 @@ struct job_request {
  */
 int job_submit(struct job *job, struct job_request *requests, unsigned count, struct error *error);
 
-/* Waits. The same for one request without data. A FLUSH takes NO_BLOCKS. */
+/* For a job that submits requests itself: counts them for its pace, and chooses their reactor. */
+unsigned job_prepare_requests(struct job *job, struct job_request *requests, unsigned count);
+
+/* Waits. As job_submit(), for one request without data. A FLUSH takes NO_BLOCKS. */
 int job_submit_op(struct job *job, struct bdev *bdev, enum bdev_op op, uint8_t flags,
 		  struct block_range range, struct error *error);
 

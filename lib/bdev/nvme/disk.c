@@ -191,6 +191,7 @@ int bdev_nvme_add_disk(struct bdev_nvme_drive *drive, struct nvme_namespace *ns,
 	disk->bdev = bdev_nvme_describe(info, ns, drive->config.identify_by_serial);
 	disk->bdev.driver = &driver;
 	disk->bdev.wants_dma = disk->bdev.limits.dma = true;
+	disk->bdev.never_hangs = true;
 	identify_storage(disk->bdev.storage, disk);
 	ns->user = &disk->bdev;
 	rc = publish(disk, name, error);

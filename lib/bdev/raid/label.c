@@ -41,6 +41,7 @@ enum content {
 	DAMAGED,
 	NEWER,
 	SPDK_SUPERBLOCK,
+	MIRROR,
 	OTHER_DATA,
 };
 
@@ -99,6 +100,8 @@ static enum content classify(const struct label *label, const uint8_t *area, siz
 {
 	if (memcmp(label->magic, SPDK_MAGIC, sizeof(label->magic)) == 0)
 		return SPDK_SUPERBLOCK;
+	if (memcmp(label->magic, RAID_MIRROR_MAGIC, sizeof(label->magic)) == 0)
+		return MIRROR;
 	if (memcmp(label->magic, MAGIC, sizeof(label->magic)) != 0)
 		return is_zero(area, bytes) ? BLANK : OTHER_DATA;
 	if (le32toh(label->version) > VERSION)
@@ -223,6 +226,11 @@ static int refuse_unreadable(const char *name, enum content content, struct erro
 			"'%s' has an SPDK RAID superblock, which vscsid does not read. Copy the "
 			"array's data off with SPDK. " START_AFRESH,
 			name);
+	case MIRROR:
+		return fail(error, EINVAL,
+			    "'%s' has the label of a mirror. Ask for raid1, with `labels` set to "
+			    "\"auto\". " START_AFRESH,
+			    name);
 	default:
 		return 0;
 	}
@@ -324,6 +332,18 @@ static bool stores_nothing(const struct bdev *member)
 	return member->ephemeral && !member->unmap_zeroes;
 }
 
+static int check_free(struct bdev *member, enum content content, bool throughout,
+		      struct error *error)
+{
+	if (content == OTHER_DATA)
+		return fail(error, EINVAL,
+			    "'%s' holds data but no RAID label. " SERVE_AS_IT_IS START_AFRESH,
+			    member->name);
+	return content == BLANK && throughout && !stores_nothing(member)
+		       ? check_blank_throughout(member, error)
+		       : 0;
+}
+
 static int judge(struct raid *raid, const struct finding *findings, enum bdev_raid_labels labels,
 		 struct error *error)
 {
@@ -334,17 +354,9 @@ static int judge(struct raid *raid, const struct finding *findings, enum bdev_ra
 			return assemble(raid, findings, i, error);
 	if (!raid->data_lba)
 		return 0;
-	for (unsigned i = 0; i < raid->member_count && rc == 0; i++) {
-		struct bdev *member = raid->members[i].bdev;
-
-		if (findings[i].content == OTHER_DATA)
-			rc = fail(error, EINVAL,
-				  "'%s' holds data but no RAID label. " SERVE_AS_IT_IS START_AFRESH,
-				  member->name);
-		else if (findings[i].content == BLANK && labels == BDEV_RAID_LABELS_AUTO &&
-			 !stores_nothing(member))
-			rc = check_blank_throughout(member, error);
-	}
+	for (unsigned i = 0; i < raid->member_count && rc == 0; i++)
+		rc = check_free(raid->members[i].bdev, findings[i].content,
+				labels == BDEV_RAID_LABELS_AUTO, error);
 	return rc ?: start_afresh(raid, error);
 }
 
@@ -368,5 +380,48 @@ int raid_check_labels(struct raid *raid, enum bdev_raid_labels labels, struct er
 	if (rc == 0)
 		rc = judge(raid, findings, labels, error);
 	free(findings);
+	return rc;
+}
+
+/* ---- One device, for a mirror ---- */
+
+static int examine_outsider(struct bdev *member, struct finding *finding, struct error *error)
+{
+	int rc = examine(member, finding, error)
+			 ?: refuse_unreadable(member->name, finding->content, error);
+
+	if (rc == 0 && finding->content == LABELLED)
+		return fail(error, EINVAL, "'%s' belongs to a raid0 or concat array. " START_AFRESH,
+			    member->name);
+	return rc;
+}
+
+int raid_check_unlabelled(struct bdev *member, struct error *error)
+{
+	return examine_outsider(member, &(struct finding){ 0 }, error);
+}
+
+int raid_check_blank(struct bdev *member, bool *zeroes, struct error *error)
+{
+	struct finding finding = { 0 };
+	int rc = examine_outsider(member, &finding, error)
+			 ?: check_free(member, finding.content, zeroes, error);
+
+	if (zeroes)
+		*zeroes = finding.content == BLANK;
+	return rc;
+}
+
+int raid_free_member(struct bdev *member, struct error *error)
+{
+	struct label *draft = mem_reserve(RAID_LABEL_AREA_BYTES, error);
+	int rc;
+
+	if (!draft)
+		return -ENOMEM;
+	*draft = (struct label){ .magic = MAGIC, .version = htole32(VERSION) };
+	draft->checksum = checksum(*draft);
+	rc = transfer(member, BDEV_WRITE, 0, draft, RAID_LABEL_AREA_BYTES, error);
+	mem_unreserve(draft, RAID_LABEL_AREA_BYTES);
 	return rc;
 }

@@ -171,8 +171,7 @@ static int check_config(const struct bdev_raid_config *config, struct error *err
 	return rc;
 }
 
-/* The array promises only what every member does. */
-static void share_promises(struct bdev *bdev, const struct bdev *member, uint32_t aligned_blocks)
+void raid_share_promises(struct bdev *bdev, const struct bdev *member, uint32_t aligned_blocks)
 {
 	bdev->physical_block_size = MAX(bdev->physical_block_size, member->physical_block_size);
 	bdev->unmap_granularity = MAX(bdev->unmap_granularity, member->unmap_granularity);
@@ -210,8 +209,8 @@ static int add_member(struct raid *raid, struct bdev *bdev, struct error *error)
 	if (rc)
 		return rc;
 	raid->member_count++;
-	share_promises(&raid->bdev, bdev,
-		       MIN(BIT(raid->strip_shift), RAID_LABEL_AREA_BYTES / bdev->block_size));
+	raid_share_promises(&raid->bdev, bdev,
+			    MIN(BIT(raid->strip_shift), RAID_LABEL_AREA_BYTES / bdev->block_size));
 	return 0;
 }
 

@@ -38,9 +38,13 @@ static inline struct raid *raid_of(struct bdev *bdev)
 	return container_of(bdev, struct raid, bdev);
 }
 
+/* An array promises only what every member does. No atomic write crosses `aligned_blocks`. */
+void raid_share_promises(struct bdev *bdev, const struct bdev *member, uint32_t aligned_blocks);
+
 /* ---- Labels. These wait for I/O, so they run without the control lock. ---- */
 
 #define RAID_LABEL_AREA_BYTES MiB
+#define RAID_MIRROR_MAGIC     "VSCSMIRR"
 
 /*
  * Decides whether the members may make this array. If they made it before, it takes `label_uuid`
@@ -49,6 +53,14 @@ static inline struct raid *raid_of(struct bdev *bdev)
 int raid_check_labels(struct raid *raid, enum bdev_raid_labels labels, struct error *error);
 int raid_write_labels(struct raid *raid, struct error *error);
 int raid_free_members(struct raid *raid, struct error *error);
+
+/*
+ * For one device. -EINVAL unless it is free, or is blank at both ends. With `zeroes` one that is
+ * not free must be blank throughout, and `*zeroes` then says so.
+ */
+int raid_check_blank(struct bdev *member, bool *zeroes, struct error *error);
+int raid_check_unlabelled(struct bdev *member, struct error *error);
+int raid_free_member(struct bdev *member, struct error *error);
 
 /* ---- Requests ---- */
 

@@ -15,6 +15,7 @@ static inline int memory_disk_describe(struct bdev *bdev, const struct bdev_driv
 	bdev->pi_type = config->pi_type;
 	bdev->numa_node = -1;
 	bdev->ephemeral = true;
+	bdev->never_hangs = true;
 	bdev->can_unmap = true;
 	bdev->unmap_zeroes = true;
 	if (uuid_is_null(config->uuid))

@@ -5,6 +5,7 @@
 
 #include "devices.h"
 #include "private.h"
+#include "redundancy.h"
 
 static void *by_name;
 
@@ -112,7 +113,8 @@ void disk_remove(struct declared_disk *disk)
 	disk_free_if_unused(disk);
 	/* It is freed with its last user. */
 	while ((disk = disk_lookup(name)) && !TAILQ_EMPTY(&disk->uses))
-		entry_remove(TAILQ_FIRST(&disk->uses)->user);
+		if (!redundancy_outlives(TAILQ_FIRST(&disk->uses)->user, name))
+			entry_remove(TAILQ_FIRST(&disk->uses)->user);
 	free(name);
 }
 

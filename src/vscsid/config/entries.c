@@ -6,6 +6,7 @@
 #include "devices.h"
 #include "examine.h"
 #include "private.h"
+#include "redundancy.h"
 
 #define MAX_KINDS	64
 #define MAX_STACK_DEPTH 64
@@ -333,15 +334,29 @@ void entry_remove(struct config_entry *entry)
 
 /* ---- Waiting ---- */
 
+/* A redundant entry is tried as soon as it has one. */
+static const struct declared_disk *awaited_disk(const struct config_entry *entry)
+{
+	const struct declared_disk *missing = NULL;
+	bool has_one = false;
+
+	for (unsigned i = 0; i < entry->use_count; i++) {
+		has_one |= entry->uses[i].disk->ready;
+		if (!missing && !entry->uses[i].disk->ready)
+			missing = entry->uses[i].disk;
+	}
+	return missing && has_one && entry_is_redundant(entry) ? NULL : missing;
+}
+
 struct blocker entry_blocker(const struct config_entry *entry)
 {
 	const struct config_entry *parent = entry->parent, *sibling;
+	const struct declared_disk *missing = awaited_disk(entry);
 
 	if (parent && parent->state != ENTRY_RUNNING)
 		return (struct blocker){ .entry = parent };
-	for (unsigned i = 0; i < entry->use_count; i++)
-		if (!entry->uses[i].disk->ready)
-			return (struct blocker){ .disk = entry->uses[i].disk };
+	if (missing)
+		return (struct blocker){ .disk = missing };
 	if (parent && entry->kind->role == ENTRY_SOCKET && parent->waiting_luns) {
 		TAILQ_FOREACH(sibling, &parent->children, sibling_link)
 			if (sibling->kind->role == ENTRY_LUN && sibling->state == ENTRY_WAITING)

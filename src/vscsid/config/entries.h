@@ -67,6 +67,8 @@ struct entry_kind {
 	/* Optional, for the same. Why one of its disks is not there, or NULL. */
 	const char *(*why_missing)(const char *disk);
 
+	const struct redundancy *redundancy; /* optional: see redundancy.h */
+
 	/* The rest are optional, and for devices. `params` are those of the entry that made it. */
 	void (*describe)(struct bdev *bdev, json_object *params, json_object *driver_specific);
 	void (*refresh)(struct bdev *bdev, json_object *params); /* brings them up to date */

@@ -4,6 +4,7 @@
 #include "devices.h"
 #include "examine.h"
 #include "private.h"
+#include "redundancy.h"
 
 /* ---- Coming ---- */
 
@@ -83,8 +84,11 @@ void disk_make_ready(struct declared_disk *disk)
 		examine_soon(disk);
 	disk->ready = true;
 	disk_refresh(disk);
-	TAILQ_FOREACH(use, &disk->uses, link)
+	redundancy_offer_disks(disk->maker);
+	TAILQ_FOREACH(use, &disk->uses, link) {
+		redundancy_offer_disks(use->user);
 		entry_wake(use->user);
+	}
 }
 
 static void added(struct bdev *bdev)
@@ -130,8 +134,11 @@ static void deleted(struct bdev *bdev)
 	disk->ready = false;
 	disk_suspend_settings(disk->name);
 	TAILQ_FOREACH(use, &disk->uses, link)
-		if (use->user->kind->role != ENTRY_SETTINGS && use->user->state == ENTRY_RUNNING)
+		if (use->user->kind->role != ENTRY_SETTINGS && use->user->state == ENTRY_RUNNING &&
+		    !entry_is_redundant(use->user))
 			entry_set_state(use->user, ENTRY_WAITING);
+	if (disk->maker && entry_is_redundant(disk->maker))
+		entry_lost(disk->maker, "Its last member that was in sync has gone.");
 	disk_free_if_unused(disk);
 }
 

@@ -4,8 +4,8 @@
 
 #include "config/config.h"
 #include "config/devices.h"
+#include "mirror.h"
 #include "spdk/defaults.h"
-#include "vscsi/bdev/raid.h"
 
 #define DEFAULT_STRIP_KIB 64
 
@@ -18,11 +18,10 @@ static int read_level(struct rpc_call *call, enum bdev_raid_level *level)
 	else if (!strcasecmp(name, "raid0") || !strcmp(name, "0"))
 		*level = BDEV_RAID_STRIPED;
 	else
-		return fail(
-			&call->error, EINVAL,
-			"RAID level '%.32s' is not supported: there are raid0 and concat, with "
-			"no redundancy. For that, serve a kernel md array with bdev_aio_create.",
-			name);
+		return fail(&call->error, EINVAL,
+			    "RAID level '%.32s' is not supported: there are raid0, raid1 and "
+			    "concat. For others, serve a kernel md array with bdev_aio_create.",
+			    name);
 	return 0;
 }
 
@@ -45,6 +44,10 @@ static int prepare(struct rpc_call *call)
 	enum bdev_raid_level level;
 
 	spdk_default_raid_labels(call);
+	if (is_mirror_call(call->params))
+		return mirror_prepare(call);
+	if (rpc_bool(call->params, "force") || rpc_bool(call->params, "assume_clean"))
+		return fail(&call->error, EINVAL, "`force` and `assume_clean` are for raid1.");
 	if (sizes && rpc_length(sizes) != rpc_length(rpc_member(call->params, "base_bdevs")))
 		return fail(&call->error, EINVAL,
 			    "base_bdev_blocks must have one number for each of base_bdevs.");
@@ -61,7 +64,7 @@ static void pin_layout(struct bdev *bdev, json_object *params)
 		rpc_add_number(sizes, NULL, extent.nblocks);
 }
 
-static int create(struct rpc_call *call)
+static struct bdev *create_array(struct rpc_call *call, enum bdev_raid_labels labels)
 {
 	json_object *names = rpc_member(call->params, "base_bdevs");
 	json_object *sizes = rpc_member(call->params, "base_bdev_blocks");
@@ -73,7 +76,7 @@ static int create(struct rpc_call *call)
 		.member_count = rpc_length(names),
 		.members = members,
 		.member_blocks = sizes ? member_blocks : NULL,
-		.labels = read_labels(call->params),
+		.labels = labels,
 		/* An array that was accepted once must start again. */
 		.may_mix = config_is_source_of(call),
 	};
@@ -83,8 +86,10 @@ static int create(struct rpc_call *call)
 	for (size_t i = 0; i < MIN(config.member_count, ARRAY_SIZE(members)); i++) {
 		members[i] = device_find(
 			json_object_get_string(json_object_array_get_idx(names, i)), &call->error);
-		if (!members[i])
-			return -ENODEV;
+		if (!members[i]) {
+			call->error.errnum = ENODEV;
+			return NULL;
+		}
 		if (sizes)
 			member_blocks[i] =
 				json_object_get_int64(json_object_array_get_idx(sizes, i));
@@ -92,24 +97,38 @@ static int create(struct rpc_call *call)
 	rpc_uuid(call->params, "uuid", config.uuid);
 	bdev = bdev_raid_create(&config, &call->error);
 	if (!bdev)
-		return -EINVAL;
+		return NULL;
 
 	rpc_add_number(call->params, "strip_size_kb", config.strip_kib);
 	rpc_add_string(call->params, "raid_level",
 		       config.level == BDEV_RAID_CONCAT ? "concat" : "raid0");
-	/* A saved configuration must assemble this array, and never start another over it. */
-	if (bdev_raid_is_labelled(config.labels))
-		rpc_add_string(call->params, "labels", "auto");
-	else
+	if (!bdev_raid_is_labelled(labels))
 		pin_layout(bdev, call->params);
+	return bdev;
+}
+
+static int create(struct rpc_call *call)
+{
+	enum bdev_raid_labels labels = read_labels(call->params);
+	bool is_mirror = is_mirror_call(call->params);
+	struct bdev *bdev = is_mirror ? mirror_create(call, labels) : create_array(call, labels);
+
+	if (!bdev)
+		return call->error.errnum == ENODEV ? -ENODEV : -EINVAL;
+	if (is_mirror)
+		rpc_add_string(call->params, "raid_level", "raid1");
+	/* A saved configuration must assemble this array, and never start another over it. */
+	if (bdev_raid_is_labelled(labels))
+		rpc_add_string(call->params, "labels", "auto");
 	/*
 	 * A guest may write something that looks like a label, so the saved call skips that check.
 	 */
-	if (config.labels == BDEV_RAID_LABELS_NONE)
+	if (labels == BDEV_RAID_LABELS_NONE)
 		rpc_add_string(call->params, "labels", "unchecked");
 	device_pin_identity(bdev, call);
 	/* For the call that undoes this one if a load fails. */
-	rpc_add_bool(call->params, "clear_sb", bdev_raid_is_new(bdev));
+	rpc_add_bool(call->params, "clear_sb",
+		     is_mirror ? bdev_mirror_is_new(bdev) : bdev_raid_is_new(bdev));
 	return 0;
 }
 
@@ -123,21 +142,16 @@ static int delete_device(struct rpc_call *call)
 	if (!bdev)
 		return -ENODEV;
 	entry_remove(disk_maker(bdev->name));
-	return bdev_raid_dissolve(bdev, &call->error);
+	return bdev_is_mirror(bdev) ? bdev_mirror_dissolve(bdev, &call->error)
+				    : bdev_raid_dissolve(bdev, &call->error);
 }
 
-static void add_details(struct bdev *bdev, json_object *params, json_object *to)
+static void add_members(struct bdev *bdev, json_object *to)
 {
+	json_object *list = rpc_add_array(to, "base_bdevs_list");
 	struct bdev_raid_extent extent;
-	json_object *list;
 	unsigned count;
 
-	rpc_add_uuid(to, "uuid", bdev->uuid);
-	rpc_add_number(to, "strip_size_kb", rpc_number(params, "strip_size_kb"));
-	rpc_add_string(to, "state", "online");
-	rpc_add_string(to, "raid_level", rpc_string(params, "raid_level"));
-	rpc_add_bool(to, "superblock", bdev_raid_is_labelled(read_labels(params)));
-	list = rpc_add_array(to, "base_bdevs_list");
 	for (count = 0; bdev_raid_member(bdev, count, &extent); count++) {
 		json_object *member = rpc_add_object(list, NULL);
 
@@ -150,6 +164,19 @@ static void add_details(struct bdev *bdev, json_object *params, json_object *to)
 	rpc_add_number(to, "num_base_bdevs", count);
 	rpc_add_number(to, "num_base_bdevs_discovered", count);
 	rpc_add_number(to, "num_base_bdevs_operational", count);
+}
+
+static void add_details(struct bdev *bdev, json_object *params, json_object *to)
+{
+	rpc_add_uuid(to, "uuid", bdev->uuid);
+	rpc_add_number(to, "strip_size_kb", rpc_number(params, "strip_size_kb"));
+	rpc_add_string(to, "state", "online");
+	rpc_add_string(to, "raid_level", rpc_string(params, "raid_level"));
+	rpc_add_bool(to, "superblock", bdev_raid_is_labelled(read_labels(params)));
+	if (bdev_is_mirror(bdev))
+		mirror_add_details(bdev, to);
+	else
+		add_members(bdev, to);
 }
 
 static void add_waiting(const struct declared_disk *disk, json_object *to)
@@ -210,6 +237,7 @@ static const struct entry_kind kinds[] = {
 		.driver = "raid",
 		.product = "Raid Volume",
 		.prepare = prepare,
+		.redundancy = &mirror_redundancy,
 		.describe = describe,
 	},
 };

@@ -16,3 +16,6 @@
 
 /* Whether the method only tunes SPDK, so that vscsid passes over it. */
 bool spdk_is_tuning_call(const char *method);
+
+/* With a number, it stands for an empty place among the members of an array. */
+#define SPDK_REMOVED_MEMBER "removed_base_bdev_"
