@@ -138,6 +138,10 @@ static bool can_replace(const struct config_entry *entry, const struct entry_kin
 static int run_again(struct config_entry *entry, const struct entry_kind *kind,
 		     struct rpc_call *call)
 {
+	int adds = entry_check_addition(entry, call);
+
+	if (adds)
+		return adds < 0 ? rpc_fail(call, adds) : entry_run_addition(entry, call);
 	if (entry_is_setting(kind) && entry->state == ENTRY_WAITING && entry_is_blocked(entry)) {
 		entry_set_call(entry, kind, call->params);
 		return 0;

@@ -326,6 +326,7 @@ void entry_remove(struct config_entry *entry)
 	set_parent(entry, NULL);
 	TAILQ_REMOVE(&tables[entry->kind->role].in_order, entry, link);
 	disconnect_from_others(entry);
+	json_object_put(entry->additions);
 	json_object_put(entry->origin);
 	free(entry->failure);
 	free(entry->text);

@@ -16,7 +16,8 @@ enum entry_role {
 	ENTRY_KEY,
 	ENTRY_CLUSTER,
 	ENTRY_DEVICES,
-	ENTRY_SETTINGS, /* of one disk, such as its rate limits */
+	ENTRY_DISCOVERY, /* it adds entries of devices, by calls of its own */
+	ENTRY_SETTINGS,	 /* of one disk, such as its rate limits */
 	ENTRY_EXPORT,
 	ENTRY_CONTROLLER,
 	/* The parts of a controller. */
@@ -25,6 +26,8 @@ enum entry_role {
 	ENTRY_SOCKET,
 	ENTRY_ROLE_COUNT,
 };
+
+struct config_entry;
 
 struct entry_kind {
 	const char *method;
@@ -51,6 +54,15 @@ struct entry_kind {
 	 * call runs. It touches no storage.
 	 */
 	int (*prepare)(struct rpc_call *call);
+
+	/*
+	 * Optional, for a further call with an entry's key. 1 if it adds to the entry, as a second
+	 * path does to a drive; 0 if it does not; or -errno. It may complete the parameters.
+	 */
+	int (*check_addition)(const struct config_entry *entry, struct rpc_call *call);
+
+	/* For discovery. Whether an entry that it adds could make this disk. */
+	bool (*may_lead_to)(json_object *params, const char *disk);
 
 	/* Optional; may wait. Takes secrets out of the parameters of a call that has yet to run. */
 	int (*hide_secrets)(json_object *params, struct error *error);
@@ -99,7 +111,8 @@ TAILQ_HEAD(entry_list, config_entry);
 struct config_entry {
 	char *key; /* first, for the search tree */
 	const struct entry_kind *kind;
-	json_object *params; /* for ENTRY_SETTINGS, a list of calls */
+	json_object *params;	/* for ENTRY_SETTINGS, a list of calls */
+	json_object *additions; /* the parameters of its further calls; may be NULL */
 	enum entry_state state;
 	TAILQ_ENTRY(config_entry) link; /* among those of its role */
 	uint64_t position;		/* only goes up along that list */
@@ -140,6 +153,11 @@ struct config_entry *entry_next(enum entry_role role,
  * waiting in between. `entry` may be NULL.
  */
 void entry_remove(struct config_entry *entry);
+
+/* The parameters of its calls, from 0. All but the first are additions. */
+size_t entry_call_count(const struct config_entry *entry);
+json_object *entry_call(const struct config_entry *entry, size_t index);
+void entry_drop_call(struct config_entry *entry, size_t index); /* not its only one */
 
 /* What the entry made has vanished, such as a pulled drive. The entry waits, and is retried. */
 void entry_lost(struct config_entry *entry, const char *cause);

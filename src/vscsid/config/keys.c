@@ -79,14 +79,14 @@ struct secret *keyring_read(const char *name, struct error *error)
 
 static bool uses(const struct config_entry *entry, const char *type, const char *name)
 {
-	if (!entry->kind->method)
-		return false;
-	json_object_object_foreach(entry->params, param, value) {
-		json_object *declared = rpc_declared_param(entry->kind->method, param);
+	for (size_t i = 0; entry->kind->method && i < entry_call_count(entry); i++) {
+		json_object_object_foreach(entry_call(entry, i), param, value) {
+			json_object *declared = rpc_declared_param(entry->kind->method, param);
 
-		if (!strcmp(rpc_string(declared, "type") ?: "", type) &&
-		    !strcmp(json_object_get_string(value), name))
-			return true;
+			if (!strcmp(rpc_string(declared, "type") ?: "", type) &&
+			    !strcmp(json_object_get_string(value), name))
+				return true;
+		}
 	}
 	return false;
 }

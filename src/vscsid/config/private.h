@@ -71,6 +71,14 @@ static inline bool entry_is_setting(const struct entry_kind *kind)
 	       kind->role == ENTRY_SOCKET;
 }
 
+/* ---- additions.c: entries of several calls ---- */
+
+int entry_check_addition(const struct config_entry *entry, struct rpc_call *call); /* may be NULL */
+void entry_add_call(struct config_entry *entry, json_object *params);
+
+/* Waits. As rpc_run(), and then the entry has the call. */
+int entry_run_addition(struct config_entry *entry, struct rpc_call *call);
+
 /* ---- disks.c: the names of block devices ---- */
 
 struct declared_disk *disk_lookup(const char *name);

@@ -48,6 +48,9 @@ static json_object *calls_of(const struct config_entry *entry)
 		rpc_add(json_object_array_get_idx(calls, 0), CONFIG_RECORDS_KEY, records);
 	if (entry->kind->tidy && !entry->kind->tidy(params))
 		json_object_array_del_idx(calls, 0, 1);
+	RPC_FOREACH(addition, entry->additions) {
+		rpc_add_copies(rpc_add_call(calls, entry->kind->method), addition);
+	}
 	return calls;
 }
 

@@ -163,6 +163,22 @@ static int run_other(struct rpc_call *call, json_object *step, struct start *sta
 	return rc;
 }
 
+/* It may add to an entry that has run already, if a call between them has waited for that. */
+static int declare_or_add(const struct entry_kind *kind, struct rpc_call *call, json_object *step,
+			  struct start *start)
+{
+	struct config_entry *entry = entry_find(call->method, call->params);
+	int adds = entry_check_addition(entry, call), rc = 0;
+
+	if (adds <= 0)
+		return adds ?: declare(kind, call, step, start);
+	if (entry->state == ENTRY_RUNNING || entry->attempt)
+		rc = rpc_run(call);
+	if (rc == 0)
+		entry_add_call(entry, call->params);
+	return rc;
+}
+
 static int take_step(json_object *step, struct start *start)
 {
 	struct rpc_call call = config_step_call(step, start->notes);
@@ -174,7 +190,7 @@ static int take_step(json_object *step, struct start *start)
 	rc = config_prepare(kind, &call);
 	set = config_set_disk(&call);
 	if (!rc && kind) {
-		rc = declare(kind, &call, step, start);
+		rc = declare_or_add(kind, &call, step, start);
 	} else if (!rc && set && !bdev_find(set, NULL)) {
 		rc = disk_defer_setting(set, &call);
 		set_origin(entry_lookup(ENTRY_SETTINGS, set), step, start);
@@ -231,6 +247,9 @@ static bool may_yet_come(struct declared_disk *disk, const struct start *start)
 	if (maker)
 		return disk->bdev || disk->record || maker->state != ENTRY_RUNNING ||
 		       maker->kind->opens_storage;
+	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_DISCOVERY, entry));)
+		if (entry->kind->may_lead_to(entry->params, disk->name))
+			return true;
 	if (start->plan->saved_by_spdk)
 		return false;
 	if (is_uuid(disk->name) && examinations_pending())
