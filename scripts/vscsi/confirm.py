@@ -34,7 +34,8 @@ def was_typed() -> bool:
 def doomed_disks(inventory: Inventory, method: str, params: Json) -> set[str]:
     if method == DETACH:
         drive = inventory.drives.get(params["name"])
-        return set(drive.disks if drive else [])
+        keeps_a_path = drive and any(not path.matches(params) for path in drive.paths)
+        return set(drive.disks if drive and not keeps_a_path else [])
     if "base_bdev" in params:
         base = inventory.find_disk(params["base_bdev"])
         return {name for name, one in inventory.disks.items() if base in one.get("stacked_on", [])}

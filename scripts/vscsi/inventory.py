@@ -48,11 +48,38 @@ class Vm:
 
 
 @dataclasses.dataclass
+class Path:
+    """One way to a subsystem over TCP."""
+
+    address: str
+    connected: bool
+    reason: str
+    resets: int
+    trid: Json
+
+    def matches(self, params: Json) -> bool:
+        """False only if a call with these parameters is sure to mean other paths."""
+        keys = ["trsvcid", "traddr"] if self.trid["adrfam"] == "IPv4" else ["trsvcid"]
+        return all(params.get(key, self.trid[key]) == self.trid[key] for key in keys)
+
+    @classmethod
+    def from_listing(cls, listing: Json) -> "Path":
+        trid = listing["trid"]
+        host = f"[{trid['traddr']}]" if trid["adrfam"] == "IPv6" else trid["traddr"]
+        address = f"{host}:{trid['trsvcid']}"
+        if source := listing["host"]["addr"]:
+            address += f" from {source}"
+        connected = listing["state"] == "enabled"
+        return cls(address, connected, listing["reason"], listing["resets"], trid)
+
+
+@dataclasses.dataclass
 class Drive:
     state: str
     reason: str
     disks: list[str]
     resets: int = 0
+    paths: list[Path] = dataclasses.field(default_factory=list)
 
     @classmethod
     def from_listing(cls, listing: Json) -> "Drive":
@@ -60,7 +87,9 @@ class Drive:
         drive = cls(listing["state"], listing["reason"], disks)
         for controller in listing["ctrlrs"]:
             drive.resets += controller["resets"]
-            if drive.state == ONLINE and controller["state"] in DRIVE_TROUBLES:
+            if controller["trid"]["trtype"] == "TCP":
+                drive.paths.append(Path.from_listing(controller))
+            elif drive.state == ONLINE and controller["state"] in DRIVE_TROUBLES:
                 drive.state, drive.reason = DRIVE_TROUBLES[controller["state"]]
         return drive
 
@@ -95,6 +124,15 @@ class Inventory:
     def drives_under(self, disk: str) -> list[str]:
         stack = {name for _, name in self.stack(disk)}
         return [name for name, drive in self.drives.items() if stack.intersection(drive.disks)]
+
+    def path_uses(self, disk: str) -> Iterator[tuple[Path, str]]:
+        """For a disk over TCP, each path and what it is to that disk."""
+        listed = self.disks[disk]["driver_specific"].get("nvme", [])
+        paths = next((one.paths for one in self.drives.values() if disk in one.disks), [])
+        # The two listings differ if a path was added or removed between them.
+        for path, use in zip(paths, listed, strict=False) if len(paths) == len(listed) else ():
+            words = ("current", "active"), ("accessible", "standby"), ("connected", "inaccessible")
+            yield path, next((word for key, word in words if use[key]), "down")
 
     def vms_on(self, disks: set[str]) -> dict[str, list[str]]:
         """For each controller that needs one of them, its own disks that do."""

@@ -181,6 +181,26 @@ def job_metrics(snapshot: Snapshot) -> Iterator[str]:
     )
 
 
+def path_metrics(snapshot: Snapshot) -> Iterator[str]:
+    paths = {
+        f"{label('drive', name)},{label('path', path.address)}": path
+        for name, drive in snapshot.drives.items()
+        for path in drive.paths
+    }
+    connected = ((labels, int(path.connected)) for labels, path in paths.items())
+    resets = ((labels, path.resets) for labels, path in paths.items())
+    disks = [disk for one in snapshot.drives.values() if one.paths for disk in one.disks]
+    uses = (
+        (f"{label('disk', disk)},{label('path', path.address)},{label('state', use)}", 1)
+        for disk in disks
+        if disk in snapshot.disks
+        for path, use in snapshot.path_uses(disk)
+    )
+    yield gauge("vscsi_path_connected", "1 if the path over TCP is up.", connected)
+    yield counter("vscsi_path_disconnections_total", "Times that it went down.", resets)
+    yield gauge("vscsi_disk_path_state", "1, with what the path is to the disk as a label.", uses)
+
+
 def up(answered: bool) -> str:
     return family("vscsi_up", "gauge", "1 if the daemon answered.", [f"vscsi_up {answered:d}\n"])
 
@@ -214,7 +234,10 @@ class Scraper:
         yield from job_metrics(snapshot)
         yield from store_metrics(snapshot)
         yield from volume_metrics(snapshot)
-        online = [name for name, drive in snapshot.drives.items() if drive.state == ONLINE]
+        yield from path_metrics(snapshot)
+        online = [
+            name for name, one in snapshot.drives.items() if one.state in (ONLINE, "degraded")
+        ]
         yield from drive_metrics(snapshot.drives, self.health.read(online, HEALTH_PATIENCE_S))
 
     def scrape(self) -> str:

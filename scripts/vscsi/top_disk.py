@@ -40,6 +40,8 @@ def kind_text(disk: Json) -> str:
     if not disk.get("supported_io_types", {}).get("write", True):
         parts.append("read-only")
     for specific in disk["driver_specific"].values():
+        if not isinstance(specific, dict):
+            continue
         if "filename" in specific:
             parts.append(specific["filename"])
         elif "rbd_name" in specific:
@@ -123,6 +125,12 @@ def drive_lines(inventory: Inventory, disk: str, logs: dict[str, Json]) -> Itera
         yield from (f"  {line}" for line in lines)
 
 
+def path_lines(inventory: Inventory, disk: str) -> Iterator[str]:
+    for _, name in inventory.stack(disk):
+        for path, use in inventory.path_uses(name) if name in inventory.disks else ():
+            yield f"{name} at {path.address}: {state_text(use, path.reason)}"
+
+
 def section(title: str, texts: Iterable[str], width: int) -> Iterator[Line]:
     for text in texts:
         for line in textwrap.wrap(printable(text), max(width - TITLE_WIDTH, LEAST_TEXT_WIDTH)):
@@ -148,6 +156,7 @@ def disk_page(interval: Interval, name: str, logs: dict[str, Json], width: int) 
         "Traffic": [f"{count(activity.iops)} IOPS, {rates}"] * serves,
         "Latency": latency_lines(interval.ops(name)),
         "Errors": [count(activity.errors)] * serves,
+        "Paths": path_lines(inventory, name),
         "Drive": drive_lines(inventory, name, logs),
     }
     lines = [(printable(f"vscsi-top   disk {activity.alias}"), Style.STRONG), ("", Style.PLAIN)]
