@@ -28,7 +28,7 @@ def test_options_are_saved_and_spdks_defaults_keep_ours(daemon):
 def test_bad_calls_are_refused_in_words(daemon):
     attach = {"name": "N", "trtype": "PCIe", "traddr": "ffffffff:ff:1f.7"}
     for method, params, words in [
-        ("attach_controller", attach | {"trtype": "tcp"}, "must be PCIe"),
+        ("attach_controller", attach | {"trtype": "rdma"}, "must be PCIe or TCP"),
         ("attach_controller", attach | {"traddr": "../../x"}, "not a PCI address"),
         ("attach_controller", attach | {"traddr": "01:00.0\n"}, "not a PCI address"),
         ("attach_controller", attach | {"name": "a/b"}, "must not hold '/'"),

@@ -17,10 +17,6 @@ from support.spdk_client import OUR_RPC, PLAIN, SCRIPTS, SPDK_RPC, VOLUMES, driv
 GROUPS = [json.loads(path.read_text()) for path in ROOT.glob("src/vscsid/rpc/*.json")]
 OURS = {method["name"] for group in GROUPS for method in group["methods"]}
 
-# Our client refuses these by name. They are for NVMe over Fabrics.
-FABRICS_FLAGS = {"--dhchap-ctrlr-key", "--dhchap-key", "--psk", "-k"}
-MULTIPATH_FLAGS = {"--min-io", "--policy", "--selector"}
-
 
 @pytest.fixture(scope="module")
 def spdks():
@@ -61,10 +57,7 @@ def test_our_client_has_spdks_flags(shared):
         for (name, parser), page in zip(shared.items(), pages.split("**STATUS=0"), strict=False)
         for flag in flags_in(parser.format_help()) - flags_in(page)
     }
-    assert missing == {
-        *(("bdev_nvme_attach_controller", flag) for flag in FABRICS_FLAGS | MULTIPATH_FLAGS),
-        *(("bdev_nvme_set_options", flag) for flag in MULTIPATH_FLAGS),
-    }
+    assert not missing
 
 
 @pytest.mark.parametrize("client", [SPDK_RPC, OUR_RPC], ids=["spdk", "own"])

@@ -137,6 +137,23 @@ bdev_nvme_detach_controller Nvme0
 bdev_nvme_get_controllers                               => \[\]
 """
 
+NVME_TCP = r"""
+bdev_nvme_set_options -k 60000 --dhchap-digests sha256,sha512 --policy active_passive
+bdev_nvme_attach_controller -b T -t tcp -f ipv4 -a 127.0.0.1 -s {first} -n {nqn} -l 9 -o 2 => Tn1
+bdev_nvme_attach_controller -b T -t tcp -a 127.0.0.1 -s {second} -n {nqn} -x multipath => Tn1
+bdev_nvme_set_preferred_path -b Tn1 -c 2
+bdev_nvme_get_io_paths -n Tn1                           => .*"cntlid": 2, "current": true.*
+bdev_nvme_detach_controller T -t tcp -f ipv4 -a 127.0.0.1 -s {first} -n {nqn}
+bdev_nvme_get_controllers -n T                          => .*"trsvcid": "{second}".*
+bdev_nvme_detach_controller T
+bdev_nvme_set_options --policy active_active --selector round_robin --min-io 4
+bdev_nvme_start_discovery -b D -t tcp -a 127.0.0.1 -s {first} -f ipv4 -w
+bdev_nvme_get_discovery_info                            => .*"name": "D".*
+bdev_get_bdevs                                          => .*"name": "D0n1".*"rr_min_io": 4,.*
+bdev_nvme_stop_discovery -b D
+bdev_nvme_get_controllers                               => \[\]
+"""
+
 CEPH = r"""
 bdev_rbd_register_cluster east --user vscsid --config-file {conf} --key-file {keyring} => east
 bdev_rbd_get_clusters_info -b east                      => .*"cluster_name": "east".*
@@ -158,7 +175,7 @@ nbd_get_disks                                           => \[\]
 bdev_malloc_delete M
 """
 
-SCRIPTS = [PLAIN, VOLUMES, NVME, KERNEL_NBD, CEPH]
+SCRIPTS = [PLAIN, VOLUMES, NVME, NVME_TCP, KERNEL_NBD, CEPH]
 
 
 def steps(script):

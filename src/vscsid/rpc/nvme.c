@@ -1,13 +1,13 @@
-/* The RPC methods of NVMe drives. */
+/* The RPC methods of NVMe drives. For subsystems over TCP they go on in nvme_tcp.c. */
+#include "nvme.h"
+
 #include <string.h>
 
-#include "config/devices.h"
 #include "host/pci_filter.h"
 #include "spdk/defaults.h"
 #include "vscsi/bdev/nvme.h"
 #include "vscsi/nvme.h"
 
-#define ATTACH		    "bdev_nvme_attach_controller"
 #define ZERO_CELSIUS_KELVIN 273
 
 static const char *const action_names[] = {
@@ -16,22 +16,22 @@ static const char *const action_names[] = {
 	[NVME_TIMEOUT_ABORT] = "abort",
 };
 
-static struct config_entry *entry_of(const char *drive)
+struct config_entry *nvme_entry_of(const char *drive)
 {
 	json_object *params = json_object_new_object();
 	struct config_entry *entry;
 
 	rpc_add_string(params, "name", drive);
-	entry = entry_find(ATTACH, params);
+	entry = entry_find(NVME_ATTACH, params);
 	json_object_put(params);
-	return entry && !strcmp(entry->kind->method, ATTACH) ? entry : NULL;
+	return entry && !strcmp(entry->kind->method, NVME_ATTACH) ? entry : NULL;
 }
 
 static struct bdev_nvme_drive *named_drive(struct rpc_call *call)
 {
 	const char *name = rpc_string(call->params, "name");
 	struct bdev_nvme_drive *drive = bdev_nvme_find(name, &call->error);
-	const struct config_entry *entry = drive ? NULL : entry_of(name);
+	const struct config_entry *entry = drive ? NULL : nvme_entry_of(name);
 
 	if (entry)
 		error_set(&call->error, "The drive '%s' is waiting. %s", name,
@@ -41,14 +41,34 @@ static struct bdev_nvme_drive *named_drive(struct rpc_call *call)
 
 /* ---- Attaching, detaching and resetting ---- */
 
+static int prepare_tcp(struct rpc_call *call)
+{
+	const char *nqn = rpc_string(call->params, "subnqn");
+
+	if (!nqn || !strcmp(nqn, NVME_DISCOVERY_NQN))
+		return fail(
+			&call->error, EINVAL,
+			"Give the subsystem's NQN as subnqn, or use bdev_nvme_start_discovery.");
+	return nvme_prepare_path(call);
+}
+
 static int prepare_attach(struct rpc_call *call)
 {
 	char address[NVME_ADDRESS_BYTES];
 
+	if (rpc_member(call->params, "psk"))
+		return fail(
+			&call->error, ENOTSUP,
+			"psk asks for TLS, which vscsid lacks, and it will not connect in plain "
+			"text instead. Connect with nvme-cli, and use bdev_uring_create.");
+	if (nvme_is_tcp(call->params))
+		return prepare_tcp(call);
 	if (strcasecmp(rpc_string(call->params, "trtype"), "PCIe") != 0)
 		return fail(&call->error, EINVAL,
-			    "vscsid drives only local drives, so trtype must be PCIe. Connect a "
-			    "remote one with nvme-cli, and serve it with bdev_uring_create.");
+			    "trtype must be PCIe or TCP. For another fabric, connect with "
+			    "nvme-cli, and "
+			    "serve the disk with bdev_uring_create.");
+	nvme_drop_tcp_params(call->params);
 	if (nvme_parse_address(rpc_string(call->params, "traddr"), address, &call->error) ||
 	    pci_filter_check(address, &call->error))
 		return -EINVAL;
@@ -59,10 +79,11 @@ static int prepare_attach(struct rpc_call *call)
 
 static void note_departure(const char *name)
 {
-	entry_lost(entry_of(name), "The drive has been removed, or the kernel has taken it back.");
+	entry_lost(nvme_entry_of(name),
+		   "The drive has been removed, or the kernel has taken it back.");
 }
 
-static int attach(struct rpc_call *call)
+static int attach_drive(struct rpc_call *call)
 {
 	struct bdev_nvme_config config = {
 		.name = rpc_string(call->params, "name"),
@@ -86,24 +107,40 @@ static int attach(struct rpc_call *call)
 	return 0;
 }
 
+static int attach(struct rpc_call *call)
+{
+	if (nvme_is_tcp(call->params) && !bdev_nvme_find(rpc_string(call->params, "name"), NULL))
+		return nvme_tcp_attach(call);
+	return attach_drive(call);
+}
+
+static struct bdev_nvme_subsystem *named_subsystem(json_object *params)
+{
+	return bdev_nvme_find_subsystem(rpc_string(params, "name"));
+}
+
 static void rescan(json_object *params)
 {
 	struct bdev_nvme_drive *drive = bdev_nvme_find(rpc_string(params, "name"), NULL);
 
 	if (drive)
 		bdev_nvme_rescan(drive);
+	else if (named_subsystem(params))
+		bdev_nvme_rescan_subsystem(named_subsystem(params));
 }
 
 static int detach(struct rpc_call *call)
 {
 	const char *given_address = rpc_string(call->params, "traddr");
 	struct bdev_nvme_drive *drive = named_drive(call);
-	struct config_entry *entry = entry_of(rpc_string(call->params, "name"));
+	struct config_entry *entry = nvme_entry_of(rpc_string(call->params, "name"));
 	const char *own_address = drive	  ? drive->config.address
 				  : entry ? rpc_string(entry->params, "traddr")
 					  : NULL;
 	char address[NVME_ADDRESS_BYTES];
 
+	if (entry && nvme_is_tcp(entry->params))
+		return nvme_tcp_detach(call, entry);
 	if (!own_address)
 		return -ENODEV;
 	if (given_address && nvme_parse_address(given_address, address, &call->error))
@@ -125,6 +162,8 @@ static int reset(struct rpc_call *call)
 	struct bdev_nvme_drive *drive = named_drive(call);
 	uint16_t id;
 
+	if (named_subsystem(call->params))
+		return nvme_tcp_reset(call, named_subsystem(call->params));
 	if (!drive)
 		return -ENODEV;
 	id = nvme_info(drive->controller)->controller_id;
@@ -148,6 +187,7 @@ static void add_options(json_object *params)
 	rpc_add_number(params, "timeout_us", nvme_policy.io_timeout_ns / NS_PER_US);
 	rpc_add_number(params, "timeout_admin_us", nvme_policy.admin_timeout_ns / NS_PER_US);
 	rpc_add_number(params, "bdev_retry_count", (int32_t)nvme_policy.retries);
+	nvme_add_tcp_options(params);
 }
 
 static int set_options(struct rpc_call *call)
@@ -157,6 +197,8 @@ static int set_options(struct rpc_call *call)
 
 	if (call->undo)
 		add_options(rpc_add_call(call->undo, call->method));
+	if (nvme_set_tcp_options(call))
+		return -EINVAL;
 	if (rpc_member(params, "timeout_us"))
 		nvme_policy.io_timeout_ns =
 			timeout_ns(params, "timeout_us", NVME_DEFAULT_IO_TIMEOUT_NS);
@@ -174,7 +216,8 @@ static int set_options(struct rpc_call *call)
 
 static bool differ_from_defaults(json_object *params)
 {
-	return timeout_ns(params, "timeout_us", NVME_DEFAULT_IO_TIMEOUT_NS) !=
+	return nvme_tidy_tcp_options(params) ||
+	       timeout_ns(params, "timeout_us", NVME_DEFAULT_IO_TIMEOUT_NS) !=
 		       NVME_DEFAULT_IO_TIMEOUT_NS ||
 	       timeout_ns(params, "timeout_admin_us", NVME_DEFAULT_ADMIN_TIMEOUT_NS) !=
 		       NVME_DEFAULT_ADMIN_TIMEOUT_NS ||
@@ -190,7 +233,7 @@ static void add_address(json_object *to, const struct bdev_nvme_drive *drive)
 	rpc_add_string(to, "traddr", drive->config.address);
 }
 
-static void add_model(json_object *to, const struct nvme_controller_info *info)
+void nvme_add_model(json_object *to, const struct nvme_controller_info *info)
 {
 	rpc_add_string(to, "model_number", info->model);
 	rpc_add_string(to, "serial_number", info->serial);
@@ -259,34 +302,48 @@ static int get_controllers(struct rpc_call *call)
 {
 	const char *name = rpc_string(call->params, "name");
 
-	if (name && !named_drive(call) && !entry_of(name))
+	if (name && !named_drive(call) && !nvme_entry_of(name))
 		return -ENODEV;
 	call->result = json_object_new_array();
 	for (struct bdev_nvme_drive *drive = NULL; (drive = bdev_nvme_next(drive));)
 		if (!name || !strcmp(name, drive->config.name))
 			add_drive(call->result, drive);
+	for (struct bdev_nvme_subsystem *each = NULL; (each = bdev_nvme_next_subsystem(each));)
+		if (!name || !strcmp(name, each->config.name))
+			nvme_list_subsystem(call->result, each);
 	for (struct config_entry *each = NULL; (each = entry_next(ENTRY_DEVICES, each));)
-		if (each->state == ENTRY_WAITING && !strcmp(each->kind->method, ATTACH) &&
+		if (each->state == ENTRY_WAITING && !strcmp(each->kind->method, NVME_ATTACH) &&
+		    !named_subsystem(each->params) &&
 		    (!name || !strcmp(name, rpc_string(each->params, "name"))))
 			add_waiting_drive(call->result, each);
 	return 0;
 }
 
-static void describe(struct bdev *bdev, json_object *params, json_object *specific)
+void nvme_add_identity(json_object *path, const struct nvme_controller_info *info)
+{
+	json_object *controller = rpc_add_object(path, "ctrlr_data");
+
+	rpc_add_number(controller, "cntlid", info->controller_id);
+	rpc_add_format(controller, "vendor_id", "0x%04x", info->vendor_id);
+	nvme_add_model(controller, info);
+	rpc_add_format(rpc_add_object(path, "vs"), "nvme_version", "%u.%u",
+		       NVME_MAJOR(info->version), NVME_MINOR(info->version));
+}
+
+static void describe_drive(struct bdev *bdev, json_object *specific)
 {
 	const struct bdev_nvme_drive *drive = bdev_nvme_drive_of(bdev);
-	const struct nvme_controller_info *info = nvme_info(drive->controller);
-	json_object *path = rpc_add_object(rpc_add_array(specific, "nvme"), NULL), *controller;
+	json_object *path = rpc_add_object(rpc_add_array(specific, "nvme"), NULL);
 
 	rpc_add_string(path, "pci_address", drive->config.address);
 	add_address(rpc_add_object(path, "trid"), drive);
-	controller = rpc_add_object(path, "ctrlr_data");
-	rpc_add_number(controller, "cntlid", info->controller_id);
-	rpc_add_format(controller, "vendor_id", "0x%04x", info->vendor_id);
-	add_model(controller, info);
-	rpc_add_format(rpc_add_object(path, "vs"), "nvme_version", "%u.%u",
-		       NVME_MAJOR(info->version), NVME_MINOR(info->version));
+	nvme_add_identity(path, nvme_info(drive->controller));
 	rpc_add_number(rpc_add_object(path, "ns_data"), "id", bdev_nvme_namespace_of(bdev)->id);
+}
+
+static void describe(struct bdev *bdev, json_object *params, json_object *specific)
+{
+	(bdev_nvme_subsystem_of(bdev) ? nvme_describe_paths : describe_drive)(bdev, specific);
 }
 
 /* ---- Health ---- */
@@ -327,19 +384,51 @@ static void add_health(json_object *to, const struct nvme_smart_log *log)
 				       log->temp_sensor[i] - ZERO_CELSIUS_KELVIN);
 }
 
+static void report_health(struct rpc_call *call, const struct nvme_controller_info *info,
+			  const char *address, const struct nvme_smart_log *log)
+{
+	call->result = json_object_new_object();
+	nvme_add_model(call->result, info);
+	rpc_add_string(call->result, "traddr", address);
+	add_health(call->result, log);
+}
+
+/* From the first path that is up. */
+static int get_subsystem_health(struct rpc_call *call, struct bdev_nvme_subsystem *subsystem)
+{
+	struct bdev_nvme_path *asked = subsystem->paths[0];
+	struct nvme_controller_info info;
+	struct nvme_smart_log log;
+	int rc;
+
+	for (unsigned i = 1; !asked->controller && subsystem->paths[i]; i++)
+		asked = subsystem->paths[i];
+	rc = bdev_nvme_read_path_health(asked, &log, &info, &call->error);
+	if (rc == 0)
+		report_health(call, &info, asked->config.tcp.address, &log);
+	return rc;
+}
+
 static int get_health(struct rpc_call *call)
 {
+	struct bdev_nvme_subsystem *subsystem = named_subsystem(call->params);
 	struct bdev_nvme_drive *drive = named_drive(call);
 	struct nvme_smart_log log;
-	int rc = drive ? bdev_nvme_read_health(drive, &log, &call->error) : -ENODEV;
+	int rc;
 
-	if (rc)
-		return rc;
-	call->result = json_object_new_object();
-	add_model(call->result, nvme_info(drive->controller));
-	rpc_add_string(call->result, "traddr", drive->config.address);
-	add_health(call->result, &log);
-	return 0;
+	if (subsystem && subsystem->paths[0])
+		return get_subsystem_health(call, subsystem);
+	rc = drive ? bdev_nvme_read_health(drive, &log, &call->error) : -ENODEV;
+	if (rc == 0)
+		report_health(call, nvme_info(drive->controller), drive->config.address, &log);
+	return rc;
+}
+
+static bool detach_all(void)
+{
+	bool flushed = bdev_nvme_detach_all();
+
+	return bdev_nvme_detach_subsystems() && flushed;
 }
 
 static const struct entry_kind kinds[] = {
@@ -350,7 +439,7 @@ static const struct entry_kind kinds[] = {
 		.tidy = differ_from_defaults,
 	},
 	{
-		.method = ATTACH,
+		.method = NVME_ATTACH,
 		.role = ENTRY_DEVICES,
 		.key = "{name}n#",
 		.driver = "nvme",
@@ -359,13 +448,16 @@ static const struct entry_kind kinds[] = {
 		.prepare = prepare_attach,
 		.rescan = rescan,
 		.describe = describe,
-		.stop = bdev_nvme_detach_all,
+		.check_addition = nvme_tcp_check_addition,
+		.why_missing = nvme_tcp_why_missing,
+		.begin_stop = bdev_nvme_stop_connecting,
+		.stop = detach_all,
 	},
 };
 ENTRY_KINDS_REGISTER(kinds)
 
 static const struct rpc_handler nvme_handlers[] = {
-	{ ATTACH, attach },
+	{ NVME_ATTACH, attach },
 	{ "bdev_nvme_detach_controller", detach },
 	{ "bdev_nvme_get_controllers", get_controllers },
 	{ "bdev_nvme_reset_controller", reset },

@@ -6,6 +6,8 @@
 
 #define NOTE "spdk_defaults"
 
+#define DEFAULT_KEEP_ALIVE_MS 10000
+
 #define SERIAL_CHARACTERS 31
 #define NAA_PREFIX	  UINT64_C(0x2000000347000000) /* IEEE Extended, with Intel's company ID */
 
@@ -80,4 +82,12 @@ const char *spdk_timeout_action(json_object *params)
 	const char *action = rpc_string(params, "action_on_timeout") ?: "";
 
 	return !strcmp(action, "none") && rpc_number(params, "timeout_us") == 0 ? "reset" : action;
+}
+
+/* With SPDK's default, an unanswered write would wait longer than a guest does. */
+void spdk_drop_default_keep_alive(struct rpc_call *call)
+{
+	if (spdk_defaults_apply(call->notes) &&
+	    rpc_number(call->params, "keep_alive_timeout_ms") == DEFAULT_KEEP_ALIVE_MS)
+		json_object_object_del(call->params, "keep_alive_timeout_ms");
 }

@@ -17,5 +17,7 @@ void spdk_default_raid_labels(struct rpc_call *call);
 /* How many parts a bdev_split_create makes, if `most` would fit. */
 uint32_t spdk_split_count(const struct rpc_call *call, uint64_t most);
 
+void spdk_drop_default_keep_alive(struct rpc_call *call); /* from a bdev_nvme_set_options */
+
 /* What a bdev_nvme_set_options asks for on a time-out; empty if it does not say. */
 const char *spdk_timeout_action(json_object *params);

@@ -1,0 +1,396 @@
+"""Paths over TCP that fail and return, against the model target."""
+
+import functools
+import struct
+import time
+from pathlib import Path
+
+import pytest
+from support import kept, keys, scsi
+from support import nvme_target_controller as nvme
+from support.calls import in_flight
+from support.daemon import wait_until
+from support.frontend import BlkFrontend, Response, ScsiFrontend, Shape, Tmf, wait_all
+from support.nvme_paths import DISK, attach, io_paths, unanswered_writes, wait_for_paths
+from support.nvme_relay import Relay
+from support.nvme_target import Target
+
+A, B, C = (bytes([letter]) * 4096 for letter in b"abc")
+SHORT_KEEP_ALIVE_MS = 400
+# No controller provably stops by time during a test, and none is given up on a busy machine.
+LONG_KEEP_ALIVE_MS = 600_000
+
+
+@pytest.fixture
+def target():
+    with Target() as made:
+        made.add_namespace()
+        yield made
+
+
+@pytest.fixture
+def relay(target):
+    with Relay(target.add_port().number) as made:
+        yield made
+
+
+@pytest.fixture
+def start_daemon(target, relay, start_daemon):
+    """The daemon ends before the target."""
+
+    def start(keep_alive_ms=LONG_KEEP_ALIVE_MS, **options):
+        daemon = start_daemon("--poll-time", 1, *kept.KEEP)
+        daemon.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=keep_alive_ms, **options)
+        return daemon
+
+    return start
+
+
+def visit(daemon, disk=DISK, name="vm", **options):
+    vm = ScsiFrontend(daemon.controller(name, disk), **options)
+    vm.clear_unit_attentions()
+    return vm
+
+
+def state(daemon):
+    return daemon.bdevs()[DISK]["state"]
+
+
+def reads_by_port(vm, ports, count=12):
+    before = [port.executed[nvme.READ] for port in ports]
+    for _ in range(count):
+        vm.read(0, 1)
+    return [port.executed[nvme.READ] - old for port, old in zip(ports, before, strict=True)]
+
+
+def strand_write(relay, vm, lba=0, data=A):
+    """Returns a write that is stuck in the relay."""
+    vm.read(0, 1)  # connects the I/O queue
+    relay.hold_at_write()
+    write = vm.submit_write(lba, data)
+    assert relay.holds_write.wait(120)
+    return write
+
+
+def deliver_late(relay, target):
+    """Returns once the target has seen all that was held back."""
+    relay.release()
+    wait_until(lambda: not target.ports[0].connections, "the old connections to end")
+
+
+# ---- Choosing a path ----
+
+
+def test_active_passive_follows_ana_and_the_operator(target, daemon):
+    ports = first, second, third = [
+        target.add_port(ana=ana) for ana in (nvme.NON_OPTIMIZED, nvme.OPTIMIZED, nvme.OPTIMIZED)
+    ]
+    attach(daemon, target, *ports)
+    with visit(daemon) as vm:
+        assert reads_by_port(vm, ports) == [0, 12, 0]
+        daemon.rpc("bdev_nvme_set_preferred_path", name=DISK, cntlid=io_paths(daemon)[2]["cntlid"])
+        assert reads_by_port(vm, ports) == [0, 0, 12]
+
+        third.set_ana(nvme.INACCESSIBLE, announce=False)  # the status alone must do
+        vm.write(0, A)
+        wait_for_paths(daemon, "accessible", first, second)
+        second.set_ana(nvme.PERSISTENT_LOSS)
+        wait_for_paths(daemon, "current", first)
+        assert reads_by_port(vm, ports) == [12, 0, 0]
+
+        first.set_ana(nvme.CHANGE)
+        read = vm.submit_read(0, 8)
+        wait_until(lambda: state(daemon) == "stalled")
+        second.set_ana(nvme.OPTIMIZED)
+        assert read.wait().check().data == A
+        assert state(daemon) == "online"
+
+
+def test_active_active_takes_turns_or_the_least_busy_path(target, daemon):
+    ports = [target.add_port(), target.add_port(), target.add_port(ana=nvme.NON_OPTIMIZED)]
+    attach(daemon, target, *ports, policy="active_active")
+    set_policy = functools.partial(
+        daemon.rpc, "bdev_nvme_set_multipath_policy", name=DISK, policy="active_active"
+    )
+    with visit(daemon) as vm:
+        assert reads_by_port(vm, ports) == [6, 6, 0]
+        set_policy(rr_min_io=5)
+        assert reads_by_port(vm, ports) == [7, 5, 0]
+        set_policy(selector="queue_depth")
+        held = []
+        target.inject(nvme.READ, held.append)
+        slow = vm.submit_read(0, 1)
+        wait_until(lambda: held)
+        assert reads_by_port(vm, ports) == [0, 12, 0]
+        target.resume(held[0])
+        slow.wait().check()
+
+
+@pytest.mark.parametrize("fails_back", [True, False])
+def test_a_read_fails_over_and_the_path_returns(target, start_daemon, fails_back):
+    daemon = start_daemon(disable_auto_failback=not fails_back)
+    ports = first, second = target.add_port(), target.add_port()
+    attach(daemon, target, *ports)
+    with visit(daemon) as vm:
+        vm.write(0, A)
+        target.inject(nvme.READ, lambda _: first.fail())
+        assert vm.read(0, 8) == A
+        wait_for_paths(daemon, "connected", second)
+        first.listen()
+        wait_for_paths(daemon, "connected", *ports)
+        assert reads_by_port(vm, ports) == ([12, 0] if fails_back else [0, 12])
+
+
+def test_a_silent_path_holds_up_no_other_disk_and_no_call(target, relay, start_daemon):
+    daemon = start_daemon()
+    attach(daemon, target, relay)
+    with Target(nqn="nqn.2016-06.io.vscsid:other") as other, visit(daemon) as vm:
+        other.add_namespace()
+        vm.read(0, 1)
+        relay.silence()
+        read = vm.submit_read(0, 1)
+        (disk,) = attach(daemon, other, other.add_port(), name="other")
+        with visit(daemon, disk, "neighbour") as neighbour:
+            neighbour.write(0, B)
+            assert neighbour.read(0, 8) == B
+        daemon.rpc("bdev_nvme_detach_controller", name="other")
+        assert not read.done()
+        relay.release()
+        read.wait().check()
+
+
+# ---- Durability ----
+
+
+def test_a_completed_write_outlasts_the_targets_cache(target, daemon):
+    attach(daemon, target, target.add_port())
+    with visit(daemon) as vm:
+        vm.write(0, A + B)
+        scsi.write_same(vm, 8, 8, bytes(512)).wait().check()
+        target.cut_power()
+        vm.flush()
+        assert vm.read(0, 16) == A + bytes(4096)
+
+
+@pytest.mark.parametrize("write_back", [True, False])
+def test_a_flush_follows_every_path_that_has_written(target, daemon, write_back):
+    target.honours_fua = write_back
+    ports = [target.add_port(), target.add_port(), target.add_port(ana=nvme.NON_OPTIMIZED)]
+    attach(daemon, target, *ports, policy="active_active", write_back=write_back)
+    with visit(daemon, queues=2) as vm:
+        vm.write(0, A)
+        vm.write(8, B)
+        assert len(target.namespaces[1].cached) == 16
+        vm.flush(queue=1)
+        assert not target.namespaces[1].cached
+        assert ports[2].executed[nvme.FLUSH] == 0
+
+
+# ---- Writes that were never answered ----
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("failure, periods", [("cut", 2), ("silence", 3)])
+def test_a_held_write_never_lands_after_a_newer_one(target, relay, start_daemon, failure, periods):
+    target.traffic_keeps_alive = periods == 3
+    daemon = start_daemon(SHORT_KEEP_ALIVE_MS)
+    attach(daemon, target, relay, target.add_port())
+    namespace, old = target.namespaces[1], target.controllers[0]
+    with visit(daemon) as vm:
+        write = strand_write(relay, vm)
+        held_at = time.monotonic()
+        relay.cut() if failure == "cut" else relay.refuse()
+        write.wait().check()
+        vm.write(0, B)
+        deliver_late(relay, target)
+        assert vm.read(0, 8) == B
+    assert old.stopped_at < namespace.writes[0].time
+    assert namespace.writes[0].time - held_at > (periods - 0.5) * SHORT_KEEP_ALIVE_MS / 1000
+
+
+def restart_behind(relay, target):
+    """The relay's path gets its old controller ID again, which proves that controller gone."""
+    target.ports[-1].refuse()
+    target.cut_power()
+    relay.mend()
+
+
+@pytest.mark.threads
+def test_only_what_overlaps_an_unanswered_write_waits(target, relay, start_daemon):
+    daemon = start_daemon()
+    attach(daemon, target, relay, target.add_port())
+    with visit(daemon, queues=2) as vm:
+        write = strand_write(relay, vm, lba=8)
+        relay.cut()
+        wait_until(lambda: unanswered_writes(daemon) == 1)
+        newer = vm.submit_write(15, B, queue=1)
+        for queue in 0, 1:
+            vm.write(0, C, queue=queue)
+            vm.write(32, C, queue=queue)
+            vm.flush(queue=queue)
+            assert vm.read(0, 8, queue=queue) == C
+        assert not write.done() and not newer.done()
+        assert target.namespaces[1].read(8, 16) == bytes(8192)
+
+        restart_behind(relay, target)
+        assert all(reply.ok for reply in wait_all([write, newer]))
+        assert vm.read(8, 15) == A[:3584] + B
+        assert unanswered_writes(daemon) == 0
+
+
+def test_a_killed_daemons_write_never_lands_after_a_newer_one(target, relay, start_daemon):
+    daemon = start_daemon(SHORT_KEEP_ALIVE_MS)
+    attach(daemon, target, relay, target.add_port())
+    with visit(daemon) as vm:
+        write = strand_write(relay, vm)
+        relay.refuse()
+        daemon.restart(kill=True)
+        vm.reconnect()
+        write.wait().check()
+        vm.write(0, B)
+        deliver_late(relay, target)
+        assert vm.read(0, 8) == B
+    assert target.controllers[0].stopped_at < target.namespaces[1].writes[0].time
+
+
+def write_log_of(daemon):
+    maps = Path(f"/proc/{daemon.pid}/maps").read_text().split()
+    return Path(next(word for word in maps if word.startswith("/dev/shm/vscsid-nvme-1-")))
+
+
+def test_the_write_log_outlasts_two_kills_and_holds_back_nothing_else(target, relay, start_daemon):
+    daemon = start_daemon()
+    attach(daemon, target, relay, target.add_port())
+    log = write_log_of(daemon)
+    with visit(daemon) as vm:
+        write = strand_write(relay, vm, lba=0x1234)
+        relay.refuse()
+        (slot,) = [each for each in struct.iter_unpack("<QIIQQ", log.read_bytes()) if each[1]]
+        assert slot[:3] + slot[4:] == (0x1234, 8, 2 * LONG_KEEP_ALIVE_MS + 51, 0)
+        for _ in range(2):
+            daemon.restart(kill=True)
+            vm.reconnect()
+            vm.write(0, C)
+            assert unanswered_writes(daemon) == 1 and not write.done()
+        restart_behind(relay, target)
+        write.wait().check()
+    daemon.stop()
+    assert not log.exists()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_migration_waits_for_the_sources_unanswered_write(target, relay, start_daemon, killed):
+    """The source has no path left. The destination knows nothing of the old controller."""
+    source, destination = start_daemon(SHORT_KEEP_ALIVE_MS), start_daemon()
+    second = target.add_port()
+    attach(source, target, relay, second)
+    attach(destination, target, target.add_port())
+    with visit(source) as vm:
+        write = strand_write(relay, vm)
+        relay.cut() if not killed else relay.refuse()
+        if killed:
+            source.restart(kill=True)
+            vm.reconnect()
+        second.fail()
+        vm.migrate(destination.controller("vm", DISK))
+        if not write.wait().ok:  # a unit attention
+            vm.clear_unit_attentions()
+            vm.write(0, A)
+        vm.write(0, B)
+        deliver_late(relay, target)
+        assert vm.read(0, 8) == B
+    assert target.controllers[0].stopped_at < target.namespaces[1].writes[0].time
+
+
+def test_more_writes_than_the_log_has_slots(target, daemon):
+    attach(daemon, target, target.add_port())
+    daemon.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=DISK)
+    blocks = [struct.pack("<I", lba) * 128 for lba in range(400)]
+    with BlkFrontend(daemon.socket("vm"), ring_size=1024) as vm:
+        with target.lock:  # it answers nothing meanwhile
+            writes = [vm.submit_write(lba, block) for lba, block in enumerate(blocks)]
+            wait_until(lambda: in_flight(daemon, "vm") == len(blocks))
+        assert all(reply.ok for reply in wait_all(writes))
+    assert target.namespaces[1].read(0, len(blocks)) == b"".join(blocks)
+
+
+# ---- With no path left ----
+
+
+def test_requests_wait_through_an_abort_a_pause_and_an_exit(target, daemon):
+    port = target.add_port()
+    attach(daemon, target, port)
+    with visit(daemon) as vm:
+        port.fail()
+        wait_until(lambda: state(daemon) == "stalled")
+        aborted, write = vm.submit_write(8, B), vm.submit_write(0, A)
+        wait_until(lambda: in_flight(daemon, "vm") == 2)
+        vm.tmf(Tmf.ABORT_TASK, tag=aborted.tag)
+        assert aborted.wait().response == Response.ABORTED
+        vm.stop()
+        vm.start()
+        wait_until(lambda: in_flight(daemon, "vm") == 1)
+
+        daemon.restart()
+        assert kept.troubles(daemon) == {DISK: "waiting", "vm": "waiting"}
+        assert "is down" in daemon.bdevs()[DISK]["reason"]
+        port.listen()
+        vm.reconnect()
+        write.wait().check()
+    assert target.namespaces[1].read(0, 16) == A + bytes(4096)
+
+
+def test_the_time_outs_fail_requests_and_then_unplug_the_disk(target, daemon):
+    port = target.add_port()
+    attach(daemon, target, port, fast_io_fail_timeout_sec=1, ctrlr_loss_timeout_sec=3)
+    with visit(daemon) as vm:
+        port.fail()
+        failed_at = time.monotonic()
+        assert not vm.submit_read(0, 1).wait().ok
+        assert time.monotonic() - failed_at >= 1
+        wait_until(lambda: state(daemon) == "waiting")
+        assert time.monotonic() - failed_at >= 3
+        port.listen()
+        kept.wait_for_troubles(daemon)
+        vm.clear_unit_attentions()
+        vm.write(0, A)
+
+
+def test_detaching_ends_the_requests_that_wait(target, daemon):
+    port = target.add_port()
+    attach(daemon, target, port)
+    with visit(daemon) as vm:
+        port.fail()
+        read = vm.submit_read(0, 1)
+        wait_until(lambda: state(daemon) == "stalled" and in_flight(daemon, "vm"))
+        daemon.rpc("bdev_nvme_detach_controller", name="san")
+        assert not read.wait().ok
+
+
+def test_other_storage_at_the_same_address_is_never_used(target, daemon):
+    port, original = target.add_port(), target.namespaces[1]
+    attach(daemon, target, port)
+    with visit(daemon) as vm:
+        port.fail()
+        wait_until(lambda: state(daemon) == "stalled")
+        impostor = target.add_namespace(nsid=1)
+        write = vm.submit_write(0, A)
+        port.listen()
+        wait_until(lambda: "other identifiers" in daemon.bdevs()[DISK]["reason"])
+        target.namespaces[1], target.serial = original, "RESTARTED"
+        daemon.rpc("bdev_nvme_reset_controller", name="san")
+        write.wait().check()
+    assert not impostor.writes and original.read(0, 8) == A
+
+
+# ---- Under other devices ----
+
+
+def test_encryption_stacks_on_it_through_a_failure(target, daemon):
+    first, second = target.add_port(), target.add_port()
+    attach(daemon, target, first, second)
+    with visit(daemon, keys.encrypt(daemon, DISK, bytes(range(64)))) as vm:
+        vm.write(0, A * 40, shape=Shape(segments=[700], offset=1))
+        target.inject(nvme.READ, lambda _: first.fail())
+        assert vm.read(0, 320) == A * 40
+    assert target.namespaces[1].read(0, 8) not in (A, bytes(4096))
