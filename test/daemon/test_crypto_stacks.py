@@ -1,0 +1,71 @@
+"""Encryption over and under volumes and mirrors, across a kill."""
+
+import pytest
+from support.kept import KEEP, wait_for_troubles
+from support.keys import encrypt
+from support.mirrors import add_member, mirror, wait_whole
+from support.storage import KIB, MIB, noise, serve
+from support.volumes import assert_sound, get, make_store, put, snapshot, volume
+
+KEY = noise(64, seed=1)
+OLD, NEW = noise(MIB, seed=2), noise(20 * KIB, seed=3)
+
+
+def drive(daemon, name, mib):
+    return serve(daemon, "uring", daemon.image(name, mib), name, block_size=512)
+
+
+def assert_no_plaintext(daemon, *files):
+    for name in files:
+        stored = (daemon.dir / name).read_bytes()
+        assert any(stored) and OLD[:64] not in stored and NEW[:64] not in stored
+
+
+def test_a_volume_under_encryption(start_daemon):
+    daemon = start_daemon(*KEEP)
+    make_store(daemon, drive(daemon, "drive", 32))
+    put(daemon, encrypt(daemon, volume(daemon, "vm"), KEY), OLD)
+    encrypt(daemon, snapshot(daemon, "pool/vm", "old"), KEY, "backup")
+    put(daemon, "crypt", NEW)
+    daemon.rpc("bdev_lvol_resize", name="pool/vm", size_in_mib=6)
+    daemon.restart(kill=True)
+    wait_for_troubles(daemon)
+    now = get(daemon, "crypt")
+    assert (len(now), now[:MIB]) == (6 * MIB, NEW + OLD[len(NEW) :])
+    assert get(daemon, "backup")[:MIB] == OLD
+    assert_no_plaintext(daemon, "drive")
+
+
+def test_volumes_over_encryption_still_begin_as_zeroes(start_daemon):
+    daemon = start_daemon(*KEEP)
+    make_store(daemon, encrypt(daemon, drive(daemon, "drive", 32), KEY))
+    for name, thin in ("thin", True), ("thick", False):
+        put(daemon, volume(daemon, name, thin=thin), NEW, 512)
+    daemon.restart(kill=True)
+    wait_for_troubles(daemon)
+    for name in "thin", "thick":
+        assert get(daemon, f"pool/{name}") == (bytes(512) + NEW).ljust(4 * MIB, b"\0")
+    assert_sound(daemon)
+    assert_no_plaintext(daemon, "drive")
+
+
+@pytest.mark.parametrize("order", ["over", "under"])
+def test_a_mirror_is_rebuilt_with_encryption(start_daemon, order):
+    """Members with keys of their own differ on the drives, also where nothing was written."""
+    daemon = start_daemon(*KEEP)
+    members = [drive(daemon, name, 8) for name in "abc"]
+    if order == "under":
+        members = [encrypt(daemon, name, noise(64, ord(name)), name.upper()) for name in members]
+    disk = mirror(daemon, members[:2], labels="overwrite")
+    wait_whole(daemon)
+    disk = encrypt(daemon, disk, KEY) if order == "over" else disk
+    put(daemon, disk, OLD)
+    before = get(daemon, disk)
+    daemon.rpc("bdev_raid_remove_base_bdev", name=members[0])
+    add_member(daemon, members[2], overwrite=True)
+    wait_whole(daemon)
+    daemon.rpc("bdev_raid_remove_base_bdev", name=members[1])
+    daemon.restart(kill=True)
+    daemon.rpc("bdev_wait_for_examine")
+    assert get(daemon, disk) == before and before[:MIB] == OLD
+    assert_no_plaintext(daemon, *"abc")
