@@ -60,6 +60,7 @@ const char *bdev_status_text(enum bdev_status status); /* the cause, for the log
 
 struct bdev;
 struct bdev_chan;
+struct bdev_identity;
 
 /* A run of blocks that are alike. What a driver leaves unset claims nothing about the content. */
 struct bdev_extent {
@@ -185,9 +186,17 @@ struct bdev_holder {
 	 */
 	void (*replaced)(struct bdev_holder *holder, struct bdev *successor);
 	enum bdev_access access;
+	/*
+	 * Control, and both may wait. Optional, as a pair: its device, or any under that, is about
+	 * to be replaced; and it has been, and is still paused. The first may refuse for now.
+	 */
+	int (*will_move)(struct bdev_holder *holder, const struct bdev *old,
+			 const struct bdev *successor, struct error *error);
+	void (*moved)(struct bdev_holder *holder);
 	/* private */
 	struct bdev_holder *next;
-	bool evicted;
+	struct bdev_user *user; /* see bdev_user_follow_moves() */
+	bool evicted, told;
 };
 
 struct bdev {
@@ -242,6 +251,8 @@ struct bdev_watcher {
 	void (*added)(struct bdev *bdev);
 	void (*resized)(struct bdev *bdev);
 	void (*deleted)(struct bdev *bdev); /* as it is unpublished */
+	/* Optional, before admit(). True if it has another identity for the device of this name. */
+	bool (*identify)(const char *name, struct bdev_identity *identity);
 };
 
 void bdev_watch(const struct bdev_watcher *chosen);
@@ -286,10 +297,15 @@ void bdev_resume(struct bdev_pause *pause); /* Control */
 
 /*
  * Control, while `old` is paused. Moves its holders and its waiting requests to `successor`, which
- * has no holder, and also takes its rate limits and full timeout. The two exchange their UUIDs. The
- * caller has seen to it that both have the same content.
+ * has no holder, and also takes its identity, rate limits and full timeout. `old` gets a new UUID.
+ * The caller has seen to it that both have the same content; move.c does that, and the rest.
  */
 int bdev_replace(struct bdev *old, struct bdev *successor, struct error *error);
+
+/* Takes from `above`, a device over `old` or a copy of one, what `successor` could not keep. */
+void bdev_promise_less(struct bdev *above, const struct bdev *old, const struct bdev *successor);
+
+void bdev_rename(struct bdev *bdev, const char *name); /* Control; the name is valid and free */
 
 /* Control, waits. Evicts the holders, flushes, and frees. False if the flush failed. */
 bool bdev_delete(struct bdev *bdev);

@@ -8,17 +8,26 @@
 
 #include "vscsi/bdev.h"
 
-/* Control. For the device's holder, who frees it with free(). */
+/* Control. For the device's holder. */
 struct bdev_user *bdev_user_create(struct bdev *bdev);
+void bdev_user_free(struct bdev_user *user);
 
 /* Control. For a holder's `replaced` hook. */
 void bdev_user_move(struct bdev_user *user, struct bdev *successor);
+
+/*
+ * Control. For its `moved` hook. The user is as if new, on the storage that is now under it.
+ * Returns what it was, for clearing the old marks.
+ */
+struct bdev_user *bdev_user_renew(struct bdev_user *user);
 
 /* False if only this daemon can reach the storage, so that the calls below do nothing. */
 bool bdev_user_needs_marks(const struct bdev_user *user);
 
 /* True if other hosts are meant to write the storage too. */
 bool bdev_user_shares(const struct bdev_user *user);
+
+bool bdev_is_shared(struct bdev *bdev); /* Control. The same, for a device with no user at hand. */
 
 /* Names the device in this daemon on this host, and is the same after a restart. */
 const unsigned char *bdev_user_local_id(const struct bdev_user *user);
@@ -52,12 +61,17 @@ void bdev_unfence(struct bdev_user *user);
 /* ---- Control, waits. For a holder that knows nothing of fences, and so must stay clear of all.
  * ---- */
 
+/* Its marks then go along when storage under the holder is replaced. This one does not wait. */
+void bdev_user_follow_moves(struct bdev_user *user, struct bdev_holder *holder);
+void bdev_user_end(struct bdev_user *user); /* leaves, and frees it */
+
 /* Holds the device and joins. NULL if it is fenced, or has been deleted meanwhile. */
 struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
 				     struct error *error);
 void bdev_release_unfenced(struct bdev_user *user);
 
-/* As bdev_hold_unfenced(), to overwrite the device. It also fails if the storage has another user.
+/* As bdev_hold_unfenced(), to overwrite the device, even if it is stale. It also fails if the
+ * storage has another user.
  */
 struct bdev_user *bdev_hold_alone(struct bdev *bdev, struct bdev_holder *holder,
 				  struct error *error);

@@ -50,8 +50,7 @@ static enum bdev_result emulate(struct bdev_io *io)
 	}
 	/* One of this device's own split children passes the answer up, and its parent comes here.
 	 */
-	if (io->op == BDEV_WRITE_ZEROES && chan->bdev->core->splitter &&
-	    (io->origin || io->parent->chan != chan)) {
+	if (io->op == BDEV_WRITE_ZEROES && chan->bdev->core->splitter && !bdev_is_split_child(io)) {
 		io->status = BDEV_OK;
 		return bdev_split_request(io, true);
 	}
@@ -314,8 +313,8 @@ static int open_channel(struct bdev *bdev, unsigned reactor, struct error *error
 	chan->bdev = bdev;
 	chan->submit = driver->submit;
 	chan->nblocks = bdev->nblocks;
-	chan->special_ops =
-		BIT(BDEV_COPY) | BIT(BDEV_QUERY_EXTENT) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
+	chan->special_ops = bdev_special_ops(bdev);
+	bdev_channel_keep_promises(chan);
 	chan->limits = bdev->limits;
 	chan->shaped = spell_out_limits(&chan->limits) || bdev_checks_tuples(bdev);
 	chan->max_direct_blocks = bdev_checks_tuples(bdev) ? 0 : chan->limits.max_blocks;

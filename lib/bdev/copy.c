@@ -42,6 +42,8 @@ static int submit_all(struct copy *copy, bool to_destination, struct error *erro
 	state->count = 0;
 	for (unsigned i = 0; i < count; i++) {
 		state->requests[i].bdev = bdev;
+		state->requests[i].ignores_limits = copy->ignores_limits && !to_destination;
+		state->requests[i].own_pauses = copy->from_is_paused;
 		state->requests[i].io.lba += to_destination ? copy->to_lba : copy->from_lba;
 	}
 	if (!count)
@@ -217,6 +219,8 @@ static int take_step(struct copy *copy, struct block_range *rest, struct block_r
 		return rc;
 	state->step = step;
 	state->paced_bytes = 0;
+	if (copy->copying)
+		copy->copying(copy, step);
 	rc = work(copy, error);
 	if (rc == 0 && copy->copied && state->step.nblocks)
 		copy->copied(copy, state->step);
@@ -226,7 +230,7 @@ static int take_step(struct copy *copy, struct block_range *rest, struct block_r
 		return rc;
 	*rest = after(*rest, state->step.nblocks);
 	job_advance(copy->job, state->step.nblocks * state->block_size);
-	return job_pace(copy->job, state->paced_bytes);
+	return copy->from_is_paused ? 0 : job_pace(copy->job, state->paced_bytes);
 }
 
 int copy_range(struct copy *copy, struct block_range range, struct error *error)
@@ -236,7 +240,9 @@ int copy_range(struct copy *copy, struct block_range range, struct error *error)
 
 	copy->failed = NULL;
 	while (rc == 0 && range.nblocks) {
-		struct block_range data = first_bytes(state, range, job_step_bytes(copy->job));
+		struct block_range data = first_bytes(
+			state, range,
+			copy->from_is_paused ? JOB_MAX_STEP_BYTES : job_step_bytes(copy->job));
 		struct block_range hole = first_bytes(state, range, MAX_ZEROES_BYTES);
 
 		rc = count_zeroes(copy, false, hole, &hole.nblocks, error);

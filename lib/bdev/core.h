@@ -61,13 +61,20 @@ struct fullness {
 	enum full_stage announced;
 };
 
+/* For a device that was given the identity of one that promised more. */
+enum unmap_way {
+	UNMAP_BY_DRIVER,
+	UNMAP_BY_ZEROING,
+	UNMAP_IGNORED,
+};
+
 struct bdev_chan {
 	/* What every request reads. */
 	alignas(CACHE_LINE) enum bdev_result (*submit)(void *queue, struct bdev_io *io);
 	void *queue;
 	uint64_t nblocks;
 	uint16_t special_ops;	      /* a bit for each that needs more than a range check */
-	bool gated;		      /* throttled or paused */
+	bool gated;		      /* see bdev_update_gate() */
 	bool shaped;		      /* some requests may not fit */
 	uint32_t outstanding;	      /* requests that were submitted here and have not ended */
 	struct bdev_io_queue backlog; /* what the driver was too busy for */
@@ -80,7 +87,10 @@ struct bdev_chan {
 	counter_t bounced_bytes;
 	counter_t throttled_requests, throttled_ns;
 	struct poller retry;
-	bool throttled, paused;
+	bool throttled;
+	unsigned pauses;
+	enum unmap_way unmaps;
+	struct write_tracker *tracker; /* while it is being moved */
 	struct bdev_io_queue paused_requests;
 	struct throttle throttle;
 	struct full_queue full;
@@ -101,6 +111,9 @@ struct bdev_core {
 	TAILQ_ENTRY(bdev_core) graph_link;
 	struct refcount references; /* of flushes and pauses */
 	unsigned pauses;
+	struct write_tracker *tracker;
+	bool has_given_identity;
+	struct bdev_identity own_identity; /* if so */
 	struct budget_user budgets[BUDGET_SLOTS];
 	struct bdev_children *splitter;	   /* NULL if no request needs it */
 	struct buffer_pool *tuple_buffers; /* one for each of its children */
@@ -124,22 +137,43 @@ enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
 
 /* registry.c */
-void bdev_exchange_uuids(struct bdev *a, struct bdev *b);
+struct bdev *bdev_find_by_uuid(const uuid_t uuid);
+void bdev_list_uuid(struct bdev *bdev);
+void bdev_unlist_uuid(struct bdev *bdev);
+
+/* identity.c. The first two are for a device that is being registered. */
+void bdev_take_identity(struct bdev *bdev, const struct bdev_identity *given);
+void bdev_recall_identity(struct bdev *bdev); /* that a move has left its storage with */
+void bdev_change_identity(struct bdev *bdev, const struct bdev_identity *identity);
+void bdev_channel_keep_promises(struct bdev_chan *chan);
 
 /* graph.c */
 void bdev_graph_add(struct bdev *bdev);
 void bdev_graph_remove(struct bdev *bdev);
 unsigned bdev_height(struct bdev *bdev); /* 0 without bases, or one more than its highest base's */
 struct bdev *bdev_next_above(struct bdev *bdev, struct bdev *previous); /* directly on `bdev` */
-void bdev_evict_holders(struct bdev *bdev); /* waits until all have released it */
+int bdev_hold_to_overwrite(struct bdev *bdev, struct bdev_holder *holder,
+			   struct error *error); /* even if it is stale */
+void bdev_evict_holders(struct bdev *bdev);	 /* waits until all have released it */
 
 /* pause.c */
 void bdev_update_gate(struct bdev_chan *chan);
 void bdev_count_at_source(struct bdev_io *copy); /* once it is queued */
 enum bdev_result bdev_admit_unless_paused(struct bdev_chan *chan, struct bdev_io *io);
 
-/* sharing.c. Whether their users mark the same bytes of the same storage, or none. */
-bool bdev_has_same_marks(struct bdev *a, struct bdev *b);
+/* For a read, by whoever has made `own_pauses` of the pauses. It skips those, and rate limits. */
+enum bdev_result bdev_submit_past_gate(struct bdev_chan *chan, struct bdev_io *io,
+				       unsigned own_pauses);
+
+/* replace.c. Around bdev_replace(), for the holders at and above the device. */
+int bdev_check_successor(struct bdev *old, struct bdev *successor, struct error *error);
+int bdev_prepare_holders(struct bdev *old, const struct bdev *successor,
+			 struct error *error); /* waits */
+int bdev_check_holders_prepared(struct bdev *old, struct error *error);
+void bdev_settle_holders(struct bdev *successor); /* waits */
+
+/* sharing.c. Waits. Takes the marks of an unfenced holder along to its new storage. */
+void bdev_user_rejoin(struct bdev_user *user);
 
 /* state.c */
 void bdev_states_free(struct bdev_core *core);
@@ -161,7 +195,8 @@ size_t bdev_usable_bytes(const struct bdev_limits *limits, const struct mem_tabl
 
 /* splitter.c */
 int bdev_splitter_open(struct bdev *bdev, struct error *error);
-void bdev_splitter_close(struct bdev *bdev); /* also if opening failed */
+void bdev_splitter_close(struct bdev *bdev);	    /* also if opening failed */
+bool bdev_is_split_child(const struct bdev_io *io); /* of the device that it is at */
 enum bdev_result bdev_split_request(struct bdev_io *io, bool write_out_zeroes);
 
 /* throttle.c */
@@ -211,6 +246,11 @@ static inline bool bdev_zeroes_by_unmapping(const struct bdev *bdev, const struc
 static inline bool bdev_op_has_data(enum bdev_op op)
 {
 	return op <= BDEV_WRITE;
+}
+
+static inline uint16_t bdev_special_ops(const struct bdev *bdev)
+{
+	return BIT(BDEV_COPY) | BIT(BDEV_QUERY_EXTENT) | (bdev->read_only ? BDEV_WRITING_OPS : 0);
 }
 
 /* Tuples are checked once, at the device that stores them. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vscsi/bdev.h"
+#include "vscsi/bdev/identity.h"
 
 STAILQ_HEAD(bdev_io_queue, bdev_io);
 

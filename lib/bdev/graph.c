@@ -108,7 +108,7 @@ static bool conflict(const struct bdev_holder *a, const struct bdev_holder *b)
 	       (b->access == BDEV_WRITER && a->access != BDEV_LIVE_READER);
 }
 
-int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error)
+int bdev_hold_to_overwrite(struct bdev *bdev, struct bdev_holder *holder, struct error *error)
 {
 	struct bdev_holder **place = &bdev->holder;
 
@@ -123,9 +123,16 @@ int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error
 	while (*place && holder->access != BDEV_WRITER)
 		place = &(*place)->next;
 	holder->next = *place;
-	holder->evicted = false;
+	holder->evicted = holder->told = false;
 	*place = holder;
 	return 0;
+}
+
+int bdev_hold(struct bdev *bdev, struct bdev_holder *holder, struct error *error)
+{
+	if (bdev_is_stale(bdev, error))
+		return error_set_errnum(error, ESTALE);
+	return bdev_hold_to_overwrite(bdev, holder, error);
 }
 
 void bdev_release_holder(struct bdev *bdev, struct bdev_holder *holder)

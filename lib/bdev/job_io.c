@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "core.h"
 #include "job_private.h"
 
 #define RECANCEL_NS   (10 * NS_PER_MS)
@@ -32,6 +33,15 @@ static void request_ended(struct bdev_io *io)
 	count_down(container_of(io, struct job_request, io)->batch);
 }
 
+static enum bdev_result submit(struct job_request *request)
+{
+	struct bdev_chan *chan = bdev_channel(request->bdev, reactor_self());
+
+	return request->ignores_limits
+		       ? bdev_submit_past_gate(chan, &request->io, request->own_pauses)
+		       : bdev_submit(chan, &request->io);
+}
+
 static void submit_batch(struct message *message)
 {
 	struct job_batch *batch = container_of(message, struct job_batch, message);
@@ -43,8 +53,7 @@ static void submit_batch(struct message *message)
 		request->batch = batch;
 		request->io.done = request_ended;
 		request->io.flags |= BDEV_INDIVISIBLE;
-		if (bdev_submit(bdev_channel(request->bdev, reactor_self()), &request->io) ==
-		    BDEV_QUEUED)
+		if (submit(request) == BDEV_QUEUED)
 			batch->unfinished++;
 	}
 	count_down(batch);

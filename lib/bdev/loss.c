@@ -5,6 +5,7 @@
 #include "core.h"
 #include "loss_record.h"
 #include "marks.h"
+#include "move_record.h"
 #include "vscsi/bdev/loss.h"
 
 #define RETRY_MS 1000
@@ -27,6 +28,7 @@ static const char *state_dir;
 void bdev_set_state_dir(const char *path)
 {
 	state_dir = path;
+	move_records_load(path);
 }
 
 const char *bdev_state_dir(void)

@@ -1,5 +1,5 @@
 /*
- * Pausing a device, and putting another in its place.
+ * Pausing a device, and the rest of the gate that only some devices' requests pass.
  *
  * A forwarded request never comes back, so a device cannot count those. It counts only the requests
  * that were submitted to it, and a pause drains the devices above it first.
@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "core.h"
+#include "write_tracker.h"
 
 struct bdev_pause {
 	struct bdev *bdev;
@@ -17,19 +18,44 @@ struct bdev_pause {
 
 void bdev_update_gate(struct bdev_chan *chan)
 {
-	chan->gated = chan->throttled || chan->paused;
+	chan->gated = chan->throttled || chan->pauses || chan->tracker || chan->unmaps;
+}
+
+static enum bdev_result leave_gate(struct bdev_chan *chan, struct bdev_io *io)
+{
+	if (io->op == BDEV_UNMAP && chan->unmaps == UNMAP_IGNORED)
+		return bdev_done(io, BDEV_OK);
+	if (io->op == BDEV_UNMAP && chan->unmaps == UNMAP_BY_ZEROING) {
+		io->op = BDEV_WRITE_ZEROES;
+		io->flags |= BDEV_MAY_UNMAP;
+	}
+	if (chan->tracker && BDEV_WRITING_OPS & BIT(io->op))
+		return write_tracker_submit(chan->tracker, io);
+	return bdev_admit(chan, io);
 }
 
 enum bdev_result bdev_admit_unless_paused(struct bdev_chan *chan, struct bdev_io *io)
 {
-	if (!chan->paused)
-		return bdev_admit(chan, io);
+	if (!chan->pauses)
+		return leave_gate(chan, io);
 	/* A COPY that waited here would hold up a pause of its source. */
 	if (io->op == BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
 	STAILQ_INSERT_TAIL(&chan->paused_requests, io, link);
 	bdev_cancel_watch(chan);
 	return BDEV_QUEUED;
+}
+
+enum bdev_result bdev_submit_past_gate(struct bdev_chan *chan, struct bdev_io *io,
+				       unsigned own_pauses)
+{
+	enum bdev_result result;
+
+	assert(!(BDEV_WRITING_OPS & BIT(io->op)));
+	chan->gated = chan->pauses > own_pauses;
+	result = bdev_submit(chan, io);
+	bdev_update_gate(chan);
+	return result;
 }
 
 static void end_copy(struct bdev_io *copy)
@@ -53,10 +79,10 @@ static void follow_pauses(void *arg)
 	struct bdev_chan *chan = bdev_channel(bdev, reactor_self());
 	struct bdev_io *io;
 
-	chan->paused = bdev->core->pauses > 0;
+	chan->pauses = bdev->core->pauses;
 	bdev_update_gate(chan);
-	while (!chan->paused && (io = bdev_io_dequeue(&chan->paused_requests)))
-		if (bdev_admit(chan, io) == BDEV_DONE)
+	while (!chan->pauses && (io = bdev_io_dequeue(&chan->paused_requests)))
+		if (leave_gate(chan, io) == BDEV_DONE)
 			bdev_complete(io, io->status);
 }
 
@@ -120,8 +146,8 @@ static struct bdev_pause *pause_stack(struct bdev *bdev, struct bdev_pause *earl
 	for (struct bdev *above = NULL; (above = bdev_next_above(bdev, above));)
 		if (!includes(earlier, above))
 			earlier = pause_stack(above, earlier);
-	if (bdev->core->pauses++ == 0)
-		reactors_call(follow_pauses, bdev);
+	bdev->core->pauses++;
+	reactors_call(follow_pauses, bdev);
 	for (unsigned reactor = 0; reactor < reactor_count(); reactor++) {
 		struct drain drain = { .poller.poll = check_drained,
 				       .chan = bdev_channel(bdev, reactor) };
@@ -142,140 +168,10 @@ void bdev_resume(struct bdev_pause *pause)
 	while (pause) {
 		struct bdev_pause *next = pause->next;
 
-		if (--pause->bdev->core->pauses == 0)
-			reactors_call(follow_pauses, pause->bdev);
+		pause->bdev->core->pauses--;
+		reactors_call(follow_pauses, pause->bdev);
 		refcount_put(&pause->bdev->core->references);
 		free(pause);
 		pause = next;
 	}
-}
-
-/* ---- Replacing ---- */
-
-struct replacement {
-	struct bdev *old, *successor;
-};
-
-static bool is_any(struct bdev_io *io)
-{
-	return true;
-}
-
-static void move_waiting_requests(void *arg)
-{
-	const struct replacement *replacement = arg;
-	struct bdev_chan *from = bdev_channel(replacement->old, reactor_self());
-	struct bdev_chan *to = bdev_channel(replacement->successor, reactor_self());
-	struct bdev_io_queue moving = STAILQ_HEAD_INITIALIZER(moving);
-	struct bdev_io *io;
-
-	bdev_take_waiting(from, is_any, &moving);
-	while ((io = bdev_io_dequeue(&moving))) {
-		uint64_t lba = io->origin == from ? io->lba : io->device_lba;
-
-		if (io->origin == from) {
-			bdev_full_forget(io);
-			from->outstanding--;
-			to->outstanding++;
-			io->origin = to;
-		}
-		io->status = BDEV_OK;
-		if (bdev_enter(to, io, lba) == BDEV_DONE)
-			bdev_complete(io, io->status);
-	}
-}
-
-struct reopening {
-	struct bdev *bdev;
-	void *queues[MAX_REACTORS];
-};
-
-static void change_queue(void *arg)
-{
-	const struct reopening *reopening = arg;
-	struct bdev_chan *chan = bdev_channel(reopening->bdev, reactor_self());
-
-	reopening->bdev->driver->close_queue(chan->queue);
-	chan->queue = reopening->queues[reactor_self()];
-}
-
-void bdev_reopen_queues(struct bdev *bdev)
-{
-	struct reopening reopening = { .bdev = bdev };
-
-	if (!bdev_channel(bdev, 0)->queue)
-		return; /* its deletion has closed them */
-	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
-		reopening.queues[reactor] = bdev->driver->open_queue(bdev, reactor, NULL);
-	reactors_call(change_queue, &reopening);
-}
-
-/* Whether `successor` could cut a write that `old` keeps whole. */
-static bool tears_more(const struct bdev *old, const struct bdev *successor)
-{
-	uint32_t whole = MIN(old->atomic_blocks, old->limits.max_blocks ?: UINT32_MAX);
-
-	return whole > 1 &&
-	       (successor->atomic_blocks % whole || successor->limits.boundary_blocks % whole ||
-		(successor->limits.max_blocks ?: UINT32_MAX) < whole);
-}
-
-/* How `successor` falls short of what the users of `old` rely on, or NULL. */
-static const char *shortfall(struct bdev *old, struct bdev *successor)
-{
-	if (successor->holder || successor->core->deleting)
-		return "it is in use";
-	if (successor == old || bdev_is_above(successor, old))
-		return "it depends on that device";
-	if (successor->block_size != old->block_size || successor->pi_type != old->pi_type)
-		return "its blocks have another size or protection type";
-	if (successor->nblocks < old->nblocks)
-		return "it is smaller";
-	if (successor->read_only > old->read_only || successor->write_cache > old->write_cache ||
-	    successor->can_unmap < old->can_unmap || successor->unmap_zeroes < old->unmap_zeroes ||
-	    successor->can_write_same < old->can_write_same || successor->compare != old->compare ||
-	    successor->atomic_blocks < old->atomic_blocks ||
-	    successor->atomic_unaligned < old->atomic_unaligned || tears_more(old, successor))
-		return "it promises less about writes";
-	if (!bdev_has_same_marks(old, successor))
-		return "one of them is on a file, a kernel block device or a Ceph image, whose "
-		       "marks "
-		       "of users and fences cannot be moved";
-	for (const struct bdev_holder *holder = old->holder; holder; holder = holder->next)
-		if (!holder->replaced)
-			return "a user of that device is being added or removed";
-	return NULL;
-}
-
-static void copy_limits(struct bdev *old, struct bdev *successor)
-{
-	for (enum bdev_rate rate = 0; rate < BDEV_RATE_COUNT; rate++)
-		bdev_budget_set(bdev_own_budget(successor), rate,
-				bdev_budget_get(bdev_own_budget(old), rate));
-	bdev_set_group_budget(successor, bdev_group_budget(old));
-	bdev_set_full_timeout(successor, bdev_own_full_timeout(old));
-}
-
-int bdev_replace(struct bdev *old, struct bdev *successor, struct error *error)
-{
-	const char *reason = shortfall(old, successor);
-
-	assert(old->core->pauses);
-	if (old->core->deleting)
-		return fail(error, ENODEV, "'%s' is being deleted.", old->name);
-	if (reason)
-		return fail(error, EINVAL, "'%s' cannot take the place of '%s': %s.",
-			    successor->name, old->name, reason);
-	/* Serial numbers and reservations go by the UUID, also for users that come later. */
-	bdev_exchange_uuids(old, successor);
-	WITHOUT_WAITING(copy_limits(old, successor));
-	successor->holder = old->holder;
-	old->holder = NULL;
-	for (struct bdev_holder *holder = successor->holder; holder; holder = holder->next)
-		WITHOUT_WAITING(holder->replaced(holder, successor));
-	reactors_call(move_waiting_requests, &(struct replacement){ old, successor });
-	for (struct bdev_holder *holder = successor->holder; holder; holder = holder->next)
-		if (holder->resized && successor->nblocks > old->nblocks)
-			holder->resized(holder);
-	return 0;
 }

@@ -105,17 +105,30 @@ const char *bdev_product_name(const struct bdev *bdev)
 	return bdev->driver->product;
 }
 
-void bdev_exchange_uuids(struct bdev *a, struct bdev *b)
+struct bdev *bdev_find_by_uuid(const uuid_t uuid)
 {
-	uuid_t of_a;
+	struct bdev key, **found;
 
-	tdelete(a, &by_uuid, compare_uuids);
-	tdelete(b, &by_uuid, compare_uuids);
-	uuid_copy(of_a, a->uuid);
-	uuid_copy(a->uuid, b->uuid);
-	uuid_copy(b->uuid, of_a);
-	tsearch(a, &by_uuid, compare_uuids);
-	tsearch(b, &by_uuid, compare_uuids);
+	uuid_copy(key.uuid, uuid);
+	found = tfind(&key, &by_uuid, compare_uuids);
+	return found ? *found : NULL;
+}
+
+void bdev_list_uuid(struct bdev *bdev)
+{
+	tsearch(bdev, &by_uuid, compare_uuids);
+}
+
+void bdev_unlist_uuid(struct bdev *bdev)
+{
+	tdelete(bdev, &by_uuid, compare_uuids);
+}
+
+void bdev_rename(struct bdev *bdev, const char *name)
+{
+	tdelete(bdev, &by_name, compare_names);
+	snprintf(bdev->name, sizeof(bdev->name), "%s", name);
+	tsearch(bdev, &by_name, compare_names);
 }
 
 /* ---- Arriving ---- */
@@ -181,25 +194,48 @@ int bdev_check_geometry(const struct bdev *bdev, struct error *error)
 	return check_size(bdev, bdev->nblocks, error);
 }
 
+static int refuse_twin(const char *name, const struct bdev *twin, struct error *error)
+{
+	if (!twin)
+		return 0;
+	return fail(
+		error, EEXIST,
+		"'%s' would have the same UUID as '%s', and guests would take them for one disk. "
+		"Give it another UUID.",
+		name, twin->name);
+}
+
 int bdev_check_unused(const char *name, const uuid_t uuid, struct error *error)
 {
+	const struct bdev *twin = bdev_find_by_uuid(uuid);
 	int rc = name_check("block device", name, error);
-	struct bdev key, **twin;
+	struct bdev key;
 
 	if (rc)
 		return rc;
 	memcpy(key.name, name, strlen(name) + 1);
-	uuid_copy(key.uuid, uuid);
-	twin = tfind(&key, &by_uuid, compare_uuids);
 	if (tfind(&key, &by_name, compare_names))
 		return fail(error, EEXIST,
 			    "A block device named '%s' exists already. Choose another name.", name);
-	if (twin)
-		return fail(error, EEXIST,
-			    "'%s' would have the same UUID as '%s', and guests would take them for "
-			    "one disk. Give it another UUID.",
-			    name, (*twin)->name);
-	return 0;
+	/* This may be the device that the twin's disk has left, which is about to get another. */
+	return twin && bdev_has_given_identity(twin) ? 0 : refuse_twin(name, twin, error);
+}
+
+static int identify_and_admit(struct bdev *bdev, struct error *error)
+{
+	struct bdev_identity given;
+	int rc;
+
+	if (uuid_is_null(bdev->storage))
+		uuid_copy(bdev->storage, bdev->uuid);
+	if (watcher && watcher->identify && watcher->identify(bdev->name, &given))
+		bdev_take_identity(bdev, &given);
+	else
+		bdev_recall_identity(bdev);
+	rc = refuse_twin(bdev->name, bdev_find_by_uuid(bdev->uuid), error);
+	if (rc == 0 && watcher)
+		WITHOUT_WAITING(rc = watcher->admit(bdev, bdev->name, error));
+	return rc;
 }
 
 int bdev_register(struct bdev *bdev, const char *name, struct error *error)
@@ -210,25 +246,19 @@ int bdev_register(struct bdev *bdev, const char *name, struct error *error)
 	if (rc)
 		return rc;
 	memmove(bdev->name, name, strlen(name) + 1);
-	if (uuid_is_null(bdev->storage))
-		uuid_copy(bdev->storage, bdev->uuid);
-	if (watcher)
-		WITHOUT_WAITING(rc = watcher->admit(bdev, name, error));
-	if (rc)
-		return rc;
 	bdev->physical_block_size = bdev->physical_block_size ?: bdev->block_size;
 	bdev->unmap_granularity = bdev->unmap_granularity ?: 1;
 
 	bdev->core = xalloc(sizeof(*bdev->core) + reactor_count() * sizeof(struct bdev_chan));
 	bdev->core->bdev = bdev;
-	rc = bdev_channels_open(bdev, error);
+	rc = identify_and_admit(bdev, error) ?: bdev_channels_open(bdev, error);
 	if (rc) {
 		free(bdev->core);
 		bdev->core = NULL;
 		return rc;
 	}
 	tsearch(bdev, &by_name, compare_names);
-	tsearch(bdev, &by_uuid, compare_uuids);
+	bdev_list_uuid(bdev);
 	TAILQ_INSERT_TAIL(&devices, bdev->core, link);
 	bdev_graph_add(bdev);
 	bdev_loss_show(bdev);
@@ -284,7 +314,7 @@ static void unpublish(struct bdev *bdev)
 	bdev->core->deleting = true;
 	bdev_set_alias(bdev, NULL);
 	tdelete(bdev, &by_name, compare_names);
-	tdelete(bdev, &by_uuid, compare_uuids);
+	bdev_unlist_uuid(bdev);
 	TAILQ_REMOVE(&devices, bdev->core, link);
 	if (watcher)
 		WITHOUT_WAITING(watcher->deleted(bdev));

@@ -22,7 +22,9 @@ struct bdev_user {
 	struct bdev *bdev;
 	uuid_t local_id, layout, group;
 	unsigned extent_count;
-	struct extent extents[];
+	struct extent *extents;
+	struct bdev_holder *holder; /* NULL unless it follows moves by itself */
+	struct refcount rejoins;
 };
 
 /* ---- Users ---- */
@@ -53,15 +55,14 @@ static unsigned find_extents(struct extent here, struct extent *found)
 	return count;
 }
 
-struct bdev_user *bdev_user_create(struct bdev *bdev)
+static void describe(struct bdev_user *user, struct bdev *bdev)
 {
 	struct extent whole = { bdev, 0, TO_THE_END };
-	struct bdev_user *user =
-		xalloc(sizeof(*user) + find_extents(whole, NULL) * sizeof(user->extents[0]));
 	struct bdev *base = bdev_partition_base(bdev, NULL);
 	char host[HOST_NAME_MAX + 1] = "";
 
 	user->bdev = bdev;
+	user->extents = xalloc((find_extents(whole, NULL) + 1) * sizeof(*user->extents));
 	user->extent_count = find_extents(whole, user->extents);
 	gethostname(host, sizeof(host));
 	bdev_derive_uuid(user->local_id, bdev->uuid, "in %s on %s", bdev_instance(), host);
@@ -71,19 +72,29 @@ struct bdev_user *bdev_user_create(struct bdev *bdev)
 				 bdev->nblocks * bdev->block_size);
 	else
 		uuid_copy(user->layout, bdev->uuid);
+}
+
+struct bdev_user *bdev_user_create(struct bdev *bdev)
+{
+	struct bdev_user *user = xalloc(sizeof(*user));
+
+	describe(user, bdev);
 	return user;
 }
 
-bool bdev_has_same_marks(struct bdev *a, struct bdev *b)
+void bdev_user_free(struct bdev_user *user)
 {
-	struct bdev_user *of_a = bdev_user_create(a), *of_b = bdev_user_create(b);
-	bool same =
-		of_a->extent_count == of_b->extent_count &&
-		!memcmp(of_a->extents, of_b->extents, of_a->extent_count * sizeof(struct extent));
+	free(user->extents);
+	free(user);
+}
 
-	free(of_a);
-	free(of_b);
-	return same;
+struct bdev_user *bdev_user_renew(struct bdev_user *user)
+{
+	struct bdev_user *former = xalloc(sizeof(*former));
+
+	*former = *user;
+	describe(user, user->bdev);
+	return former;
 }
 
 void bdev_user_move(struct bdev_user *user, struct bdev *successor)
@@ -102,6 +113,15 @@ bool bdev_user_shares(const struct bdev_user *user)
 		if (user->extents[i].bdev->driver->marks->is_shared(user->extents[i].bdev))
 			return true;
 	return false;
+}
+
+bool bdev_is_shared(struct bdev *bdev)
+{
+	struct bdev_user *user = bdev_user_create(bdev);
+	bool shared = bdev->compare != BDEV_COMPARE_BY_CALLER || bdev_user_shares(user);
+
+	bdev_user_free(user);
+	return shared;
 }
 
 const unsigned char *bdev_user_local_id(const struct bdev_user *user)
@@ -248,20 +268,23 @@ static struct bdev_user *hold_and_join(struct bdev *bdev, struct bdev_holder *ho
 				       struct error *error)
 {
 	struct bdev_user *user;
-	int rc;
+	int rc = 0;
 
-	if (bdev_hold(bdev, holder, error))
+	if ((alone ? bdev_hold_to_overwrite : bdev_hold)(bdev, holder, error))
 		return NULL;
 	user = bdev_user_create(bdev);
-	if (!bdev_user_needs_marks(user))
-		return user;
-	WITHOUT_CONTROL_LOCK(rc = alone ? join_alone(user, error) : bdev_join(user, NULL, error));
+	user->holder = holder;
+	if (bdev_user_needs_marks(user))
+		WITHOUT_CONTROL_LOCK(rc = alone ? join_alone(user, error)
+						: bdev_join(user, NULL, error));
 	if (rc == 0 && bdev_find(bdev->name, NULL) != bdev)
 		rc = fail(error, ENODEV, "'%s' is being deleted.", bdev->name);
-	if (rc == 0)
-		return user;
-	bdev_release_unfenced(user);
-	return NULL;
+	if (rc) {
+		bdev_release_unfenced(user);
+		return NULL;
+	}
+	holder->user = user;
+	return user;
 }
 
 struct bdev_user *bdev_hold_unfenced(struct bdev *bdev, struct bdev_holder *holder,
@@ -276,10 +299,46 @@ struct bdev_user *bdev_hold_alone(struct bdev *bdev, struct bdev_holder *holder,
 	return hold_and_join(bdev, holder, true, error);
 }
 
-void bdev_release_unfenced(struct bdev_user *user)
+void bdev_user_rejoin(struct bdev_user *user)
 {
+	struct bdev_user *former = bdev_user_renew(user);
+	struct error error;
+	int rc;
+
+	refcount_get(&user->rejoins);
+	WITHOUT_CONTROL_LOCK(bdev_leave(former); rc = bdev_join(user, NULL, &error));
+	if (rc)
+		log_error("%s: other daemons cannot tell that it is in use. %s", user->bdev->name,
+			  error.text);
+	refcount_put(&user->rejoins);
+	bdev_user_free(former);
+}
+
+void bdev_user_follow_moves(struct bdev_user *user, struct bdev_holder *holder)
+{
+	user->holder = holder;
+	holder->user = user;
+}
+
+static void stop_using(struct bdev_user *user)
+{
+	if (user->holder)
+		user->holder->user = NULL;
+	if (refcount_read(&user->rejoins))
+		refcount_drain(&user->rejoins);
 	if (bdev_user_needs_marks(user))
 		WITHOUT_CONTROL_LOCK(bdev_leave(user));
-	bdev_release(user->bdev);
-	free(user);
+}
+
+void bdev_user_end(struct bdev_user *user)
+{
+	stop_using(user);
+	bdev_user_free(user);
+}
+
+void bdev_release_unfenced(struct bdev_user *user)
+{
+	stop_using(user);
+	bdev_release_holder(user->bdev, user->holder);
+	bdev_user_free(user);
 }

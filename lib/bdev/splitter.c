@@ -206,6 +206,12 @@ static enum bdev_result end_child(void *queue, struct bdev_child *child)
 	return BDEV_DONE;
 }
 
+bool bdev_is_split_child(const struct bdev_io *io)
+{
+	return !io->origin &&
+	       container_of(io, struct bdev_child, io)->owner == io->chan->bdev->core->splitter;
+}
+
 enum bdev_result bdev_split_request(struct bdev_io *io, bool write_out_zeroes)
 {
 	state_of(io)->data = (struct io_cursor){ io->data.iov, 0 };

@@ -9,6 +9,7 @@
 
 #include "core.h"
 #include "vscsi/bdev/copy.h"
+#include "vscsi/bdev/move.h"
 #include "vscsi/io_buffer.h"
 #include "vscsi/sharing.h"
 
@@ -109,6 +110,7 @@ static int run(struct job *job, void *arg, struct error *error)
 	WITHOUT_CONTROL_LOCK(rc = io_buffer_open(&wipe->buffer, JOB_MAX_STEP_BYTES,
 						 wipe->bdev->wants_dma, error));
 	rc = rc ?: copy_open(&wipe->copy, job, error) ?: wipe_all(wipe, error);
+	rc = rc ?: bdev_accept_stale(wipe->bdev, error);
 	copy_close(&wipe->copy);
 	io_buffer_close(&wipe->buffer);
 	bdev_release_unfenced(wipe->user);
@@ -125,6 +127,8 @@ int bdev_wipe_start(struct bdev *bdev, uint64_t bytes_per_s, uint64_t *id, struc
 {
 	struct wipe *wipe;
 
+	if (bdev_is_moving(bdev))
+		return fail(error, EBUSY, "'%s' is part of a move. Cancel that first.", bdev->name);
 	if (bdev->read_only)
 		return fail(error, EROFS, "'%s' is read-only, so it cannot be wiped.", bdev->name);
 	wipe = xalloc(sizeof(*wipe));

@@ -92,6 +92,24 @@ void scsi_storage_join(struct scsi_lu *lu)
 	scsi_lu_keep_retrying(lu);
 }
 
+void scsi_storage_follow(struct scsi_lu *lu)
+{
+	struct bdev_user *former;
+
+	object_lock(&lu->file_lock);
+	former = bdev_user_renew(lu->user);
+	lu->has_group = false;
+	lu->shared = bdev_user_shares(lu->user);
+	WITHOUT_CONTROL_LOCK(bdev_unfence(former); bdev_leave(former));
+	object_unlock(&lu->file_lock);
+	bdev_user_free(former);
+	if (!bdev_user_needs_marks(lu->user) && lu->storage_conditions) {
+		lu->storage_conditions = 0;
+		scsi_lu_publish(lu);
+	}
+	scsi_storage_join(lu);
+}
+
 void scsi_storage_leave(struct scsi_lu *lu)
 {
 	if (!bdev_user_needs_marks(lu->user))

@@ -159,6 +159,50 @@ static void change_device(struct bdev_holder *holder, struct bdev *successor)
 	scsi_lu_publish(lu);
 }
 
+static enum scsi_verdict turn_cache_off(struct scsi_change *change)
+{
+	struct scsi_settings *settings = &change->state->settings;
+
+	if (settings->cache_mode == CACHE_AS_DEVICE)
+		settings->cache_mode = CACHE_WRITE_THROUGH;
+	return GOOD;
+}
+
+/* A guest that was told of no cache sends no flushes. */
+static int prepare_to_move(struct bdev_holder *holder, const struct bdev *old,
+			   const struct bdev *successor, struct error *error)
+{
+	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
+	struct scsi_change change = { .edit = turn_cache_off,
+				      .initiator = (char[NAME_BYTES]){ "" } };
+	int rc = 0;
+
+	if (!lu->usable)
+		return fail(error, EAGAIN, "'%s' is being added to a VM, or removed.",
+			    holder->name);
+	refcount_get(&lu->refs);
+	if (successor->write_cache > lu->shown.write_cache && scsi_lu_change(lu, &change) != GOOD)
+		rc = fail(error, EIO, "Cannot save the settings of '%s'. Check the state folder.",
+			  holder->name);
+	else
+		bdev_promise_less(&lu->shown, old, successor);
+	scsi_lu_put(lu);
+	return rc;
+}
+
+static void moved(struct bdev_holder *holder)
+{
+	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
+
+	if (!lu->usable)
+		return;
+	refcount_get(&lu->refs);
+	if (lu->shown.compare != lu->bdev->compare)
+		lu->shown.compare = lu->bdev->compare;
+	scsi_storage_follow(lu);
+	scsi_lu_put(lu);
+}
+
 static void evict(struct bdev_holder *holder)
 {
 	struct scsi_lu *lu = container_of(holder, struct scsi_lu, holder);
@@ -179,8 +223,12 @@ static struct scsi_lu *create(struct bdev *bdev, const struct scsi_identity *ide
 	lu->bdev = bdev;
 	lu->shown = *bdev;
 	lu->identity = *identity;
-	lu->holder = (struct bdev_holder){ "the SCSI disk", bdev->name, .resized = resized,
-					   .evict = evict };
+	lu->holder = (struct bdev_holder){ "the SCSI disk",
+					   bdev->name,
+					   .resized = resized,
+					   .evict = evict,
+					   .will_move = prepare_to_move,
+					   .moved = moved };
 	if (bdev_hold(bdev, &lu->holder, error)) {
 		free(lu);
 		return NULL;
@@ -198,7 +246,7 @@ static void destroy(struct scsi_lu *lu)
 {
 	range_lock_free(lu->lock);
 	bdev_release(lu->bdev);
-	free(lu->user);
+	bdev_user_free(lu->user);
 	free_state(lu->state);
 	control_wake(lu->bdev);
 	free(lu);

@@ -71,14 +71,14 @@ struct scsi_identity {
 
 struct scsi_lu {
 	struct bdev *_Atomic bdev; /* bdev_replace() changes it */
-	/* What guests are told: a copy of the first device, in which only the size changes. */
+	/* What guests are told: a copy of the first device, which only a resize or a move changes.
+	 */
 	struct bdev shown;
 
 	/* Constant. */
 	struct scsi_identity identity;
 	struct range_lock *lock;
 	struct journal *journal; /* NULL if it could not be made */
-	bool shared;		 /* other hosts may write the storage */
 
 	/* Control. */
 	struct bdev_holder holder;
@@ -96,6 +96,7 @@ struct scsi_lu {
 
 	/* Under `file_lock`. */
 	struct bdev_user *user;
+	bool shared; /* other hosts may write the storage */
 	bool has_group;
 	bool present; /* to the daemons that share the state folder */
 
@@ -219,6 +220,9 @@ void scsi_chan_refresh(struct scsi_chan *chan);
  */
 void scsi_storage_join(struct scsi_lu *lu);
 void scsi_storage_leave(struct scsi_lu *lu);
+
+/* Control, waits. Takes its marks along, once storage under it has been replaced. */
+void scsi_storage_follow(struct scsi_lu *lu);
 
 /* Blocks. As bdev_fence(). */
 int scsi_storage_fence(struct scsi_lu *lu, struct error *error);

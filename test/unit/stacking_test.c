@@ -622,23 +622,11 @@ static void check_refused(struct bdev *old, struct bdev *successor, const char *
 static void an_unfit_successor_is_refused(void)
 {
 	struct disk *a = create("a"), *b = create("b");
-	char path[] = "/var/tmp/vscsi-stacking.XXXXXX";
-	struct bdev_file_config config = { .name = "file", .path = path, .raw = true };
-	int fd = mkstemp(path);
-	struct bdev *file;
 
 	check_refused(&a->bdev, bdev_error_create(&a->bdev, (uuid_t){ 0 }, NULL), "depends on");
-	a->bdev.atomic_blocks = 8;
-	b->bdev.atomic_blocks = 12;
-	check_refused(&a->bdev, &b->bdev, "promises less");
-
-	CU_ASSERT_FATAL(fd >= 0 && ftruncate(fd, (off_t)BLOCKS * BLOCK) == 0);
-	close(fd);
-	file = bdev_file_create(&config, NULL);
-	CU_ASSERT_FATAL(file != NULL);
-	check_refused(&create("c")->bdev, file, "marks");
+	check_refused(&b->bdev, &b->bdev, "same storage");
+	check_refused(&b->bdev, make_ram_disk("ram", BLOCKS, BLOCK, 0), "lose the data");
 	bdev_delete_all();
-	unlink(path);
 }
 
 /* ---- A stacked device that does not pass everything through ---- */

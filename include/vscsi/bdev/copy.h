@@ -14,6 +14,12 @@ struct copy {
 	/* Optional. Each step holds its range of this, so that nobody writes there meanwhile. */
 	struct range_lock *lock;
 
+	bool ignores_limits; /* those of `from`, which are its guests' to use */
+	bool from_is_paused; /* by the owner, who has set the above; the copy then hurries */
+
+	/* Optional; Control. Runs before each step reads. The step may end short of the range. */
+	void (*copying)(struct copy *copy, struct block_range range);
+
 	/* Optional; Control. Runs after each step that succeeds, before its range is unlocked. */
 	void (*copied)(struct copy *copy, struct block_range range);
 

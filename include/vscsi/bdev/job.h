@@ -65,6 +65,7 @@ int job_set_rate(uint64_t id, uint64_t bytes_per_s, struct error *error);
 void job_wait(uint64_t id);
 void job_stop(uint64_t id); /* cancels it first, as a holder's evict() should */
 void jobs_stop_all(void);
+bool jobs_are_stopping(void); /* during that */
 
 /* ---- Inside run() ---- */
 
@@ -87,6 +88,9 @@ uint32_t job_step_bytes(const struct job *job);
 struct job_request {
 	struct bdev *bdev;
 	struct bdev_io io; /* without `done`; for its data, see io_buffer.h */
+	/* For a read: it skips the rate limits, and so many pauses that the job has made itself. */
+	bool ignores_limits;
+	unsigned own_pauses;
 	/* private */
 	struct job_batch *batch;
 	char name[NAME_BYTES];

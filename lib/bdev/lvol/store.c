@@ -171,10 +171,9 @@ static void leave_base(struct lvol_store *store)
 {
 	struct bdev_user *user = store->user;
 
+	if (user)
+		bdev_user_end(user);
 	store->user = NULL;
-	if (user && bdev_user_needs_marks(user))
-		WITHOUT_CONTROL_LOCK(bdev_leave(user));
-	free(user);
 }
 
 void store_discard(struct lvol_store *store)
@@ -352,6 +351,7 @@ static int take_base(struct lvol_store *store, struct error *error)
 	store->user = bdev_user_create(store->base);
 	if (bdev_user_needs_marks(store->user))
 		WITHOUT_CONTROL_LOCK(rc = bdev_join(store->user, NULL, error));
+	bdev_user_follow_moves(store->user, &store->holder);
 	return rc;
 }
 

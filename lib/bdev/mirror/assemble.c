@@ -249,15 +249,6 @@ static int check_up_to_date(struct assembly *assembly)
 	return 0;
 }
 
-static bool is_shared(struct bdev *bdev)
-{
-	struct bdev_user *user = bdev_user_create(bdev);
-	bool shared = bdev->compare != BDEV_COMPARE_BY_CALLER || bdev_user_shares(user);
-
-	free(user);
-	return shared;
-}
-
 /* Nothing else keeps two daemons off such storage, and each would undo the other's record. */
 static int check_owner(struct assembly *assembly)
 {
@@ -267,7 +258,7 @@ static int check_owner(struct assembly *assembly)
 	if (assembly->config->force || !uuid_compare(self, assembly->mirror->record.header.owner))
 		return 0;
 	FOR_EACH_FINDING(finding, assembly)
-		if (is_shared(finding->member->bdev))
+		if (bdev_is_shared(finding->member->bdev))
 			return fail(assembly->error, EBUSY,
 				    "Another daemon served this mirror last, and can still reach "
 				    "'%s'. Once it has deleted the mirror or is dead, " TO_FORCE

@@ -40,7 +40,7 @@ int bdev_nvme_check_unique(const struct bdev *bdev, const char *name, bool by_se
 			    "identify_by_serial.";
 
 	for (struct bdev *other = NULL; (other = bdev_next(other));)
-		if (uuid_compare(other->uuid, bdev->uuid) == 0)
+		if (uuid_compare(bdev_own_uuid(other), bdev->uuid) == 0)
 			return fail(error, EEXIST, "'%s' would have the same UUID as '%s'. %s",
 				    name, other->name, cure);
 	return 0;

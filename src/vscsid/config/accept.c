@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "private.h"
+#include "vscsi/bdev/identity.h"
 
 /* The records of stacked disks describe the old storage. Their parameters keep their layouts. */
 static void forget_records_above(struct declared_disk *base)
@@ -69,9 +70,12 @@ static int accept_by_rescanning(struct config_entry *maker, const char *name, st
 static int accept_waiting(const char *name, json_object *changes, struct error *error)
 {
 	struct declared_disk *disk = disk_find_waiting(name);
+	struct bdev *bdev = disk ? NULL : bdev_find(name, error);
 	int rc;
 
-	if (!disk && bdev_find(name, error))
+	if (bdev && bdev_is_stale(bdev, NULL))
+		return bdev_accept_stale(bdev, error);
+	if (bdev)
 		return fail(error, EINVAL, "'%s' is served, so there is nothing to accept.", name);
 	if (!disk)
 		return -ENODEV;

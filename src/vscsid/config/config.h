@@ -62,3 +62,8 @@ void config_keep_stop(void);
 
 int config_keep(struct error *error); /* returns once the configuration is durable */
 void config_keep_soon(void);	      /* Control, unlike the others */
+
+bool config_is_kept(void);
+
+/* Control, waits. Writes the file even if nothing has changed. Fails after the stop. */
+int config_keep_again(struct error *error);

@@ -7,6 +7,7 @@
 
 #include "examine.h"
 #include "private.h"
+#include "vscsi/bdev/identity.h"
 #include "vscsi/bdev/job.h"
 
 static SLIST_HEAD(, device_setting) settings;
@@ -84,7 +85,7 @@ void device_pin_identity(struct bdev *bdev, struct rpc_call *call)
 	if (rpc_declared_param(call->method, "name"))
 		rpc_add_string(call->params, "name", bdev->name);
 	if (rpc_declared_param(call->method, "uuid"))
-		rpc_add_uuid(call->params, "uuid", bdev->uuid);
+		rpc_add_uuid(call->params, "uuid", bdev_own_uuid(bdev));
 }
 
 int device_created(struct bdev *bdev, struct rpc_call *call)
@@ -261,6 +262,15 @@ void device_save_settings(struct bdev *bdev, json_object *calls)
 
 	SLIST_FOREACH(setting, &settings, link)
 		setting->save(bdev, calls);
+}
+
+void device_move_settings(struct bdev *from, struct bdev *to)
+{
+	const struct device_setting *setting;
+
+	SLIST_FOREACH(setting, &settings, link)
+		if (setting->move)
+			setting->move(from, to);
 }
 
 void device_note_deferred_setting(json_object *params)

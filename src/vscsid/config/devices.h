@@ -8,6 +8,7 @@ struct device_setting {
 	void (*save)(struct bdev *bdev, json_object *calls); /* appends those that set it again */
 	void (*forget)(struct bdev *bdev);	    /* optional: as the device is deleted */
 	void (*note_deferred)(json_object *params); /* optional: any setting of a waiting disk */
+	void (*move)(struct bdev *from, struct bdev *to); /* optional: after bdev_replace() */
 	SLIST_ENTRY(device_setting) link;
 };
 
@@ -85,5 +86,7 @@ void device_refresh_params(struct bdev *bdev, json_object *params);
 
 /* Appends the calls that set on a new device what has been set on this one. */
 void device_save_settings(struct bdev *bdev, json_object *calls);
+
+void device_move_settings(struct bdev *from, struct bdev *to);
 
 void device_note_deferred_setting(json_object *params);

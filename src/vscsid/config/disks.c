@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "devices.h"
+#include "identities.h"
 #include "private.h"
 #include "redundancy.h"
 
@@ -104,10 +105,20 @@ void disk_free_if_unused(struct declared_disk *disk)
 	free(disk);
 }
 
+void disk_rename(struct declared_disk *disk, const char *name)
+{
+	disk_take_over_uses(disk, name);
+	tdelete(disk, &by_name, compare_names);
+	free(disk->name);
+	disk->name = xstrdup(name);
+	tsearch(disk, &by_name, compare_names);
+}
+
 void disk_remove(struct declared_disk *disk)
 {
 	char *name = xstrdup(disk->name);
 
+	identity_forget(name);
 	record_forget(disk);
 	leave_maker(disk);
 	disk_free_if_unused(disk);

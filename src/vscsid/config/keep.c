@@ -98,6 +98,26 @@ int config_keep(struct error *error)
 		error->text);
 }
 
+bool config_is_kept(void)
+{
+	return path;
+}
+
+int config_keep_again(struct error *error)
+{
+	int rc;
+
+	control_unlock();
+	pthread_mutex_lock(&writer);
+	free(written);
+	written = NULL;
+	written_changes = UINT64_MAX;
+	pthread_mutex_unlock(&writer);
+	rc = save(error);
+	control_lock();
+	return rc ?: keeping ? 0 : fail(error, ECANCELED, "The daemon is stopping.");
+}
+
 static void keep_until_saved(struct message *message)
 {
 	struct error error;

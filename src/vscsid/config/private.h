@@ -87,6 +87,7 @@ struct declared_disk *disk_declare(const char *name,
 struct config_entry *disk_find_maker(struct declared_disk *disk);
 void disk_set_alias(struct declared_disk *disk, const char *alias); /* it has a maker */
 void disk_free_if_unused(struct declared_disk *disk);
+void disk_rename(struct declared_disk *disk, const char *name); /* which no entry makes */
 void disk_remove(struct declared_disk *disk); /* from its maker, with all that needs it */
 
 /* Fails if an entry that is not running has a claim on what this call would use or make. */
@@ -113,6 +114,9 @@ void disk_refresh(struct declared_disk *disk);
  * again for a new alias.
  */
 void disk_make_ready(struct declared_disk *disk);
+
+/* Of a name that no entry makes. Returns whether there were any. */
+bool disk_take_over_uses(struct declared_disk *disk, const char *alias);
 
 void disks_watch(void);
 

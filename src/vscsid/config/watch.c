@@ -3,6 +3,7 @@
 
 #include "devices.h"
 #include "examine.h"
+#include "identities.h"
 #include "private.h"
 #include "redundancy.h"
 
@@ -48,8 +49,7 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 	return record_check(disk, bdev, error) ? refuse_changed(disk, error) : 0;
 }
 
-/* Returns whether there were any. */
-static bool take_over_uses(struct declared_disk *disk, const char *alias)
+bool disk_take_over_uses(struct declared_disk *disk, const char *alias)
 {
 	struct declared_disk *other = disk_lookup(alias);
 	struct disk_use *use;
@@ -70,11 +70,11 @@ void disk_make_ready(struct declared_disk *disk)
 	struct disk_use *use;
 
 	uuid_unparse_lower(disk->bdev->uuid, uuid);
-	take_over_uses(disk, uuid);
+	disk_take_over_uses(disk, uuid);
 	uuid_unparse_upper(disk->bdev->uuid, uuid);
-	take_over_uses(disk, uuid);
+	disk_take_over_uses(disk, uuid);
 	if (disk->bdev->alias)
-		renamed = take_over_uses(disk, disk->bdev->alias);
+		renamed = disk_take_over_uses(disk, disk->bdev->alias);
 	free(disk->mismatch);
 	disk->mismatch = NULL;
 	device_set_params(disk->bdev, disk->maker->params);
@@ -97,6 +97,7 @@ static void added(struct bdev *bdev)
 	struct declared_disk *disk = disk_declare(bdev->name, attempt ? attempt->entry : NULL);
 
 	disk->bdev = bdev;
+	identity_declare(bdev);
 	control_wake(&rpc_wait_key);
 	if (!disk_find_maker(disk))
 		return;
@@ -144,7 +145,8 @@ static void deleted(struct bdev *bdev)
 
 void disks_watch(void)
 {
-	static const struct bdev_watcher watcher = { admit, added, resized, deleted };
+	static const struct bdev_watcher watcher = { admit, added, resized, deleted,
+						     identity_find };
 
 	bdev_watch(&watcher);
 }

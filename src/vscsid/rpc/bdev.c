@@ -1,6 +1,7 @@
 /* Listings of all block devices. */
 #include "config/config.h"
 #include "qos.h"
+#include "vscsi/bdev/identity.h"
 
 static void add_io_types(const struct bdev *bdev, json_object *types)
 {
@@ -40,6 +41,8 @@ static void add_bases(struct bdev *bdev, json_object *names)
 
 static void describe(struct bdev *bdev, json_object *entry)
 {
+	struct error why;
+
 	rpc_add_string(entry, "name", bdev->name);
 	add_state(bdev, entry);
 	if (bdev->alias)
@@ -66,6 +69,8 @@ static void describe(struct bdev *bdev, json_object *entry)
 	if (bdev->holder)
 		rpc_add_format(entry, "claimed_by", "%s '%s'", bdev->holder->kind,
 			       bdev->holder->name);
+	if (bdev_is_stale(bdev, &why))
+		rpc_add_string(entry, "stale", why.text);
 	rpc_add_bool(entry, "zoned", false);
 	add_io_types(bdev, rpc_add_object(entry, "supported_io_types"));
 	device_describe(bdev, rpc_add_object(entry, "driver_specific"));

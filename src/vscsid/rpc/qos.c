@@ -67,6 +67,12 @@ static void leave_group(struct bdev *bdev)
 	move_to_group(bdev, NULL);
 }
 
+static void hand_over_group(struct bdev *from, struct bdev *to)
+{
+	move_to_group(to, device_record(from)->qos_group);
+	leave_group(from);
+}
+
 static void add_rates(json_object *to, const struct bdev_budget *budget)
 {
 	for (unsigned rate = 0; rate < BDEV_RATE_COUNT; rate++)
@@ -207,9 +213,9 @@ static int set_qos_limit(struct rpc_call *call)
 	return 0;
 }
 
-static struct device_setting setting = { .save = save,
-					 .forget = leave_group,
-					 .note_deferred = note_deferred };
+static struct device_setting setting = {
+	.save = save, .forget = leave_group, .move = hand_over_group, .note_deferred = note_deferred
+};
 DEVICE_SETTING_REGISTER(setting)
 
 static const struct rpc_handler handlers[] = {
