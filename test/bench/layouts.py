@@ -1,5 +1,6 @@
 """Disks and controllers, in calls that SPDK takes too."""
 
+import copy
 import math
 
 BLOCKS_PER_MIB = 2048
@@ -9,14 +10,19 @@ class Layout:
     def __init__(self, purpose=None):
         self.purpose = purpose  # keeps equal layouts from sharing a daemon
         self.calls = {"bdev": [], "vhost_scsi": [], "vhost_blk": []}
+        self.our_params = {}  # by disk: more, which only vscsid is given
         self.controllers = []
         self.drives = []
         self.simulated = False  # the drive is
         self.targets = 1  # on each controller
         self.needs_prefill = False
 
-    def config(self):
-        return {"subsystems": [{"subsystem": s, "config": c} for s, c in self.calls.items() if c]}
+    def config(self, ours=True):
+        calls = copy.deepcopy(self.calls)
+        for call in calls["bdev"] if ours else ():
+            if call["method"].endswith("_create"):
+                call["params"] |= self.our_params.get(call["params"].get("name"), {})
+        return {"subsystems": [{"subsystem": s, "config": c} for s, c in calls.items() if c]}
 
     def sockets(self, daemon):
         return [daemon.socket(name) for name in self.controllers]

@@ -29,12 +29,24 @@ def require_zero_copy(daemon):
         raise RuntimeError(f"{bounced} bytes went through bounce buffers:\n{daemon.log()}")
 
 
-def on_simulated_drive(vms, *flags, latency_us=10, small_pages=False, realistic=True):
+def whole_drive(layout, bed):
+    return layout.nvme(simulated.ADDRESS)
+
+
+def on_simulated_drive(
+    vms,
+    *flags,
+    latency_us=10,
+    small_pages=False,
+    realistic=True,
+    make_disk=whole_drive,
+    zero_copy=True,
+):
     """With `small_pages` the peer's guests stay on hugepages, as it cannot do without."""
 
     def measure(bed, target):
         ours = target is bed.ours
-        layout = layouts.serving(bed, lambda layout, _: layout.nvme(simulated.ADDRESS), vms)
+        layout = layouts.serving(bed, make_disk, vms)
         layout.simulated = True
         huge_pages = False if small_pages and ours else None
         bed.end_kept_daemons()
@@ -43,7 +55,7 @@ def on_simulated_drive(vms, *flags, latency_us=10, small_pages=False, realistic=
             with simulated.Guests(daemon, *arguments, *layout.sockets(daemon)) as guests:
                 busy_share = reactor_busy_share(bed, daemon)
                 report = guests.wait()
-            if ours:
+            if ours and zero_copy:
                 require_zero_copy(daemon)
         if not ours:
             simulated.PEERS_LOCK.unlink(missing_ok=True)

@@ -74,7 +74,7 @@ class Peer(Ours):
         self.flags = *SPDK_FLAGS, "--huge-dir", huge_dir, "--huge-unlink"
 
     def daemon(self, layout, reactors=1):
-        config = layout.config()
+        config = layout.config(ours=False)
         if (count := len(layout.controllers)) > 16:
             pools = {"small_pool_count": 8192 + 384 * count, "large_pool_count": 1024 + 48 * count}
             call = {"method": "iobuf_set_options", "params": pools}
