@@ -8,11 +8,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "support/mirror_rig.h"
+#include "support/mirror_bed.h"
 #include "support/unit.h"
 
 #define GUESTS		  4
-#define GUEST_BLOCKS	  (RIG_BLOCKS / GUESTS)
+#define GUEST_BLOCKS	  (BED_BLOCKS / GUESTS)
 #define MOST_BLOCKS	  20 /* of a request, so some span regions */
 #define CUTS_PER_EPISODE  12
 #define STEPS		  8
@@ -20,12 +20,12 @@
 
 /* Each write has a version, and they only go up. 0 is the zeroes that the mirror began with. */
 struct model {
-	uint64_t completed[RIG_BLOCKS], durable[RIG_BLOCKS];
-	uint64_t zeroed[RIG_BLOCKS]; /* the last that was started and wrote zeroes */
+	uint64_t completed[BED_BLOCKS], durable[BED_BLOCKS];
+	uint64_t zeroed[BED_BLOCKS]; /* the last that was started and wrote zeroes */
 };
 
 struct cut {
-	struct rig_image *image;
+	struct bed_image *image;
 	struct model model;
 };
 
@@ -35,8 +35,8 @@ struct guest {
 	struct iovec segment;
 	unsigned requests_left;
 	uint64_t version;
-	uint64_t before[RIG_BLOCKS]; /* what had completed when its request began */
-	uint64_t data[MOST_BLOCKS][RIG_BLOCK / sizeof(uint64_t)];
+	uint64_t before[BED_BLOCKS]; /* what had completed when its request began */
+	uint64_t data[MOST_BLOCKS][BED_BLOCK / sizeof(uint64_t)];
 };
 
 enum weather {
@@ -69,8 +69,8 @@ static uint64_t roll(uint64_t bound)
 
 static bool is_allowed(const uint64_t *block, uint64_t lba, uint64_t least_version)
 {
-	const size_t words = RIG_BLOCK / sizeof(uint64_t);
-	bool allowed = is_zero(block, RIG_BLOCK) ? model.zeroed[lba] >= least_version
+	const size_t words = BED_BLOCK / sizeof(uint64_t);
+	bool allowed = is_zero(block, BED_BLOCK) ? model.zeroed[lba] >= least_version
 						 : block[0] == lba && block[1] >= least_version &&
 							   block[words - 1] == block[1];
 
@@ -93,8 +93,8 @@ static void offer_cut(void)
 	if (index >= CUTS_PER_EPISODE)
 		return;
 	if (cut->image)
-		rig_free_image(cut->image);
-	*cut = (struct cut){ rig_take_image(kind, roll(UINT64_MAX)), model };
+		bed_free_image(cut->image);
+	*cut = (struct cut){ bed_take_image(kind, roll(UINT64_MAX)), model };
 	if (kind == CUT_POWER)
 		memcpy(cut->model.completed, model.durable, sizeof(model.durable));
 }
@@ -110,7 +110,7 @@ static void learn(struct guest *guest)
 {
 	const struct bdev_io *io = &guest->io;
 
-	for (uint64_t lba = 0; io->op == BDEV_FLUSH && lba < RIG_BLOCKS; lba++)
+	for (uint64_t lba = 0; io->op == BDEV_FLUSH && lba < BED_BLOCKS; lba++)
 		model.durable[lba] = MAX(model.durable[lba], guest->before[lba]);
 	for (uint64_t lba = io->lba; lba < io->lba + io->nblocks; lba++) {
 		if (io->op == BDEV_READ) {
@@ -150,12 +150,12 @@ static void choose_request(struct guest *guest)
 	struct bdev_io *io = &guest->io;
 
 	*io = (struct bdev_io){ .op = ops[roll(ARRAY_SIZE(ops))], .done = end_request };
-	io->op = io->op == BDEV_UNMAP && !rig.bdev->can_unmap ? BDEV_WRITE : io->op;
+	io->op = io->op == BDEV_UNMAP && !bed.bdev->can_unmap ? BDEV_WRITE : io->op;
 	io->flags = io->op == BDEV_WRITE && roll(3) == 0 ? BDEV_FUA : 0;
 	io->nblocks = 1 + roll(roll(4) ? 3 : MOST_BLOCKS);
 	io->lba = (guest - guests) * GUEST_BLOCKS + roll(GUEST_BLOCKS - io->nblocks + 1);
 	if (io->op <= BDEV_WRITE)
-		io->data = io_vec_over(&guest->segment, guest->data, io->nblocks * RIG_BLOCK);
+		io->data = io_vec_over(&guest->segment, guest->data, io->nblocks * BED_BLOCK);
 }
 
 static void send_next(struct message *message)
@@ -174,7 +174,7 @@ static void send_next(struct message *message)
 			model.zeroed[io->lba + i] = guest->version;
 	}
 	cut_disks_unlock();
-	if (bdev_submit(bdev_channel(rig.bdev, reactor_self()), io) == BDEV_DONE)
+	if (bdev_submit(bdev_channel(bed.bdev, reactor_self()), io) == BDEV_DONE)
 		end_request(io);
 }
 
@@ -205,8 +205,8 @@ static enum bdev_status strike(struct cut_disk *disk, const struct bdev_io *io)
 
 static void end_hangs(void *unused)
 {
-	for (unsigned i = 0; i < rig.count; i++)
-		rig.disks[i]->hanging_ops = 0;
+	for (unsigned i = 0; i < bed.count; i++)
+		bed.disks[i]->hanging_ops = 0;
 }
 
 static void set_weather(enum weather chosen, unsigned unsound)
@@ -214,34 +214,34 @@ static void set_weather(enum weather chosen, unsigned unsound)
 	cut_disks_lock();
 	weather = chosen;
 	unsound_disks = unsound;
-	for (unsigned i = 0; i < rig.count; i++)
-		rig.disks[i]->failing_ops = rig.disks[i]->hanging_ops = 0;
+	for (unsigned i = 0; i < bed.count; i++)
+		bed.disks[i]->failing_ops = bed.disks[i]->hanging_ops = 0;
 	cut_disks_unlock();
-	rig_set_timeout(chosen == ANY_HANGS ? 2 : 10 * BDEV_MIRROR_TIMEOUT_MS);
+	bed_set_timeout(chosen == ANY_HANGS ? 2 : 10 * BDEV_MIRROR_TIMEOUT_MS);
 }
 
 /* What an operator, or the mirror's own upkeep, might do next. Any of it may fail. */
 static void meddle(void)
 {
-	unsigned index = roll(rig.count);
-	struct cut_disk *disk = rig.disks[index];
+	unsigned index = roll(bed.count);
+	struct cut_disk *disk = bed.disks[index];
 	uint64_t choice = roll(12);
 
 	if (choice < 4) {
-		rig_clean();
+		bed_clean();
 	} else if (choice == 4 && unsound_disks & BIT(index)) {
-		bdev_mirror_remove(rig.bdev, disk->bdev.name, NULL);
+		bdev_mirror_remove(bed.bdev, disk->bdev.name, NULL);
 	} else if (choice == 5) {
-		bdev_mirror_scrub(rig.bdev, roll(2), &(uint64_t){ 0 }, NULL);
+		bdev_mirror_scrub(bed.bdev, roll(2), &(uint64_t){ 0 }, NULL);
 	} else {
 		disk->failing_ops = 0;
-		bdev_mirror_add(rig.bdev, &disk->bdev, BDEV_MIRROR_IF_FORMER, &rig.error);
+		bdev_mirror_add(bed.bdev, &disk->bdev, BDEV_MIRROR_IF_FORMER, &bed.error);
 	}
 }
 
 /* ---- Starting from a cut ---- */
 
-static bool has_record(const struct rig_image *image)
+static bool has_record(const struct bed_image *image)
 {
 	static struct mirror_record record;
 
@@ -251,52 +251,52 @@ static bool has_record(const struct rig_image *image)
 
 static bool start_from(const struct cut *cut)
 {
-	unsigned all = BIT(rig.count) - 1, present = roll(2) ? all : 1 + roll(all);
-	bool loses_folder = roll(rig.labelled ? 4 : 30) == 0;
+	unsigned all = BIT(bed.count) - 1, present = roll(2) ? all : 1 + roll(all);
+	bool loses_folder = roll(bed.labelled ? 4 : 30) == 0;
 
-	rig_load_image(cut->image);
+	bed_load_image(cut->image);
 	if (loses_folder)
-		rig_lose_folder();
+		bed_lose_folder();
 	cut_disks_lock();
 	model = cut->model;
 	cut_disks_unlock();
-	if (rig_start(present, false)) {
+	if (bed_start(present, false)) {
 		degraded_starts += present != all;
 		return true;
 	}
 	if (present == all && !loses_folder && has_record(cut->image)) {
-		fprintf(stderr, "%s\n", rig.error.text);
+		fprintf(stderr, "%s\n", bed.error.text);
 		CU_FAIL("it refused to start with all of its members and its state folder");
 	}
 	return false;
 }
 
-static void read_all(uint64_t data[RIG_BLOCKS][RIG_BLOCK / sizeof(uint64_t)])
+static void read_all(uint64_t data[BED_BLOCKS][BED_BLOCK / sizeof(uint64_t)])
 {
 	struct iovec segment;
 	struct bdev_io io = { .op = BDEV_READ,
-			      .nblocks = RIG_BLOCKS,
-			      .data = io_vec_over(&segment, data, RIG_BYTES) };
+			      .nblocks = BED_BLOCKS,
+			      .data = io_vec_over(&segment, data, BED_BYTES) };
 
-	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(rig.bdev, &io));
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(bed.bdev, &io));
 	CU_ASSERT(io.status == BDEV_OK);
 }
 
 /* A cut may have torn the first label that a new member was given. */
 static void take_all_back(void)
 {
-	for (unsigned i = 0; i < rig.count; i++)
-		if (rig_add(i, BDEV_MIRROR_IF_FORMER) == -EINVAL)
-			CU_ASSERT(rig_add(i, BDEV_MIRROR_OVERWRITE) == 0);
-	rig_await_jobs();
-	for (unsigned i = 0; i < rig.count; i++)
-		CU_ASSERT(rig_member(i).state == BDEV_MEMBER_IN_SYNC);
+	for (unsigned i = 0; i < bed.count; i++)
+		if (bed_add(i, BDEV_MIRROR_IF_FORMER) == -EINVAL)
+			CU_ASSERT(bed_add(i, BDEV_MIRROR_OVERWRITE) == 0);
+	bed_await_jobs();
+	for (unsigned i = 0; i < bed.count; i++)
+		CU_ASSERT(bed_member(i).state == BDEV_MEMBER_IN_SYNC);
 }
 
 static bool check_cut(const struct cut *cut)
 {
-	static uint64_t first[RIG_BLOCKS][RIG_BLOCK / sizeof(uint64_t)];
-	static uint8_t later[RIG_BYTES];
+	static uint64_t first[BED_BLOCKS][BED_BLOCK / sizeof(uint64_t)];
+	static uint8_t later[BED_BYTES];
 
 	cuts_checked++;
 	if (!start_from(cut)) {
@@ -304,12 +304,12 @@ static bool check_cut(const struct cut *cut)
 		return false;
 	}
 	read_all(first);
-	for (uint64_t lba = 0; lba < RIG_BLOCKS; lba++)
+	for (uint64_t lba = 0; lba < BED_BLOCKS; lba++)
 		wrong_reads += !is_allowed(first[lba], lba, model.completed[lba]);
 	take_all_back();
-	cut_disk_peek(rig.disks[0], rig_offset(0), later, RIG_BYTES);
-	CU_ASSERT(rig_disks_agree(BIT(rig.count) - 1) && !memcmp(first, later, RIG_BYTES));
-	rig_stop();
+	cut_disk_peek(bed.disks[0], bed_offset(0), later, BED_BYTES);
+	CU_ASSERT(bed_disks_agree(BIT(bed.count) - 1) && !memcmp(first, later, BED_BYTES));
+	bed_stop();
 	return true;
 }
 
@@ -317,20 +317,20 @@ static bool check_cut(const struct cut *cut)
 
 static void set_hooks(bool on)
 {
-	for (unsigned i = 0; i < rig.count; i++) {
-		rig.disks[i]->on_write = on ? cut_at_write : NULL;
-		rig.disks[i]->fault = on ? strike : NULL;
+	for (unsigned i = 0; i < bed.count; i++) {
+		bed.disks[i]->on_write = on ? cut_at_write : NULL;
+		bed.disks[i]->fault = on ? strike : NULL;
 	}
 }
 
 static void choose_weather(void)
 {
 	enum weather chosen = roll(WEATHER_COUNT);
-	unsigned sound = roll(rig.count);
+	unsigned sound = roll(bed.count);
 
-	while (rig_member(sound).state != BDEV_MEMBER_IN_SYNC)
-		sound = roll(rig.count);
-	set_weather(chosen, (BIT(rig.count) - 1) & ~(chosen == ONE_IS_SOUND ? BIT(sound) : 0));
+	while (bed_member(sound).state != BDEV_MEMBER_IN_SYNC)
+		sound = roll(bed.count);
+	set_weather(chosen, (BIT(bed.count) - 1) & ~(chosen == ONE_IS_SOUND ? BIT(sound) : 0));
 }
 
 static void run_episode(const struct cut *origin)
@@ -346,7 +346,7 @@ static void run_episode(const struct cut *origin)
 		meddle();
 		refcount_drain(&busy_guests);
 	}
-	rig_stop();
+	bed_stop();
 	periodic_stop(healer);
 	set_weather(ONE_IS_SOUND, 0);
 	set_hooks(false);
@@ -357,10 +357,10 @@ static void check_cuts(struct cut *origin)
 {
 	for (unsigned i = 0; i < MIN(cuts_offered, CUTS_PER_EPISODE); i++) {
 		if (check_cut(&cuts[i]) && (i == 0 || roll(3) == 0)) {
-			rig_free_image(origin->image);
+			bed_free_image(origin->image);
 			*origin = cuts[i];
 		} else {
-			rig_free_image(cuts[i].image);
+			bed_free_image(cuts[i].image);
 		}
 		cuts[i].image = NULL;
 	}
@@ -374,9 +374,9 @@ static void run_model(unsigned members, bool labelled, struct cut_disk_options o
 
 	options.seed = dice = unit_random(UINT64_MAX);
 	cuts_checked = cuts_refused = degraded_starts = wrong_reads = guest_errors = 0;
-	rig_open(members, labelled, options);
-	rig_stop();
-	origin.image = rig_take_image(CUT_POWER, 0);
+	bed_open(members, labelled, options);
+	bed_stop();
+	origin.image = bed_take_image(CUT_POWER, 0);
 	while (cuts_checked < wanted && !wrong_reads && !CU_get_number_of_failures()) {
 		run_episode(&origin);
 		check_cuts(&origin);
@@ -385,8 +385,8 @@ static void run_model(unsigned members, bool labelled, struct cut_disk_options o
 	       degraded_starts);
 	CU_ASSERT(wrong_reads == 0 && guest_errors == 0);
 	CU_ASSERT(cuts_refused > 0 && cuts_refused < cuts_checked / 2 && degraded_starts > 0);
-	rig_free_image(origin.image);
-	rig_close();
+	bed_free_image(origin.image);
+	bed_close();
 }
 
 static void two_members(void)

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "support/mirror_rig.h"
+#include "support/mirror_bed.h"
 #include "support/unit.h"
 
 enum {
@@ -15,11 +15,11 @@ enum {
 
 #define ONLY(disk)   BIT(disk)
 #define BOTH	     (BIT(A) | BIT(B))
-#define REGION_BYTES ((uint64_t)RIG_REGION_BLOCKS * RIG_BLOCK)
+#define REGION_BYTES ((uint64_t)BED_REGION_BLOCKS * BED_BLOCK)
 
 static void open_pair(bool labelled)
 {
-	rig_open(2, labelled, (struct cut_disk_options){ .max_delay_passes = 2 });
+	bed_open(2, labelled, (struct cut_disk_options){ .max_delay_passes = 2 });
 }
 
 static enum bdev_status run(enum bdev_op op, uint64_t lba, uint8_t *block)
@@ -28,21 +28,21 @@ static enum bdev_status run(enum bdev_op op, uint64_t lba, uint8_t *block)
 	struct iovec segment;
 
 	if (block)
-		io.data = io_vec_over(&segment, block, RIG_BLOCK);
-	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(rig.bdev, &io));
+		io.data = io_vec_over(&segment, block, BED_BLOCK);
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(bed.bdev, &io));
 	return io.status;
 }
 
 static enum bdev_status put(uint64_t lba, uint8_t fill)
 {
-	uint8_t block[RIG_BLOCK];
+	uint8_t block[BED_BLOCK];
 
 	return run(BDEV_WRITE, lba, memset(block, fill, sizeof(block)));
 }
 
 static int get(uint64_t lba)
 {
-	uint8_t block[RIG_BLOCK];
+	uint8_t block[BED_BLOCK];
 
 	return run(BDEV_READ, lba, block) == BDEV_OK ? block[0] : -1;
 }
@@ -51,38 +51,38 @@ static uint8_t byte_on(unsigned disk, uint64_t lba)
 {
 	uint8_t byte;
 
-	cut_disk_peek(rig.disks[disk], rig_offset(lba), &byte, 1);
+	cut_disk_peek(bed.disks[disk], bed_offset(lba), &byte, 1);
 	return byte;
 }
 
 /* It misses this write, and then works again. */
 static void put_without(unsigned disk, uint64_t lba, uint8_t fill)
 {
-	rig.disks[disk]->failing_ops = CUT_ALL_OPS;
+	bed.disks[disk]->failing_ops = CUT_ALL_OPS;
 	CU_ASSERT(put(lba, fill) == BDEV_OK);
-	CU_ASSERT(rig_member(disk).state == BDEV_MEMBER_DROPPED);
-	rig.disks[disk]->failing_ops = 0;
+	CU_ASSERT(bed_member(disk).state == BDEV_MEMBER_DROPPED);
+	bed.disks[disk]->failing_ops = 0;
 }
 
 static void crash(enum cut_kind kind)
 {
-	struct rig_image *image = rig_take_image(kind, 1);
+	struct bed_image *image = bed_take_image(kind, 1);
 
-	rig_stop();
-	rig_load_image(image);
-	rig_free_image(image);
+	bed_stop();
+	bed_load_image(image);
+	bed_free_image(image);
 }
 
 static bool is_refused(unsigned present, const char *words)
 {
-	return !rig_start(present, false) && strstr(rig.error.text, words);
+	return !bed_start(present, false) && strstr(bed.error.text, words);
 }
 
 static void expect_whole(void)
 {
-	rig_await_jobs();
-	CU_ASSERT(bdev_condition(rig.bdev).state == BDEV_ONLINE);
-	CU_ASSERT(rig_disks_agree(BIT(rig.count) - 1));
+	bed_await_jobs();
+	CU_ASSERT(bdev_condition(bed.bdev).state == BDEV_ONLINE);
+	CU_ASSERT(bed_disks_agree(BIT(bed.count) - 1));
 }
 
 static const struct job_info *last_job(void)
@@ -103,14 +103,14 @@ static void a_stale_member_alone_is_not_served(void)
 		put_without(A, 0, 7);
 		crash(CUT_KILL);
 		CU_ASSERT(is_refused(ONLY(A), "It needs 'b'"));
-		CU_ASSERT_FATAL(rig_start(ONLY(B), false));
-		CU_ASSERT(get(0) == 7 && bdev_condition(rig.bdev).state == BDEV_DEGRADED);
-		rig_stop();
-		rig_lose_folder();
+		CU_ASSERT_FATAL(bed_start(ONLY(B), false));
+		CU_ASSERT(get(0) == 7 && bdev_condition(bed.bdev).state == BDEV_DEGRADED);
+		bed_stop();
+		bed_lose_folder();
 		CU_ASSERT(is_refused(ONLY(A), labelled ? "state folder" : "It needs 'another'"));
-		CU_ASSERT(labelled ? rig_start(BOTH, false) && get(0) == 7
+		CU_ASSERT(labelled ? bed_start(BOTH, false) && get(0) == 7
 				   : is_refused(BOTH, "no record"));
-		rig_close();
+		bed_close();
 	}
 }
 
@@ -119,67 +119,67 @@ static void a_restored_copy_of_a_member_is_not_believed(void)
 	struct cut_image *backup;
 
 	open_pair(true);
-	backup = cut_disk_image(rig.disks[A], CUT_KILL, 0);
+	backup = cut_disk_image(bed.disks[A], CUT_KILL, 0);
 	CU_ASSERT(put(40, 7) == BDEV_OK);
-	rig_stop();
-	cut_disk_load(rig.disks[A], backup);
+	bed_stop();
+	cut_disk_load(bed.disks[A], backup);
 	CU_ASSERT(is_refused(ONLY(A), "stale"));
-	CU_ASSERT_FATAL(rig_start(BOTH, false));
-	CU_ASSERT(rig_member(A).behind_bytes == RIG_BYTES && get(40) == 7);
+	CU_ASSERT_FATAL(bed_start(BOTH, false));
+	CU_ASSERT(bed_member(A).behind_bytes == BED_BYTES && get(40) == 7);
 	expect_whole();
-	rig_close();
+	bed_close();
 }
 
 static void a_forced_start_leaves_the_newer_member_alone(void)
 {
 	open_pair(true);
 	put_without(A, 0, 7);
-	rig_stop();
-	CU_ASSERT_FATAL(rig_start(ONLY(A), true));
+	bed_stop();
+	CU_ASSERT_FATAL(bed_start(ONLY(A), true));
 	CU_ASSERT(get(0) == 0 && put(1, 8) == BDEV_OK);
-	rig_stop();
+	bed_stop();
 	CU_ASSERT(is_refused(ONLY(B), "It needs 'a'"));
-	CU_ASSERT_FATAL(rig_start(BOTH, false));
-	CU_ASSERT(rig_add(B, BDEV_MIRROR_IF_FORMER) == -EINVAL && byte_on(B, 0) == 7);
-	CU_ASSERT(rig_add(B, BDEV_MIRROR_OVERWRITE) == 0);
+	CU_ASSERT_FATAL(bed_start(BOTH, false));
+	CU_ASSERT(bed_add(B, BDEV_MIRROR_IF_FORMER) == -EINVAL && byte_on(B, 0) == 7);
+	CU_ASSERT(bed_add(B, BDEV_MIRROR_OVERWRITE) == 0);
 	expect_whole();
 	CU_ASSERT(byte_on(B, 0) == 0 && byte_on(B, 1) == 8);
-	rig_close();
+	bed_close();
 }
 
 /* As if a host were cloned with its state folder, and each half had one drive. */
 static void a_split_brain_is_refused(void)
 {
-	struct rig_image *clone;
+	struct bed_image *clone;
 	struct cut_image *of_a;
 
 	open_pair(true);
-	rig_stop();
-	clone = rig_take_image(CUT_KILL, 0);
-	CU_ASSERT_FATAL(rig_start(ONLY(A), false) && put(0, 1) == BDEV_OK);
-	rig_stop();
-	of_a = cut_disk_image(rig.disks[A], CUT_KILL, 0);
-	rig_load_image(clone);
-	CU_ASSERT_FATAL(rig_start(ONLY(B), false) && put(0, 2) == BDEV_OK);
-	rig_stop();
-	cut_disk_load(rig.disks[A], of_a);
+	bed_stop();
+	clone = bed_take_image(CUT_KILL, 0);
+	CU_ASSERT_FATAL(bed_start(ONLY(A), false) && put(0, 1) == BDEV_OK);
+	bed_stop();
+	of_a = cut_disk_image(bed.disks[A], CUT_KILL, 0);
+	bed_load_image(clone);
+	CU_ASSERT_FATAL(bed_start(ONLY(B), false) && put(0, 2) == BDEV_OK);
+	bed_stop();
+	cut_disk_load(bed.disks[A], of_a);
 	CU_ASSERT(is_refused(BOTH, "served apart"));
-	CU_ASSERT(rig_start(BOTH, true) && get(0) == 1 && byte_on(B, 0) == 2);
-	rig_free_image(clone);
-	rig_close();
+	CU_ASSERT(bed_start(BOTH, true) && get(0) == 1 && byte_on(B, 0) == 2);
+	bed_free_image(clone);
+	bed_close();
 }
 
 static void a_member_that_is_partly_rebuilt_cannot_even_be_forced(void)
 {
 	open_pair(true);
 	put_without(A, 0, 7);
-	rig.disks[B]->failing_ops = BIT(BDEV_READ);
-	CU_ASSERT(rig_add(A, BDEV_MIRROR_IF_KNOWN) == 0);
-	rig_await_jobs();
-	CU_ASSERT(strstr(rig_member(A).reason, "can read block 0") != NULL);
-	rig_stop();
-	CU_ASSERT(!rig_start(ONLY(A), true) && strstr(rig.error.text, "completely rebuilt"));
-	rig_close();
+	bed.disks[B]->failing_ops = BIT(BDEV_READ);
+	CU_ASSERT(bed_add(A, BDEV_MIRROR_IF_KNOWN) == 0);
+	bed_await_jobs();
+	CU_ASSERT(strstr(bed_member(A).reason, "can read block 0") != NULL);
+	bed_stop();
+	CU_ASSERT(!bed_start(ONLY(A), true) && strstr(bed.error.text, "completely rebuilt"));
+	bed_close();
 }
 
 /* A folder in place of the file can be neither written nor unlinked, even by root. */
@@ -189,28 +189,28 @@ static void no_write_is_acknowledged_until_the_drop_is_in_the_folder(void)
 
 	open_pair(true);
 	CU_ASSERT(put(0, 1) == BDEV_OK);
-	uuid_unparse_lower(rig.bdev->storage, name);
-	path = xasprintf("%s/mirrors/%s", rig.folder, name);
+	uuid_unparse_lower(bed.bdev->storage, name);
+	path = xasprintf("%s/mirrors/%s", bed.folder, name);
 	CU_ASSERT(unlink(path) == 0 && mkdir(path, 0700) == 0);
-	rig.disks[A]->failing_ops = CUT_ALL_OPS;
+	bed.disks[A]->failing_ops = CUT_ALL_OPS;
 	CU_ASSERT(put(0, 2) == BDEV_NO_SPACE && put(0, 2) == BDEV_NO_SPACE && get(1) == 0);
 	CU_ASSERT(rmdir(path) == 0);
-	mirror_upkeep_soon(mirror_of(rig.bdev));
+	mirror_upkeep_soon(mirror_of(bed.bdev));
 	control_poll_until(put(0, 3) == BDEV_OK);
 	free(path);
-	rig_close();
+	bed_close();
 }
 
 static void another_daemon_is_kept_off_shared_members(void)
 {
 	open_pair(true);
-	rig_stop();
-	rig.disks[B]->bdev.compare = BDEV_COMPARE_NEVER;
+	bed_stop();
+	bed.disks[B]->bdev.compare = BDEV_COMPARE_NEVER;
 	bdev_set_instance("another");
 	CU_ASSERT(is_refused(BOTH, "Another daemon"));
-	CU_ASSERT_FATAL(rig_start(BOTH, true));
+	CU_ASSERT_FATAL(bed_start(BOTH, true));
 	expect_whole();
-	rig_close();
+	bed_close();
 }
 
 /* ---- Failures ---- */
@@ -219,68 +219,68 @@ static void the_last_member_is_never_dropped(void)
 {
 	open_pair(true);
 	put_without(A, 0, 7);
-	rig.disks[B]->failing_ops = CUT_ALL_OPS;
+	bed.disks[B]->failing_ops = CUT_ALL_OPS;
 	CU_ASSERT(put(0, 8) == BDEV_IO_ERROR && put(100, 8) == BDEV_IO_ERROR && get(0) == -1);
-	CU_ASSERT(bdev_flush(rig.bdev) == BDEV_IO_ERROR);
-	CU_ASSERT(bdev_mirror_remove(rig.bdev, "b", NULL) == -EBUSY);
-	rig.disks[B]->failing_ops = 0;
+	CU_ASSERT(bdev_flush(bed.bdev) == BDEV_IO_ERROR);
+	CU_ASSERT(bdev_mirror_remove(bed.bdev, "b", NULL) == -EBUSY);
+	bed.disks[B]->failing_ops = 0;
 	CU_ASSERT(put(100, 9) == BDEV_OK && get(100) == 9);
-	rig_close();
+	bed_close();
 }
 
 static void a_member_that_fails_a_flush_is_dropped(void)
 {
 	open_pair(true);
 	CU_ASSERT(put(0, 7) == BDEV_OK);
-	rig.disks[A]->failing_ops = BIT(BDEV_FLUSH);
-	CU_ASSERT(bdev_flush(rig.bdev) == BDEV_OK);
-	CU_ASSERT(rig_member(A).state == BDEV_MEMBER_DROPPED);
-	CU_ASSERT(rig_member(A).behind_bytes == REGION_BYTES);
-	CU_ASSERT(rig_add(A, BDEV_MIRROR_IF_KNOWN) == -EIO);
-	rig_close();
+	bed.disks[A]->failing_ops = BIT(BDEV_FLUSH);
+	CU_ASSERT(bdev_flush(bed.bdev) == BDEV_OK);
+	CU_ASSERT(bed_member(A).state == BDEV_MEMBER_DROPPED);
+	CU_ASSERT(bed_member(A).behind_bytes == REGION_BYTES);
+	CU_ASSERT(bed_add(A, BDEV_MIRROR_IF_KNOWN) == -EIO);
+	bed_close();
 }
 
 static void a_member_that_hangs_rejoins_only_when_its_old_write_has_ended(void)
 {
 	open_pair(true);
 	CU_ASSERT(put(0, 1) == BDEV_OK);
-	rig_set_timeout(20);
-	rig.disks[A]->hanging_ops = BIT(BDEV_WRITE);
+	bed_set_timeout(20);
+	bed.disks[A]->hanging_ops = BIT(BDEV_WRITE);
 	CU_ASSERT(put(0, 2) == BDEV_OK && put(0, 3) == BDEV_OK && get(0) == 3);
-	rig_set_timeout(BDEV_MIRROR_TIMEOUT_MS);
-	CU_ASSERT(bdev_mirror_add(rig.bdev, &rig.disks[A]->bdev, BDEV_MIRROR_IF_KNOWN, NULL) ==
+	bed_set_timeout(BDEV_MIRROR_TIMEOUT_MS);
+	CU_ASSERT(bdev_mirror_add(bed.bdev, &bed.disks[A]->bdev, BDEV_MIRROR_IF_KNOWN, NULL) ==
 		  -EBUSY);
-	rig.disks[A]->hanging_ops = 0;
-	control_poll_until(rig.disks[A]->in_flight == 0);
+	bed.disks[A]->hanging_ops = 0;
+	control_poll_until(bed.disks[A]->in_flight == 0);
 	CU_ASSERT(byte_on(A, 0) == 2);
-	CU_ASSERT(rig_add(A, BDEV_MIRROR_IF_KNOWN) == 0);
+	CU_ASSERT(bed_add(A, BDEV_MIRROR_IF_KNOWN) == 0);
 	expect_whole();
 	CU_ASSERT(byte_on(A, 0) == 3);
-	rig_close();
+	bed_close();
 }
 
 static void a_read_that_hangs_never_has_the_callers_buffer(void)
 {
-	uint8_t blocks[2][RIG_BLOCK];
+	uint8_t blocks[2][BED_BLOCK];
 
 	open_pair(true);
 	CU_ASSERT(put(0, 7) == BDEV_OK);
-	rig_set_timeout(20);
-	rig.disks[A]->hanging_ops = BIT(BDEV_READ);
+	bed_set_timeout(20);
+	bed.disks[A]->hanging_ops = BIT(BDEV_READ);
 	for (unsigned i = 0; i < 2; i++)
 		CU_ASSERT(run(BDEV_READ, 0, blocks[i]) == BDEV_OK && blocks[i][0] == 7);
-	CU_ASSERT(rig.disks[A]->in_flight == 1);
+	CU_ASSERT(bed.disks[A]->in_flight == 1);
 	memset(blocks, 0, sizeof(blocks));
-	rig.disks[A]->hanging_ops = 0;
-	control_poll_until(rig.disks[A]->in_flight == 0);
+	bed.disks[A]->hanging_ops = 0;
+	control_poll_until(bed.disks[A]->in_flight == 0);
 	CU_ASSERT(is_zero(blocks, sizeof(blocks)));
-	rig_close();
+	bed_close();
 }
 
 static void let_go_once_dropped(void *unused)
 {
-	if (rig_member(A).state == BDEV_MEMBER_DROPPED)
-		rig.disks[A]->hanging_ops = 0;
+	if (bed_member(A).state == BDEV_MEMBER_DROPPED)
+		bed.disks[A]->hanging_ops = 0;
 }
 
 static void a_direct_read_is_answered_only_when_the_member_has_let_go(void)
@@ -288,46 +288,46 @@ static void a_direct_read_is_answered_only_when_the_member_has_let_go(void)
 	struct periodic *watcher;
 
 	open_pair(true);
-	rig.disks[A]->bdev.never_hangs = rig.disks[B]->bdev.never_hangs = true;
+	bed.disks[A]->bdev.never_hangs = bed.disks[B]->bdev.never_hangs = true;
 	CU_ASSERT(put(0, 7) == BDEV_OK);
-	rig_set_timeout(20);
-	rig.disks[A]->hanging_ops = BIT(BDEV_READ);
+	bed_set_timeout(20);
+	bed.disks[A]->hanging_ops = BIT(BDEV_READ);
 	watcher = periodic_start("watcher", 50, let_go_once_dropped, NULL);
-	CU_ASSERT(get(0) == 7 && get(0) == 7 && rig.disks[A]->in_flight == 0);
-	CU_ASSERT(rig_member(A).state == BDEV_MEMBER_DROPPED);
+	CU_ASSERT(get(0) == 7 && get(0) == 7 && bed.disks[A]->in_flight == 0);
+	CU_ASSERT(bed_member(A).state == BDEV_MEMBER_DROPPED);
 	periodic_stop(watcher);
-	rig_close();
+	bed_close();
 }
 
 static void a_failed_read_is_served_by_another_and_repaired(void)
 {
 	open_pair(true);
 	CU_ASSERT(put(9, 7) == BDEV_OK);
-	cut_disk_spoil(rig.disks[A], rig_offset(9) / RIG_BLOCK);
+	cut_disk_spoil(bed.disks[A], bed_offset(9) / BED_BLOCK);
 	CU_ASSERT(get(9) == 7 && get(9) == 7);
 	expect_whole();
-	CU_ASSERT(rig_member(A).repaired_blocks == PAGE_BYTES / RIG_BLOCK);
-	rig.disks[B]->failing_ops = BIT(BDEV_READ);
+	CU_ASSERT(bed_member(A).repaired_blocks == PAGE_BYTES / BED_BLOCK);
+	bed.disks[B]->failing_ops = BIT(BDEV_READ);
 	CU_ASSERT(get(9) == 7 && get(9) == 7);
-	rig_await_jobs();
-	CU_ASSERT(rig_member(B).state == BDEV_MEMBER_DROPPED);
-	rig_close();
+	bed_await_jobs();
+	CU_ASSERT(bed_member(B).state == BDEV_MEMBER_DROPPED);
+	bed_close();
 }
 
 static void a_member_may_be_deleted_but_the_last_takes_the_mirror_along(void)
 {
 	open_pair(true);
-	bdev_delete(&rig.disks[A]->bdev);
-	CU_ASSERT(put(0, 7) == BDEV_OK && rig_member(A).state == BDEV_MEMBER_MISSING);
-	bdev_delete(&rig.disks[B]->bdev);
-	rig.bdev = bdev_find("mirror", NULL);
-	CU_ASSERT(!rig.bdev);
-	rig_close();
+	bdev_delete(&bed.disks[A]->bdev);
+	CU_ASSERT(put(0, 7) == BDEV_OK && bed_member(A).state == BDEV_MEMBER_MISSING);
+	bdev_delete(&bed.disks[B]->bdev);
+	bed.bdev = bdev_find("mirror", NULL);
+	CU_ASSERT(!bed.bdev);
+	bed_close();
 }
 
 /* ---- Differences ---- */
 
-static uint8_t changing[RIG_BLOCK];
+static uint8_t changing[BED_BLOCK];
 
 static void change_buffer(struct cut_disk *disk, const struct bdev_io *io)
 {
@@ -337,10 +337,10 @@ static void change_buffer(struct cut_disk *disk, const struct bdev_io *io)
 static void a_buffer_that_changes_in_flight_is_stored_the_same_on_all(void)
 {
 	open_pair(true);
-	rig.disks[A]->on_write = rig.disks[B]->on_write = change_buffer;
+	bed.disks[A]->on_write = bed.disks[B]->on_write = change_buffer;
 	CU_ASSERT(run(BDEV_WRITE, 0, changing) == BDEV_OK && changing[0] >= 2);
 	expect_whole();
-	rig_close();
+	bed_close();
 }
 
 static struct bdev_scrub_report scrub(bool repair)
@@ -348,9 +348,9 @@ static struct bdev_scrub_report scrub(bool repair)
 	struct bdev_mirror_info info;
 	uint64_t job;
 
-	CU_ASSERT(bdev_mirror_scrub(rig.bdev, repair, &job, NULL) == 0);
+	CU_ASSERT(bdev_mirror_scrub(bed.bdev, repair, &job, NULL) == 0);
 	job_wait(job);
-	bdev_mirror_describe(rig.bdev, &info);
+	bdev_mirror_describe(bed.bdev, &info);
 	CU_ASSERT(info.scrub.finished);
 	return info.scrub;
 }
@@ -361,18 +361,18 @@ static void a_scrub_reports_differences_and_mends_them_if_asked(void)
 
 	open_pair(true);
 	for (uint64_t lba = 31; lba <= 33; lba++)
-		cut_disk_poke(rig.disks[B], rig_offset(lba) + 5, "x", 1);
-	cut_disk_poke(rig.disks[B], rig_offset(RIG_BLOCKS) - 1, "x", 1);
-	cut_disk_spoil(rig.disks[A], rig_offset(64) / RIG_BLOCK);
+		cut_disk_poke(bed.disks[B], bed_offset(lba) + 5, "x", 1);
+	cut_disk_poke(bed.disks[B], bed_offset(BED_BLOCKS) - 1, "x", 1);
+	cut_disk_spoil(bed.disks[A], bed_offset(64) / BED_BLOCK);
 	report = scrub(false);
 	CU_ASSERT(report.differing_blocks == 4 && report.range_count == 2);
 	CU_ASSERT(report.ranges[0].lba == 31 && report.ranges[0].nblocks == 3);
-	CU_ASSERT(report.unreadable_blocks == PAGE_BYTES / RIG_BLOCK);
-	CU_ASSERT(!rig_disks_agree(BOTH) && bdev_condition(rig.bdev).state == BDEV_DEGRADED);
+	CU_ASSERT(report.unreadable_blocks == PAGE_BYTES / BED_BLOCK);
+	CU_ASSERT(!bed_disks_agree(BOTH) && bdev_condition(bed.bdev).state == BDEV_DEGRADED);
 	report = scrub(true);
 	CU_ASSERT(report.differing_blocks == 4 && report.unreadable_blocks == 0);
 	expect_whole();
-	rig_close();
+	bed_close();
 }
 
 /* ---- What catching up costs ---- */
@@ -384,16 +384,16 @@ static void only_regions_that_were_being_written_are_resynchronised(void)
 
 		open_pair(labelled);
 		CU_ASSERT(put(0, 1) == BDEV_OK);
-		rig_clean();
+		bed_clean();
 		CU_ASSERT(put(100, 2) == BDEV_OK);
 		crash(CUT_POWER);
-		CU_ASSERT_FATAL(rig_start(BOTH, false));
+		CU_ASSERT_FATAL(bed_start(BOTH, false));
 		expect_whole();
 		CU_ASSERT(get(0) == 1 && last_job()->total_bytes == REGION_BYTES);
 		job = last_job()->id;
-		rig_stop();
-		CU_ASSERT(rig_start(BOTH, false) && last_job()->id == job);
-		rig_close();
+		bed_stop();
+		CU_ASSERT(bed_start(BOTH, false) && last_job()->id == job);
+		bed_close();
 	}
 }
 
@@ -402,53 +402,53 @@ static void a_returning_member_gets_only_what_it_missed(void)
 	open_pair(true);
 	put_without(A, 0, 7);
 	CU_ASSERT(put(100, 8) == BDEV_OK);
-	rig_clean();
-	rig_stop();
-	CU_ASSERT_FATAL(rig_start(BOTH, false));
+	bed_clean();
+	bed_stop();
+	CU_ASSERT_FATAL(bed_start(BOTH, false));
 	expect_whole();
 	CU_ASSERT(last_job()->done_bytes == 2 * REGION_BYTES);
-	rig_close();
+	bed_close();
 }
 
 static void a_rebuild_takes_each_block_from_a_member_that_can_read_it(void)
 {
-	rig_open(3, true, (struct cut_disk_options){ .max_delay_passes = 2 });
+	bed_open(3, true, (struct cut_disk_options){ .max_delay_passes = 2 });
 	put_without(C, 0, 7);
 	CU_ASSERT(put(9, 8) == BDEV_OK);
-	cut_disk_spoil(rig.disks[A], rig_offset(0) / RIG_BLOCK);
-	cut_disk_spoil(rig.disks[B], rig_offset(9) / RIG_BLOCK);
-	CU_ASSERT(rig_add(C, BDEV_MIRROR_IF_KNOWN) == 0);
+	cut_disk_spoil(bed.disks[A], bed_offset(0) / BED_BLOCK);
+	cut_disk_spoil(bed.disks[B], bed_offset(9) / BED_BLOCK);
+	CU_ASSERT(bed_add(C, BDEV_MIRROR_IF_KNOWN) == 0);
 	expect_whole();
 	CU_ASSERT(byte_on(C, 0) == 7 && byte_on(C, 9) == 8);
-	rig_close();
+	bed_close();
 }
 
 static void holes_read_the_same_on_a_new_member_that_cannot_promise_zeroes(void)
 {
-	struct bdev_io unmap = { .op = BDEV_UNMAP, .nblocks = RIG_BLOCKS / 2 };
+	struct bdev_io unmap = { .op = BDEV_UNMAP, .nblocks = BED_BLOCKS / 2 };
 
-	rig_open(2, true, (struct cut_disk_options){ .unmap = CUT_UNMAP_ZEROES });
-	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(rig.bdev, &unmap));
-	rig.disks[C] = cut_disk_create(
-		"c", &(struct cut_disk_options){ .nblocks = rig.disks[A]->bdev.nblocks });
-	CU_ASSERT(rig_add(C, BDEV_MIRROR_IF_FORMER) == -EINVAL);
-	CU_ASSERT(rig_add(C, BDEV_MIRROR_OVERWRITE) == 0);
-	rig_await_jobs();
-	unmap.lba = RIG_BLOCKS / 2;
-	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(rig.bdev, &unmap));
-	CU_ASSERT(unmap.status == BDEV_OK && rig_disks_agree(BOTH | ONLY(C)));
-	rig_close();
+	bed_open(2, true, (struct cut_disk_options){ .unmap = CUT_UNMAP_ZEROES });
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(bed.bdev, &unmap));
+	bed.disks[C] = cut_disk_create(
+		"c", &(struct cut_disk_options){ .nblocks = bed.disks[A]->bdev.nblocks });
+	CU_ASSERT(bed_add(C, BDEV_MIRROR_IF_FORMER) == -EINVAL);
+	CU_ASSERT(bed_add(C, BDEV_MIRROR_OVERWRITE) == 0);
+	bed_await_jobs();
+	unmap.lba = BED_BLOCKS / 2;
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(bed.bdev, &unmap));
+	CU_ASSERT(unmap.status == BDEV_OK && bed_disks_agree(BOTH | ONLY(C)));
+	bed_close();
 }
 
 static void reads_spread_over_the_members(void)
 {
 	open_pair(true);
-	rig.disks[A]->requests[BDEV_READ] = rig.disks[B]->requests[BDEV_READ] = 0;
+	bed.disks[A]->requests[BDEV_READ] = bed.disks[B]->requests[BDEV_READ] = 0;
 	for (unsigned i = 0; i < 20; i++)
 		CU_ASSERT(get(i) == 0);
-	CU_ASSERT(rig.disks[A]->requests[BDEV_READ] == 10 &&
-		  rig.disks[B]->requests[BDEV_READ] == 10);
-	rig_close();
+	CU_ASSERT(bed.disks[A]->requests[BDEV_READ] == 10 &&
+		  bed.disks[B]->requests[BDEV_READ] == 10);
+	bed_close();
 }
 
 int main(void)

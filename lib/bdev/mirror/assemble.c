@@ -328,8 +328,14 @@ static void attach_found(struct assembly *assembly)
 /* Without labels nothing shows what became of the others, so the first member starts anew. */
 static int force_unlabelled(struct assembly *assembly)
 {
+	struct mirror_header old = assembly->mirror->record.header;
+	int rc;
+
 	assembly->count = 1;
-	return make_new(assembly);
+	rc = make_new(assembly);
+	if (rc == 0)
+		WITHOUT_CONTROL_LOCK(folder_remove_all(&old));
+	return rc;
 }
 
 static int go_on(struct assembly *assembly)

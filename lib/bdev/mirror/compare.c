@@ -334,22 +334,35 @@ static int end_job(struct comparison *comparison, int rc)
 	return rc;
 }
 
+static int resync_region(struct comparison *comparison, unsigned region)
+{
+	struct mirror *mirror = comparison->mirror;
+	int rc = 0;
+
+	do {
+		regions_remove(&mirror->doubted, region);
+		if (mirror->attached != lowest_bit(mirror->attached))
+			rc = compare_range(comparison, mirror_region(mirror, region));
+	} while (rc == 0 && regions_have(&mirror->doubted, region));
+	if (rc == 0)
+		regions_remove(&mirror->unsynced, region);
+	return rc;
+}
+
+/* A region with a block that no member can read stays as it is, for the next attempt. */
 int mirror_resync(struct job *job, void *arg, struct error *error)
 {
 	struct mirror *mirror = arg;
-	struct comparison comparison = { mirror, job, error, .also = BIT(MIRROR_SLOTS) - 1,
-					 .may_lose = MOST_LOST_BLOCKS };
-	unsigned region;
+	struct comparison comparison = { mirror, job, error, .also = BIT(MIRROR_SLOTS) - 1 };
 	int rc = 0;
 
-	while (rc == 0 && (region = regions_next(&mirror->unsynced, 0)) < MAX_REGIONS) {
-		regions_remove(&mirror->doubted, region);
-		if (mirror->attached != lowest_bit(mirror->attached))
-			rc = compare_range(&comparison, mirror_region(mirror, region));
-		if (rc == 0 && !regions_have(&mirror->doubted, region))
-			regions_remove(&mirror->unsynced, region);
+	for (unsigned region = 0; (region = regions_next(&mirror->unsynced, region)) < MAX_REGIONS;
+	     region++) {
+		rc = resync_region(&comparison, region) ?: rc;
+		if (rc && rc != -EIO)
+			break;
 	}
-	mirror->resync_job = 0;
+	mirror->resync_job = 0; /* the next is for regions that it has passed */
 	mirror->next_resync_ns = rc ? monotonic_ns() + RESYNC_RETRY_NS : 0;
 	object_lock(&mirror->lock);
 	mirror_take_reports(mirror); /* so that reads spread again */

@@ -133,3 +133,10 @@ void folder_remove_note(const uuid_t storage, const uuid_t id)
 	if (folder_read_note(storage, named, NULL) == 0 && uuid_compare(named, id) == 0)
 		folder_remove(storage);
 }
+
+void folder_remove_all(const struct mirror_header *header)
+{
+	for (unsigned slot = 0; slot < header->slot_count; slot++)
+		folder_remove_note(header->slots[slot].member_id, header->id);
+	folder_remove(header->id);
+}

@@ -13,10 +13,13 @@
 static const struct {
 	uint32_t buffer_bytes;
 	unsigned count;
+	unsigned pinned_count; /* fewer, as these cost memory even if they are never used */
 } classes[CLASS_COUNT] = {
-	[CLASS_UNBUFFERED] = { 0, 256 },   [CLASS_PAGE] = { PAGE_BYTES, 256 },
-	[CLASS_MEDIUM] = { 32 * KiB, 64 }, [CLASS_LARGE] = { MAX_TRANSFER_BYTES, 32 },
-	[CLASS_CLEAR] = { 0, 4 },
+	[CLASS_UNBUFFERED] = { 0, 256, 256 },
+	[CLASS_PAGE] = { PAGE_BYTES, 256, 256 },
+	[CLASS_MEDIUM] = { 32 * KiB, 128, 32 },
+	[CLASS_LARGE] = { MAX_TRANSFER_BYTES, 64, 16 },
+	[CLASS_CLEAR] = { 0, 4, 4 },
 };
 
 /* In a parent's scratch space. */
@@ -553,7 +556,8 @@ struct transfer_pools *transfer_pools_create(bool dma, struct error *error)
 	struct transfer_pools *pools = xalloc(sizeof(*pools));
 
 	for (enum transfer_class class = 0; class < CLASS_COUNT; class ++) {
-		unsigned bytes = classes[class].buffer_bytes, count = classes[class].count;
+		unsigned count = dma ? classes[class].pinned_count : classes[class].count;
+		unsigned bytes = classes[class].buffer_bytes;
 
 		pools->transfers[class] = buffer_pool_create(
 			roundup(sizeof(struct transfer), CACHE_LINE), count, false, error);

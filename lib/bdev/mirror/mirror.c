@@ -112,17 +112,13 @@ static void close_record(struct mirror *mirror)
 
 static int erase_record(struct mirror *mirror, struct error *error)
 {
-	const struct mirror_header *header = &mirror->record.header;
 	int rc = 0;
 
 	FOR_EACH_SLOT(slot, mirror->labelled ? mirror->attached : 0)
 		rc = rc ?: raid_free_member(mirror->slots[slot]->bdev, error);
-	if (rc || !mirror->uses_folder)
-		return rc;
-	for (unsigned slot = 0; !mirror->labelled && slot < header->slot_count; slot++)
-		folder_remove_note(header->slots[slot].member_id, header->id);
-	folder_remove(header->id);
-	return 0;
+	if (rc == 0 && mirror->uses_folder)
+		folder_remove_all(&mirror->record.header);
+	return rc;
 }
 
 static void destroy(struct bdev *bdev)

@@ -131,3 +131,5 @@ bool folder_remove(const uuid_t id); /* whether it is durably gone */
 int folder_read_note(const uuid_t storage, uuid_t id, struct error *error);
 int folder_write_note(const uuid_t storage, const uuid_t id, struct error *error);
 void folder_remove_note(const uuid_t storage, const uuid_t id); /* if it names that mirror */
+
+void folder_remove_all(const struct mirror_header *header); /* its record and its notes */
