@@ -1,10 +1,11 @@
-"""Encryption over and under volumes and mirrors, across a kill."""
+"""Encryption with volumes, mirrors and moves, across a kill."""
 
 import pytest
-from support.kept import KEEP, wait_for_troubles
-from support.keys import encrypt
+from support.jobs import finish
+from support.kept import KEEP, visit, wait_for_troubles
+from support.keys import QUICK_KDF, cryptsetup, encrypt, unlock
 from support.mirrors import add_member, mirror, wait_whole
-from support.storage import KIB, MIB, noise, serve
+from support.storage import KIB, MIB, attach, noise, refusal, serve, unmap
 from support.volumes import assert_sound, get, make_store, put, snapshot, volume
 
 KEY = noise(64, seed=1)
@@ -69,3 +70,39 @@ def test_a_mirror_is_rebuilt_with_encryption(start_daemon, order):
     daemon.rpc("bdev_wait_for_examine")
     assert get(daemon, disk) == before and before[:MIB] == OLD
     assert_no_plaintext(daemon, *"abc")
+
+
+def test_the_base_of_a_luks_volume_moves_under_its_vm(start_daemon):
+    daemon = start_daemon(*KEEP)
+    options = "--sector-size=4096", "--luks2-keyslots-size=1m", "--offset=4096"
+    cryptsetup("luksFormat", *QUICK_KDF, *options, daemon.image("old", 4))
+    with attach(daemon, unlock(daemon, drive(daemon, "old", 4)), block_size=4096) as vm:
+        vm.write(0, OLD)
+        finish(
+            daemon, daemon.rpc("bdev_move_start", name="old", destination=drive(daemon, "new", 4))
+        )
+        vm.write(0, NEW)
+    daemon.kill()
+    (daemon.dir / "old").unlink()
+    daemon.start().rpc("bdev_wait_for_examine")
+    with visit(daemon, "vm-luks") as vm:
+        vm.block_size = 4096
+        assert vm.read(0, 256) == NEW + OLD[len(NEW) :]
+    assert_no_plaintext(daemon, "new")
+
+
+def test_a_move_encrypts_a_disk_and_decrypts_it_only_if_asked(daemon):
+    def move(name, destination, **params):
+        finish(daemon, daemon.rpc("bdev_move_start", name=name, destination=destination, **params))
+
+    with attach(daemon, drive(daemon, "first", 2)) as vm:
+        vm.write(0, OLD)
+        move("first", encrypt(daemon, drive(daemon, "second", 2), KEY))
+        assert vm.read(0, 4096) == OLD + bytes(MIB)
+        assert_no_plaintext(daemon, "second")
+        unmap(vm, 2048, 2048).check()  # the VM was told that this gives zeroes
+        assert vm.read(2048, 2048) == bytes(MIB)
+        assert "in clear" in refusal(move, "crypt", drive(daemon, "third", 2))
+        move("crypt", "third", decrypt=True)
+        vm.flush()
+    assert (daemon.dir / "third").read_bytes() == OLD + bytes(MIB)

@@ -22,6 +22,9 @@ struct bdev_crypto_config {
 struct bdev *bdev_crypto_create(struct bdev *base, const struct bdev_crypto_config *config,
 				struct error *error);
 
+/* Control. Whether all that is written to the device is encrypted, by it or on the way down. */
+bool bdev_is_encrypted(struct bdev *bdev);
+
 /* Tells keys and layouts apart, and gives no key away. Stored: never change it. */
 struct crypto_key_check {
 	char text[17];

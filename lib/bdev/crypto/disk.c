@@ -210,6 +210,19 @@ static void crypto_destroy(struct bdev *bdev)
 
 static const struct bdev_driver crypto_driver = DRIVER("crypto"), luks_driver = DRIVER("luks");
 
+bool bdev_is_encrypted(struct bdev *bdev)
+{
+	unsigned count = 0;
+	struct bdev *base;
+
+	if (bdev->driver->submit == crypto_submit)
+		return true;
+	for (; (base = bdev_base(bdev, count)); count++)
+		if (!bdev_is_encrypted(base))
+			return false;
+	return count > 0;
+}
+
 static int create_queues(struct crypto_disk *disk, const struct crypto_volume *volume,
 			 struct error *error)
 {

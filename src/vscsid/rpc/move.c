@@ -6,6 +6,7 @@
 #include "config/identities.h"
 #include "config/moves.h"
 #include "job.h"
+#include "vscsi/bdev/crypto.h"
 
 static int start_move(struct rpc_call *call)
 {
@@ -20,6 +21,13 @@ static int start_move(struct rpc_call *call)
 		return fail(&call->error, EINVAL,
 			    "A configuration cannot start a move, as it would repeat that.");
 	config.to = config.from ? device_named(call, "destination", NULL) : NULL;
+	if (config.to && bdev_is_encrypted(config.from) && !bdev_is_encrypted(config.to) &&
+	    !rpc_bool(call->params, "decrypt"))
+		return fail(
+			&call->error, EINVAL,
+			"'%s' is encrypted, and '%s' would hold its data in clear. Move the device "
+			"under the encryption, or pass `decrypt`.",
+			config.from->name, config.to->name);
 	rc = config.to ? bdev_move_start(&config, &id, &call->error) : -ENODEV;
 	if (rc == 0)
 		call->result = json_object_new_uint64(id);
