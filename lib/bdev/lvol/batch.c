@@ -42,7 +42,7 @@ struct update *batch_add(struct update_batch *batch, enum change_kind kind, stru
 {
 	struct update *update = &batch->updates[batch->count++];
 
-	*update = (struct update){ .change = { kind, layer, index, subclusters },
+	*update = (struct update){ .change = { kind, layer, index, .subclusters = subclusters },
 				   .done = update_ended,
 				   .batch = batch };
 	return update;

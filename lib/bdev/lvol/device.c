@@ -18,6 +18,7 @@ static void fill_queue(struct device *device, unsigned reactor)
 		.store = store,
 		.shard = &store->shards[reactor],
 		.device = device,
+		.cluster_mask = (store->super.cluster_bytes >> block_shift) - 1,
 		.block_shift = block_shift,
 		.cluster_shift = __builtin_ctz(store->super.cluster_bytes) - block_shift,
 		.subcluster_shift = store->map.subcluster_shift - block_shift,

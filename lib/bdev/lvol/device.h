@@ -12,6 +12,7 @@ struct device_queue {
 	struct lvol_store *store;
 	struct shard *shard;
 	struct device *device;
+	uint32_t cluster_mask;			 /* its blocks, less 1 */
 	uint8_t block_shift;			 /* of bytes */
 	uint8_t cluster_shift, subcluster_shift; /* of blocks */
 	uint8_t forwarded_ops;			 /* a bit for READ and for WRITE */

@@ -200,9 +200,37 @@ bool format_sector_is_valid(const struct superblock *super, uint32_t block, unsi
 	       sector->checksum == sector_checksum(sector);
 }
 
-bool format_same_content(const struct sector *a, const struct sector *b)
+const struct catalog_entry *format_current_entry(const struct superblock *super,
+						 const struct sector *sector)
 {
-	return memcmp(a->records, b->records, sizeof(a->records)) == 0;
+	bool second_is_later = sector->versions[1].transaction > sector->versions[0].transaction;
+	const struct catalog_entry *later = &sector->versions[second_is_later];
+	const struct catalog_entry *earlier = &sector->versions[!second_is_later];
+
+	if (later->transaction <= super->transaction)
+		return later;
+	return earlier->transaction <= super->transaction ? earlier : NULL;
+}
+
+bool format_has_uncommitted(const struct superblock *super, const struct sector *sector)
+{
+	return MAX(sector->versions[0].transaction, sector->versions[1].transaction) >
+	       super->transaction;
+}
+
+/* A repaired copy of the catalog lacks the versions that are no longer current. */
+bool format_same_content(const struct superblock *super, uint32_t block, const struct sector *a,
+			 const struct sector *b)
+{
+	const struct catalog_entry *of_a, *of_b;
+
+	if (block >= super->catalog_blocks || format_has_uncommitted(super, a) ||
+	    format_has_uncommitted(super, b))
+		return memcmp(a->records, b->records, sizeof(a->records)) == 0;
+	of_a = format_current_entry(super, a);
+	of_b = format_current_entry(super, b);
+	return (of_a->state == LAYER_FREE && of_b->state == LAYER_FREE) ||
+	       memcmp(of_a, of_b, sizeof(*of_a)) == 0;
 }
 
 /* ---- Names ---- */

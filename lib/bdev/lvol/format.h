@@ -142,7 +142,13 @@ void format_seal_block(const struct superblock *super, uint32_t block, uint64_t 
 		       struct sector *sectors);
 bool format_sector_is_valid(const struct superblock *super, uint32_t block, unsigned position,
 			    const struct sector *sector);
-bool format_same_content(const struct sector *a, const struct sector *b);
+bool format_same_content(const struct superblock *super, uint32_t block, const struct sector *a,
+			 const struct sector *b);
+
+/* Of a sector of the catalog. The first returns NULL if both versions are uncommitted. */
+const struct catalog_entry *format_current_entry(const struct superblock *super,
+						 const struct sector *sector);
+bool format_has_uncommitted(const struct superblock *super, const struct sector *sector);
 
 int format_check_name(const char *kind, const char *name, struct error *error);
 bool format_name_is_valid(const char stored[LVOL_NAME_BYTES]);

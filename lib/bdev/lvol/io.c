@@ -15,13 +15,18 @@
 
 struct place {
 	uint32_t source;
-	uint32_t nblocks;
-	bool own; /* so it may be overwritten */
+	uint8_t span_shift; /* it holds for the aligned run of 2^this blocks */
+	bool own;	    /* so it may be overwritten */
 };
 
 static inline uint32_t block_in_cluster(const struct device_queue *queue, uint64_t lba)
 {
-	return lba & (BIT(queue->cluster_shift) - 1);
+	return lba & queue->cluster_mask;
+}
+
+static inline unsigned subcluster_at(const struct device_queue *queue, uint64_t lba)
+{
+	return block_in_cluster(queue, lba) >> queue->subcluster_shift;
 }
 
 static inline uint64_t base_lba(const struct device_queue *queue, uint32_t cluster, uint64_t lba)
@@ -29,44 +34,53 @@ static inline uint64_t base_lba(const struct device_queue *queue, uint32_t clust
 	return (uint64_t)cluster << queue->cluster_shift | block_in_cluster(queue, lba);
 }
 
-static inline uint32_t inherited(const struct device_queue *queue, uint32_t index,
-				 unsigned subcluster)
+/* 0 if it is not cached, unless it `fills` the cache. */
+static inline uint32_t inherited(const struct device_queue *queue, uint64_t lba, bool fills)
 {
-	if (!queue->below)
-		return map_inherited(queue->layer, index, subcluster);
-	return cache_source(&queue->below->cache, queue->cluster_shift - queue->subcluster_shift,
-			    index, subcluster)
-		       ?: map_fill_source(queue->below, index, subcluster);
+	uint32_t index = lba >> queue->cluster_shift, source = 0;
+
+	if (likely(queue->below))
+		source = cache_source(&queue->below->cache, index, lba >> queue->subcluster_shift);
+	if (source || !fills)
+		return source;
+	return queue->below ? map_fill_source(queue->below, index, subcluster_at(queue, lba))
+			    : map_inherited(queue->layer, index, subcluster_at(queue, lba));
 }
 
-static inline uint32_t source_of(const struct device_queue *queue, struct holding own,
-				 uint32_t index, unsigned subcluster)
+/* One block's place. Without `fills` it calls nothing, and its source may be 0 for unknown. */
+static inline struct place look_up(const struct device_queue *queue, uint64_t lba, bool fills)
 {
-	if (own.present & BIT(subcluster))
-		return own.data & BIT(subcluster) ? own.cluster : SOURCE_ZEROES;
-	return inherited(queue, index, subcluster);
-}
-
-/* The first run that has one source. */
-static inline struct place locate(const struct device_queue *queue, uint64_t lba, uint32_t nblocks)
-{
-	uint32_t index = lba >> queue->cluster_shift, first = block_in_cluster(queue, lba);
+	uint32_t index = lba >> queue->cluster_shift;
 	uint32_t element = queue->own ? queue->own[index] : OWN_NOTHING;
-	unsigned subcluster = first >> queue->subcluster_shift;
-	struct place place = { .nblocks = MIN(nblocks, BIT(queue->cluster_shift) - first) };
-	struct holding own = { 0 };
 
-	if (unlikely(element < OWN_NOTHING))
+	if (fills && element < OWN_NOTHING)
 		element = map_fill_own(queue->layer, index);
 	if (element >= OWN_WHOLE)
-		return (struct place){ element & OWN_NUMBER, place.nblocks, true };
-	if (element >= OWN_PART)
-		own = map_read(&queue->store->map, element & OWN_NUMBER);
-	place.source = source_of(queue, own, index, subcluster);
-	place.own = own.data & BIT(subcluster);
-	while (unlikely(++subcluster << queue->subcluster_shift < first + place.nblocks))
-		if (source_of(queue, own, index, subcluster) != place.source)
-			place.nblocks = (subcluster << queue->subcluster_shift) - first;
+		return (struct place){ element & OWN_NUMBER, queue->cluster_shift, true };
+	if (element >= OWN_PART) {
+		struct holding own = map_read(&queue->store->map, element & OWN_NUMBER);
+		uint64_t bit = BIT(subcluster_at(queue, lba));
+
+		if (own.data & bit)
+			return (struct place){ own.cluster, queue->subcluster_shift, true };
+		if (own.present & bit)
+			return (struct place){ SOURCE_ZEROES, queue->subcluster_shift, false };
+	} else if (unlikely(element < OWN_NOTHING)) {
+		return (struct place){ 0 };
+	}
+	return (struct place){ inherited(queue, lba, fills), queue->subcluster_shift, false };
+}
+
+/* The first block's place. Shortens the range to what lies there, within one cluster. */
+static struct place locate(const struct device_queue *queue, uint64_t lba, uint32_t *nblocks)
+{
+	struct place place = look_up(queue, lba, true);
+	uint64_t end = MIN(lba + *nblocks, (lba | queue->cluster_mask) + 1);
+	uint64_t next = (lba | (BIT(place.span_shift) - 1)) + 1;
+
+	while (next < end && look_up(queue, next, true).source == place.source)
+		next += BIT(queue->subcluster_shift);
+	*nblocks = MIN(next, end) - lba;
 	return place;
 }
 
@@ -154,19 +168,20 @@ static enum bdev_result submit_external(const struct device_queue *queue, struct
 static enum bdev_result start_read(const struct device_queue *queue, struct piece *piece)
 {
 	struct bdev_io *io = &piece->child.io;
-	struct place place = locate(queue, io->lba, io->nblocks);
+	uint32_t nblocks = io->nblocks;
+	struct place place = locate(queue, io->lba, &nblocks);
 
 	if (place.source == SOURCE_EXTERNAL) {
 		uint64_t end = queue->layer->external->id.bytes >> queue->block_shift;
 
 		if (io->lba < end)
-			place.nblocks = MIN(place.nblocks, end - io->lba);
+			nblocks = MIN(nblocks, end - io->lba);
 		else
 			place.source = SOURCE_ZEROES;
 	}
 	if (place.source == SOURCE_ZEROES)
-		place.nblocks = MIN(place.nblocks, MOST_ZERO_BYTES >> queue->block_shift);
-	take_data(queue, piece, place.nblocks);
+		nblocks = MIN(nblocks, MOST_ZERO_BYTES >> queue->block_shift);
+	take_data(queue, piece, nblocks);
 	cut(queue, piece, io->nblocks);
 	io->flags &= BDEV_CHILD | BDEV_FUA | BDEV_INDIVISIBLE;
 	io->pi.tuples.count = 0;
@@ -378,32 +393,40 @@ static inline enum bdev_result forward(const struct device_queue *queue, struct 
 				    queue->shard->in_flight);
 }
 
-static __attribute__((noinline)) enum bdev_result submit_located(const struct device_queue *queue,
-								 struct bdev_io *io)
+static inline bool can_forward(const struct bdev_io *io, struct place place)
 {
-	struct place place = locate(queue, io->device_lba, io->nblocks);
+	return place.own || (place.source - 1 < MAX_CLUSTERS && io->op == BDEV_READ);
+}
 
-	if (unlikely(place.nblocks != io->nblocks || (io->op == BDEV_WRITE && !place.own)))
+static __attribute__((noinline)) enum bdev_result
+locate_and_submit(const struct device_queue *queue, struct bdev_io *io)
+{
+	uint32_t nblocks = io->nblocks;
+	struct place place = locate(queue, io->device_lba, &nblocks);
+
+	if (nblocks != io->nblocks)
 		return submit_other(queue, io);
-	if (likely(place.source < MAX_CLUSTERS))
+	if (can_forward(io, place))
 		return forward(queue, io, place.source);
-	if (place.source != SOURCE_ZEROES || io->data.bytes > MOST_ZERO_BYTES)
+	if (io->op != BDEV_READ || place.source != SOURCE_ZEROES ||
+	    io->data.bytes > MOST_ZERO_BYTES)
 		return submit_other(queue, io);
 	zero_vector(&io->data);
 	return BDEV_DONE;
 }
 
-enum bdev_result device_submit(void *opaque, struct bdev_io *io)
+FLAT enum bdev_result device_submit(void *opaque, struct bdev_io *io)
 {
 	const struct device_queue *queue = opaque;
-	uint64_t index = io->device_lba >> queue->cluster_shift;
-	uint32_t element;
+	uint64_t lba = io->device_lba;
+	struct place place;
 
-	if (unlikely(!(queue->forwarded_ops & BIT(io->op)) || io->counted_in ||
+	if (unlikely(!(queue->forwarded_ops >> io->op & 1) || io->counted_in ||
 		     (io->op == BDEV_WRITE && queue->store->unsettled)))
 		return submit_other(queue, io);
-	if (queue->own && (element = queue->own[index]) >= OWN_WHOLE &&
-	    likely((io->device_lba + io->nblocks - 1) >> queue->cluster_shift == index))
-		return forward(queue, io, element & OWN_NUMBER);
-	return submit_located(queue, io);
+	place = look_up(queue, lba, false);
+	if (unlikely(!can_forward(io, place) ||
+		     (lba ^ (lba + io->nblocks - 1)) >> place.span_shift))
+		return locate_and_submit(queue, io);
+	return forward(queue, io, place.source);
 }

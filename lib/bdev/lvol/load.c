@@ -61,17 +61,12 @@ static bool is_valid_entry(const struct superblock *super, const struct catalog_
 static void load_entry(struct loader *loader, uint32_t number, const struct sector *sector)
 {
 	struct lvol_store *store = loader->store;
-	const struct catalog_entry *entry = NULL;
+	const struct catalog_entry *entry =
+		sector ? format_current_entry(&store->super, sector) : NULL;
 	struct layer *layer;
 
-	for (unsigned i = 0; sector && i < ARRAY_SIZE(sector->versions); i++) {
-		const struct catalog_entry *version = &sector->versions[i];
-
-		if (version->transaction > store->super.transaction)
-			store->stale[(number - 1) / SECTORS_PER_BLOCK] = BOTH_COPIES;
-		else if (!entry || version->transaction > entry->transaction)
-			entry = version;
-	}
+	if (sector && format_has_uncommitted(&store->super, sector))
+		store->stale[(number - 1) / SECTORS_PER_BLOCK] = BOTH_COPIES;
 	if (entry && entry->state == LAYER_FREE)
 		return;
 	layer = layer_at(store, number);

@@ -270,6 +270,7 @@ uint32_t map_inherited(const struct layer *layer, uint32_t index, unsigned subcl
 	if (!parent)
 		return map_external_subclusters(layer, index) & BIT(subcluster) ? SOURCE_EXTERNAL
 										: SOURCE_ZEROES;
-	return cache_source(&parent->cache, layer->store->map.subclusters_shift, index, subcluster)
+	return cache_source(&parent->cache, index,
+			    ((uint64_t)index << layer->store->map.subclusters_shift) + subcluster)
 		       ?: map_fill_source(parent, index, subcluster);
 }

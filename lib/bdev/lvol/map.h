@@ -125,9 +125,8 @@ uint64_t map_external_subclusters(const struct layer *layer, uint32_t index);
 uint32_t map_fill_own(const struct layer *layer, uint32_t index); /* returns the element */
 uint32_t map_fill_source(const struct layer *layer, uint32_t index, unsigned subcluster);
 
-/* 0 if the cache does not know yet. */
-static inline uint32_t cache_source(const struct cache *cache, unsigned subclusters_shift,
-				    uint32_t index, unsigned subcluster)
+/* 0 if the cache does not know yet. This `subcluster` counts from the start of the volume. */
+static inline uint32_t cache_source(const struct cache *cache, uint32_t index, uint64_t subcluster)
 {
 	uint32_t source;
 
@@ -136,7 +135,7 @@ static inline uint32_t cache_source(const struct cache *cache, unsigned subclust
 	source = cache->by_cluster[index];
 	if (source != SOURCE_MIXED)
 		return source;
-	return cache->by_subcluster[((size_t)index << subclusters_shift) + subcluster];
+	return cache->by_subcluster[subcluster];
 }
 
 /* What the layer gets from under it. */

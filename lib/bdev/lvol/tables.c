@@ -335,7 +335,7 @@ static const struct sector *choose_sector(const struct superblock *super, struct
 		return valid ? pair[0] : NULL;
 	}
 	best = !valid || pair[1]->sequence > pair[0]->sequence;
-	if (!valid || !format_same_content(pair[0], pair[1]))
+	if (!valid || !format_same_content(super, block->number, pair[0], pair[1]))
 		block->stale |= BIT(!best);
 	return pair[best];
 }
