@@ -11,7 +11,7 @@
 enum bdev_op {
 	BDEV_READ,
 	BDEV_WRITE,
-	BDEV_UNMAP,	   /* a hint, unless the device has `unmap_zeroes` */
+	BDEV_UNMAP,	   /* a hint: a device may leave any block as it is */
 	BDEV_WRITE_ZEROES, /* works on every device */
 	BDEV_FLUSH,	   /* covers every write that has completed, on any reactor; has no range */
 	BDEV_COPY,	   /* an offload: on BDEV_UNSUPPORTED, read and write instead */
@@ -218,7 +218,7 @@ struct bdev {
 	bool write_cache; /* a write is durable only after a flush, or with FUA */
 	bool rotational;
 	bool can_unmap;
-	bool unmap_zeroes; /* every block of an unmapped range reads as zeroes */
+	bool unmap_zeroes; /* unmapped blocks read as zeroes, so zeroing with MAY_UNMAP is cheap */
 	bool wants_dma;	   /* it, or a device under it, saves a copy if memory is `dma_ready` */
 	bool can_write_same;
 	bool never_hangs; /* its driver ends every request in bounded time; see bdev_bounds_io() */
