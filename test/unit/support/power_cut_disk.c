@@ -336,6 +336,9 @@ void cut_disk_load(struct cut_disk *public, struct cut_image *image)
 	assert(public->in_flight == 0);
 	cut_image_free(disk->image);
 	disk->image = image;
+	/* With no cache, the writes that a kill left under way are durable by now. */
+	if (disk->options.no_write_cache)
+		cut_image_end_flush(image, cut_image_begin_flush(image));
 	disk->spoiled_lba = NO_BLOCK;
 	cut_disks_unlock();
 }
