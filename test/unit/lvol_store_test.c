@@ -1,0 +1,553 @@
+/* Volume stores: their stored bytes, damage to those, claiming, growth, and what they lie on. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "bdev/lvol/format.h"
+#include "support/initiator.h"
+#include "support/lvol_rig.h"
+#include "support/unit.h"
+
+#define CLUSTER (16 * KiB)
+
+static struct cut_disk *disk;
+static struct lvol_store *store;
+static struct superblock super;
+
+static void create_disk(uint64_t bytes)
+{
+	bdev_delete_all();
+	disk = cut_disk_create("base", &(struct cut_disk_options){ .nblocks = bytes / CUT_SECTOR });
+}
+
+/* A snapshot "s" of "v", and an unrelated "other". */
+static void set_up(void)
+{
+	struct lvol *volume;
+
+	create_disk(MiB);
+	store = rig_create_store(&disk->bdev, CLUSTER);
+	volume = rig_create(store, "v", 2 * CLUSTER, true);
+	rig_write(volume, 0, 2 * CLUSTER, 1);
+	rig_snapshot(volume, "s");
+	rig_write(volume, 0, CLUSTER, 2);
+	rig_write(rig_create(store, "other", CLUSTER, true), 0, CLUSTER, 3);
+	cut_disk_peek(disk, 0, &super, sizeof(super));
+}
+
+static struct lvol *named(const char *name)
+{
+	return MUST_GET(lvol_find(store, name));
+}
+
+static bool is_intact(void)
+{
+	return rig_holds(named("v"), 0, CLUSTER, 2) && rig_holds(named("v"), CLUSTER, CLUSTER, 1) &&
+	       rig_holds(named("s"), 0, 2 * CLUSTER, 1) && rig_holds(named("other"), 0, CLUSTER, 3);
+}
+
+static uint64_t count_changes(void)
+{
+	return disk->requests[BDEV_WRITE] + disk->requests[BDEV_UNMAP] +
+	       disk->requests[BDEV_WRITE_ZEROES] + disk->requests[BDEV_FLUSH];
+}
+
+static bool check_finds(uint64_t errors, uint64_t warnings)
+{
+	uint64_t changes = count_changes();
+	struct lvol_check check = { 0 };
+
+	MUST(lvol_check(&disk->bdev, &check, &rig_error));
+	return check.errors == errors && check.warnings == warnings && count_changes() == changes;
+}
+
+static void damage(uint64_t offset)
+{
+	cut_disk_poke(disk, offset + 100, "damage", 6);
+}
+
+static int open_errno(void)
+{
+	struct lvol_store *opened = lvol_store_open(&disk->bdev, false, &rig_error);
+
+	if (opened)
+		lvol_store_close(opened);
+	return opened ? 0 : rig_error.errnum;
+}
+
+/* ---- Version 1, byte for byte. Every later version must open this. ---- */
+
+#define STORE_UUID "\x10\x11\x12\x13\x14\x15\x16\x17\x18\x19\x1a\x1b\x1c\x1d\x1e\x1f"
+
+struct literal {
+	size_t offset, bytes;
+	const char *text;
+};
+
+#define AT(offset, text)                                                                           \
+	{                                                                                          \
+		offset, sizeof(text) - 1, text                                                     \
+	}
+
+/* clang-format off */
+static const struct literal superblock_v1[] = {
+	AT(0, "VSCSLVOL\1\0\0\0" "\xf8\x53\x7e\xc1" STORE_UUID),
+	AT(48, "\7\0\0\0\0\0\0\0" "\3\0\0\0\0\0\0\0"), /* sequence, transaction */
+	AT(64, "\0\2\0\0" "\0\x40\0\0" "\x10\0\0\0" "\x10\0\0\0"), /* 16 clusters of 16 KiB */
+	AT(80, "\1\0\0\0" "\1\0\0\0" "\2\0\0\0"), /* a block for each table; UNMAP */
+	AT(96, "old"),
+};
+
+/* A snapshot of 32 KiB. Transaction 4 was to rename it, but was not committed. */
+static const struct literal snapshot_v1[] = {
+	AT(0, "\x01\x30\xcc\x2b" "VCAT" STORE_UUID "\5"),
+	AT(36, "\3\0\0\0\0\0\0\0" "\0\x80\0\0\0\0\0\0" "\x44\x33\x22\x11\0\0\0\0" "\3"),
+	AT(36 + 36, "\2\0\0\0" "ssssssssssssssss" "snap"),
+	AT(274, "\4\0\0\0\0\0\0\0" "\0\x80"),
+	AT(274 + 36, "\2\0\0\0" "ssssssssssssssss" "renamed"),
+};
+
+/* Its child, of 48 KiB. The second version is the current one. */
+static const struct literal volume_v1[] = {
+	AT(0, "\x7a\xb3\x81\x1c" "VCAT" STORE_UUID "\5\0\0\0\0\0\0\0" "\1"),
+	AT(274, "\3\0\0\0\0\0\0\0" "\0\xc0\0\0\0\0\0\0" "\0\0\0\0\0\0\0\0" "\1"),
+	AT(274 + 32, "\1\0\0\0" "\1\0\0\0" "vvvvvvvvvvvvvvvv" "vol"),
+};
+
+/* At index 1, the snapshot has all of cluster 9. The volume has a part of 10, and zeroes one. */
+static const struct literal records_v1[] = {
+	AT(0, "\xf2\x0c\xb6\xa2" "VMAP" STORE_UUID "\6"),
+	AT(36, "\x0f\0\0\0\0\0\0\0" "\x0f\0\0\0\0\0\0\0" "\1\0\0\0" "\1\0\0\0" "\x09\0\0\0"),
+	AT(64, "\x06\0\0\0\0\0\0\0" "\x02\0\0\0\0\0\0\0" "\2\0\0\0" "\1\0\0\0" "\x0a\0\0\0"),
+};
+
+/* clang-format on */
+
+static void poke_sector(uint64_t first, uint64_t second, const struct literal *parts, size_t count)
+{
+	uint8_t sector[SECTOR_BYTES] = { 0 };
+
+	for (size_t i = 0; i < count; i++)
+		memcpy(sector + parts[i].offset, parts[i].text, parts[i].bytes);
+	cut_disk_poke(disk, first, sector, sizeof(sector));
+	cut_disk_poke(disk, second, sector, sizeof(sector));
+}
+
+static void poke_empty_table(uint64_t offset, const char *magic)
+{
+	for (uint8_t i = 0; i < SECTORS_PER_BLOCK; i++) {
+		uint8_t sector[SECTOR_BYTES] = { [32] = i };
+		uint32_t checksum;
+
+		memcpy(sector + 4, magic, 4);
+		memcpy(sector + 8, STORE_UUID, 16);
+		checksum = format_crc(sector + 4, sizeof(sector) - 4);
+		memcpy(sector, &checksum, sizeof(checksum));
+		cut_disk_poke(disk, offset + i * sizeof(sector), sector, sizeof(sector));
+		cut_disk_poke(disk, offset + 8 * KiB + i * sizeof(sector), sector, sizeof(sector));
+	}
+}
+
+static void poke_cluster(uint32_t cluster, uint32_t stamp)
+{
+	uint8_t data[CLUSTER];
+
+	stamp_fill(data, CLUSTER, CLUSTER, stamp);
+	cut_disk_poke(disk, cluster * CLUSTER, data, CLUSTER);
+}
+
+static void test_version_1_opens(void)
+{
+	struct lvol_store_info info;
+
+	create_disk(16 * CLUSTER);
+	poke_empty_table(128 * KiB, "VCAT");
+	poke_empty_table(132 * KiB, "VMAP");
+	poke_sector(0, 64 * KiB, superblock_v1, ARRAY_SIZE(superblock_v1));
+	poke_sector(128 * KiB, 136 * KiB, snapshot_v1, ARRAY_SIZE(snapshot_v1));
+	poke_sector(128 * KiB + 512, 136 * KiB + 512, volume_v1, ARRAY_SIZE(volume_v1));
+	poke_sector(132 * KiB, 140 * KiB, records_v1, ARRAY_SIZE(records_v1));
+	poke_cluster(9, 1);
+	poke_cluster(10, 2);
+	CU_ASSERT(check_finds(0, 0));
+	store = rig_open_store(&disk->bdev);
+	info = rig_store_info(store);
+	CU_ASSERT(strcmp(info.name, "old") == 0 && memcmp(info.uuid, STORE_UUID, 16) == 0);
+	CU_ASSERT(info.total_clusters == 7 && info.free_clusters == 5 && info.volumes == 2);
+	CU_ASSERT_STRING_EQUAL(rig_bdev(named("vol"))->name,
+			       "76767676-7676-7676-7676-767676767676");
+	CU_ASSERT_PTR_EQUAL(rig_info(named("vol")).parent, named("snap"));
+	CU_ASSERT_EQUAL(rig_info(named("snap")).created, 0x11223344);
+	CU_ASSERT(rig_holds(named("snap"), CLUSTER, CLUSTER, 1));
+	CU_ASSERT(rig_holds(named("vol"), 0, 16 * KiB, 0) &&
+		  rig_holds(named("vol"), 16 * KiB, 4 * KiB, 1));
+	CU_ASSERT(rig_holds(named("vol"), 20 * KiB, 4 * KiB, 2) &&
+		  rig_holds(named("vol"), 24 * KiB, 4 * KiB, 0));
+	CU_ASSERT(rig_holds(named("vol"), 28 * KiB, 4 * KiB, 1) &&
+		  rig_holds(named("vol"), 32 * KiB, 16 * KiB, 0));
+
+	/* The next transaction must not commit the renaming with it. */
+	MUST(lvol_store_rename(store, "new", &rig_error));
+	rig_create(store, "third", CLUSTER, true);
+	lvol_store_close(store);
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT_PTR_NOT_NULL(lvol_find(store, "snap"));
+}
+
+static void test_later_groups_keep_their_places(void)
+{
+	struct superblock grown = { .cluster_bytes = 4 * MiB,
+				    .clusters = 20000,
+				    .first_clusters = 100,
+				    .catalog_blocks = 256,
+				    .first_map_blocks = 8 };
+
+	CU_ASSERT_EQUAL(format_block_offset(&grown, 264, 0), 400 * MiB);
+	CU_ASSERT_EQUAL(format_block_offset(&grown, 264 + 77, 1), 8292 * (4 * MiB) + 308 * KiB);
+	CU_ASSERT_EQUAL(format_data_clusters(&grown), 20000 - 4);
+}
+
+/* ---- Damage ---- */
+
+static void check_block_is_expendable(uint64_t offset)
+{
+	for (int unreadable = 0; unreadable < 2; unreadable++) {
+		if (unreadable)
+			cut_disk_spoil(disk, offset / CUT_SECTOR);
+		else
+			damage(offset);
+		CU_ASSERT(check_finds(0, 1));
+		lvol_store_close(store);
+		CU_ASSERT(check_finds(0, 1));
+		store = rig_open_store(&disk->bdev);
+		CU_ASSERT(is_intact());
+		CU_ASSERT(check_finds(0, 0));
+	}
+}
+
+static void test_any_one_block_can_be_lost_and_is_repaired(void)
+{
+	set_up();
+	for (unsigned copy = 0; copy < COPIES; copy++) {
+		check_block_is_expendable(copy * LVOL_SECOND_SUPERBLOCK_AT);
+		for (uint32_t block = 0; block < format_table_blocks(&super); block++)
+			check_block_is_expendable(format_block_offset(&super, block, copy));
+	}
+}
+
+static void test_a_copy_that_missed_a_write_rolls_nothing_back(void)
+{
+	for (unsigned copy = 0; copy < COPIES; copy++) {
+		uint8_t old[BLOCK_BYTES];
+		uint64_t offset;
+
+		set_up();
+		offset = format_block_offset(&super, super.catalog_blocks, copy);
+		cut_disk_peek(disk, offset, old, sizeof(old));
+		rig_write(named("v"), CLUSTER, CLUSTER, 4);
+		lvol_store_close(store);
+		cut_disk_poke(disk, offset, old, sizeof(old));
+		store = rig_open_store(&disk->bdev);
+		CU_ASSERT(rig_holds(named("v"), CLUSTER, CLUSTER, 4));
+	}
+}
+
+static void test_a_lost_entry_withholds_only_its_descendants(void)
+{
+	struct lvol_store_info info;
+
+	set_up();
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		damage(format_block_offset(&super, 0, copy));
+	for (int i = 0; i < 2; i++) {
+		lvol_store_close(store);
+		store = rig_open_store(&disk->bdev);
+		CU_ASSERT(rig_holds(named("other"), 0, CLUSTER, 3));
+		CU_ASSERT(!rig_info(named("v")).bdev && rig_info(named("v")).fault);
+		CU_ASSERT(check_finds(2, 0));
+	}
+	CU_ASSERT_EQUAL(lvol_delete(named("lost-1"), &rig_error), -EBUSY);
+	MUST(lvol_delete(named("v"), &rig_error));
+	rig_store_info(store);
+	MUST(lvol_delete(named("lost-1"), &rig_error));
+	info = rig_store_info(store);
+	CU_ASSERT_EQUAL(info.free_clusters, info.total_clusters - 1);
+	CU_ASSERT(check_finds(0, 0));
+}
+
+static void test_a_lost_map_sector_allows_only_salvage(void)
+{
+	uint64_t changes;
+
+	set_up();
+	lvol_store_close(store);
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		damage(format_block_offset(&super, super.catalog_blocks + 1, copy));
+	CU_ASSERT(check_finds(1, 0));
+	CU_ASSERT_EQUAL(open_errno(), EUCLEAN);
+	changes = count_changes();
+	store = MUST_GET(lvol_store_open(&disk->bdev, true, &rig_error));
+	MUST(lvol_store_claim(store, &rig_error));
+	lvol_store_publish(store);
+	CU_ASSERT(is_intact() && rig_bdev(named("v"))->read_only);
+	CU_ASSERT_EQUAL(lvol_delete(named("v"), &rig_error), -EPERM);
+	CU_ASSERT_EQUAL(count_changes(), changes);
+}
+
+static void test_an_earlier_stores_metadata_is_damage(void)
+{
+	uint8_t earlier[BLOCK_BYTES];
+	uint64_t offset;
+
+	set_up();
+	offset = format_block_offset(&super, 0, 0);
+	cut_disk_peek(disk, offset, earlier, sizeof(earlier));
+	lvol_store_close(store);
+	lvol_store_close(rig_create_store(&disk->bdev, CLUSTER));
+	cut_disk_poke(disk, offset, earlier, sizeof(earlier));
+	CU_ASSERT(check_finds(0, 1));
+	CU_ASSERT_PTR_NULL(lvol_next(rig_open_store(&disk->bdev), NULL));
+}
+
+static void test_what_cannot_be_opened(void)
+{
+	struct lvol_label label;
+
+	set_up();
+	lvol_store_close(store);
+	disk->bdev.nblocks /= 2;
+	CU_ASSERT_EQUAL(open_errno(), EINVAL);
+	disk->bdev.nblocks *= 2;
+	damage(0);
+	MUST(lvol_probe(&disk->bdev, &label, &rig_error));
+	CU_ASSERT(label.first_is_damaged && label.clusters == 64 && !strcmp(label.name, "store"));
+	damage(LVOL_SECOND_SUPERBLOCK_AT);
+	CU_ASSERT_EQUAL(open_errno(), EIO);
+	super.version = 2;
+	super.checksum = 0;
+	super.checksum = format_crc(&super, sizeof(super));
+	cut_disk_poke(disk, 0, &super, sizeof(super));
+	CU_ASSERT_EQUAL(open_errno(), EPROTONOSUPPORT);
+	MUST(lvol_store_destroy(rig_create_store(&disk->bdev, CLUSTER), &rig_error));
+	CU_ASSERT_EQUAL(open_errno(), ENOENT);
+	CU_ASSERT_PTR_NULL(disk->bdev.holder);
+}
+
+/* ---- Failing writes ---- */
+
+static uint64_t bad_lbas[COPIES];
+
+static enum bdev_status fail_bad_writes(struct cut_disk *unused, const struct bdev_io *io)
+{
+	bool is_bad = io->device_lba == bad_lbas[0] || io->device_lba == bad_lbas[1];
+
+	return io->op == BDEV_WRITE && is_bad ? BDEV_IO_ERROR : BDEV_OK;
+}
+
+static void make_map_unwritable(unsigned copies)
+{
+	cut_disks_lock();
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		bad_lbas[copy] = copy < copies
+					 ? format_block_offset(&super, super.catalog_blocks, copy) /
+						   CUT_SECTOR
+					 : UINT64_MAX;
+	disk->fault = fail_bad_writes;
+	cut_disks_unlock();
+}
+
+static void test_unwritable_metadata(void)
+{
+	set_up();
+	make_map_unwritable(1);
+	rig_write(named("v"), CLUSTER, 4 * KiB, 4);
+	control_poll_until(rig_store_info(store).damaged_blocks == 1);
+	make_map_unwritable(2);
+	CU_ASSERT_EQUAL(rig_submit(rig_bdev(named("v")), BDEV_UNMAP, 0, 0, CLUSTER, 0),
+			BDEV_IO_ERROR);
+	/* The device may have that UNMAP, so an overwrite could be lost. */
+	CU_ASSERT_EQUAL(rig_submit(rig_bdev(named("v")), BDEV_WRITE, 0, 0, 512, 5), BDEV_IO_ERROR);
+	CU_ASSERT(rig_holds(named("other"), 0, CLUSTER, 3));
+	make_map_unwritable(0);
+	rig_write(named("v"), 0, 512, 6);
+	CU_ASSERT_EQUAL(rig_store_info(store).damaged_blocks, 0);
+	lvol_store_close(store);
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(rig_holds(named("v"), 0, 512, 6) && rig_holds(named("v"), CLUSTER, 4 * KiB, 4));
+}
+
+/* ---- Claiming ---- */
+
+static void test_nothing_is_written_before_the_claim(void)
+{
+	struct lvol_store *rival;
+	uint64_t changes;
+
+	set_up();
+	lvol_store_close(store);
+	damage(0);
+	changes = count_changes();
+	store = MUST_GET(lvol_store_open(&disk->bdev, false, &rig_error));
+	lvol_store_publish(store);
+	CU_ASSERT(is_intact());
+	CU_ASSERT_EQUAL(rig_submit(rig_bdev(named("v")), BDEV_WRITE, 0, 0, 512, 5), BDEV_READ_ONLY);
+	CU_ASSERT_EQUAL(lvol_delete(named("v"), &rig_error), -EPERM);
+	CU_ASSERT_EQUAL(count_changes(), changes);
+
+	rival = rig_open_store(&disk->bdev);
+	CU_ASSERT_PTR_NOT_NULL(rig_info(lvol_find(rival, "v")).fault);
+	CU_ASSERT_EQUAL(lvol_store_claim(store, &rig_error), -EBUSY);
+	lvol_store_close(rival);
+	CU_ASSERT_EQUAL(lvol_store_claim(store, &rig_error), -ESTALE);
+}
+
+static void test_shared_storage_has_one_owner(void)
+{
+	set_up();
+	lvol_store_close(store);
+	bdev_set_instance("another daemon");
+	lvol_store_close(rig_open_store(&disk->bdev));
+	disk->bdev.compare = BDEV_COMPARE_NEVER;
+	bdev_set_instance("");
+	store = MUST_GET(lvol_store_open(&disk->bdev, false, &rig_error));
+	CU_ASSERT_EQUAL(lvol_store_claim(store, &rig_error), -EACCES);
+	lvol_store_close(store);
+	MUST(lvol_store_take_over(&disk->bdev, &rig_error));
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(is_intact());
+}
+
+/* ---- Growing ---- */
+
+static struct cut_image *images[256];
+static unsigned image_count;
+
+static void take_image(struct cut_disk *unused, const struct bdev_io *io)
+{
+	MUST(image_count == ARRAY_SIZE(images));
+	images[image_count] = cut_disk_image(disk, CUT_POWER, image_count);
+	image_count++;
+}
+
+static void test_a_full_store_grows_with_its_device(void)
+{
+	const uint64_t bytes = 300 * MiB; /* three more groups */
+	uint64_t before, after, filled;
+
+	create_disk(bytes);
+	disk->bdev.nblocks = MiB / CUT_SECTOR;
+	store = rig_create_store(&disk->bdev, CLUSTER);
+	before = rig_store_info(store).total_clusters;
+	filled = before * CLUSTER;
+	rig_write(rig_create(store, "v", bytes, true), 0, filled, 1);
+	MUST(bdev_flush(rig_bdev(named("v"))));
+	disk->on_write = take_image;
+	MUST(bdev_resize(&disk->bdev, bytes / CUT_SECTOR, &rig_error));
+	control_poll_until(rig_store_info(store).growth_clusters == 0);
+	disk->on_write = NULL;
+	after = rig_store_info(store).total_clusters;
+	CU_ASSERT_EQUAL(after - before, (bytes - MiB) / CLUSTER - 3 * 38);
+	rig_write(named("v"), filled, 12 * MiB, 2); /* more records than the first group has */
+	lvol_store_close(store);
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(rig_holds(named("v"), 0, filled, 1) &&
+		  rig_holds(named("v"), filled, 12 * MiB, 2));
+
+	while (image_count) {
+		lvol_store_close(store);
+		cut_disk_load(disk, images[--image_count]);
+		store = rig_open_store(&disk->bdev);
+		MUST(lvol_store_grow(store, &rig_error));
+		CU_ASSERT_EQUAL(rig_store_info(store).free_clusters, after - before);
+		CU_ASSERT(rig_holds(named("v"), 0, filled, 1));
+	}
+}
+
+/* ---- Bases ---- */
+
+static void exercise(struct bdev *base)
+{
+	struct lvol *volume;
+
+	store = rig_create_store(base, CLUSTER);
+	volume = rig_create(store, "inner", 4 * CLUSTER, true);
+	rig_write(volume, 0, 2 * CLUSTER, 1);
+	rig_snapshot(volume, "s");
+	rig_write(volume, 4 * KiB, 4 * KiB, 2);
+	rig_write(volume, 4 * KiB, 4 * KiB, 3);
+	rig_unmap(volume, CLUSTER, CLUSTER);
+	MUST(lvol_delete(named("s"), &rig_error));
+	rig_store_info(store);
+	lvol_store_close(store);
+	store = rig_open_store(base);
+	CU_ASSERT(rig_holds(named("inner"), 0, 4 * KiB, 1));
+	CU_ASSERT(rig_holds(named("inner"), 4 * KiB, 4 * KiB, 3));
+	CU_ASSERT(rig_holds(named("inner"), CLUSTER, 3 * CLUSTER, 0));
+}
+
+static void test_a_store_in_a_volume(void)
+{
+	struct lvol *outer;
+
+	create_disk(4 * MiB);
+	outer = rig_create(rig_create_store(&disk->bdev, CLUSTER), "outer", MiB, true);
+	exercise(rig_bdev(outer));
+	rig_snapshot(outer, "of the inner store");
+	rig_write(named("inner"), 0, 4 * KiB, 4);
+	CU_ASSERT(rig_holds(named("inner"), 0, 4 * KiB, 4));
+	bdev_delete(&disk->bdev);
+	CU_ASSERT(!lvol_store_next(NULL) && !bdev_next(NULL));
+}
+
+static void test_a_base_with_protection(void)
+{
+	bdev_delete_all();
+	exercise(make_ram_disk("guarded", 256, 4096, 1));
+	CU_ASSERT_EQUAL(rig_bdev(named("inner"))->pi_type, 0);
+}
+
+static void test_a_base_that_is_replaced(void)
+{
+	struct bdev_pause *pause;
+	struct cut_disk *successor;
+
+	set_up();
+	successor = cut_disk_create("successor", &(struct cut_disk_options){ .nblocks = 4096 });
+	pause = bdev_pause(&disk->bdev);
+	for (uint64_t at = 0; at < MiB; at += CLUSTER) {
+		uint8_t data[CLUSTER];
+
+		cut_disk_peek(disk, at, data, sizeof(data));
+		cut_disk_poke(successor, at, data, sizeof(data));
+	}
+	MUST(bdev_replace(&disk->bdev, &successor->bdev, &rig_error));
+	bdev_resume(pause);
+	bdev_delete(&disk->bdev);
+	CU_ASSERT(is_intact());
+	rig_write(named("v"), CLUSTER, 512, 4);
+	control_poll_until(rig_store_info(store).growth_clusters == 0);
+	bdev_delete_all();
+}
+
+int main(void)
+{
+	CU_TestInfo tests[] = {
+		TEST(test_version_1_opens),
+		TEST(test_later_groups_keep_their_places),
+		TEST(test_any_one_block_can_be_lost_and_is_repaired),
+		TEST(test_a_copy_that_missed_a_write_rolls_nothing_back),
+		TEST(test_a_lost_entry_withholds_only_its_descendants),
+		TEST(test_a_lost_map_sector_allows_only_salvage),
+		TEST(test_an_earlier_stores_metadata_is_damage),
+		TEST(test_what_cannot_be_opened),
+		TEST(test_unwritable_metadata),
+		TEST(test_nothing_is_written_before_the_claim),
+		TEST(test_shared_storage_has_one_owner),
+		TEST(test_a_full_store_grows_with_its_device),
+		TEST(test_a_store_in_a_volume),
+		TEST(test_a_base_with_protection),
+		TEST(test_a_base_that_is_replaced),
+		CU_TEST_INFO_NULL,
+	};
+
+	return unit_main("lvol_store", tests);
+}
