@@ -16,17 +16,34 @@ static __attribute__((noinline)) void push_staged(struct nvme_queue_pair *pair)
 	pair->staged_count = 0;
 }
 
+static nvme_start_fn start;
+
+static __attribute__((noinline)) void push_and_start(struct nvme_channel *channel,
+						     struct nvme_request *request)
+{
+	push_staged(nvme_pair_of(channel->queue));
+	start(channel, request);
+}
+
+/* Its rare calls come last, so that it need not save registers for them. */
 static void start(struct nvme_channel *channel, struct nvme_request *request)
 {
 	struct nvme_queue_pair *pair = nvme_pair_of(channel->queue);
 	const struct nvme_namespace *ns = channel->ns;
-	struct nvme_slot *slot = nvme_take_slot(&pair->queue, ns, request);
-	struct nvme_command *command;
+	uint32_t staged_count = pair->staged_count;
+	struct nvme_command *command = &pair->staged[staged_count];
 	enum nvme_payload payload;
+	struct nvme_slot *slot;
 
+	if (unlikely(staged_count == ARRAY_SIZE(pair->staged))) {
+		push_and_start(channel, request);
+		return;
+	}
+	slot = nvme_take_slot(&pair->queue, ns, request);
 	if (unlikely(!slot))
 		return;
-	command = &pair->staged[pair->staged_count++];
+	pair->staged_count = staged_count + 1;
+	poller_wake(&pair->queue.poller);
 	payload = nvme_build(command, request, ns, slot);
 	if (likely(payload == NVME_PAYLOAD_DATA)) {
 		nvme_describe(command, request->data, slot->context);
@@ -36,9 +53,6 @@ static void start(struct nvme_channel *channel, struct nvme_request *request)
 		*(struct nvme_dsm_range *)list->start = nvme_range_of(request);
 		command->prp[0] = list->iova;
 	}
-	if (unlikely(pair->staged_count == ARRAY_SIZE(pair->staged)))
-		push_staged(pair);
-	poller_wake(&pair->queue.poller);
 }
 
 /* Ends, because the drive gets nothing new meanwhile and cannot pass the head that it was told. */
@@ -67,7 +81,6 @@ static void ring_doorbells(struct nvme_queue_pair *pair)
 		nvme_rings_ring_cq(&pair->rings);
 	}
 	push_staged(pair);
-	pair->rung_tail = pair->rings.sq_tail;
 	nvme_rings_ring_sq(&pair->rings);
 }
 
@@ -82,7 +95,7 @@ static enum poll_result poll_pair(struct poller *poller)
 	if (unlikely(!queue->running))
 		return POLL_DONE;
 
-	progress = pair->staged_count || pair->rung_tail != pair->rings.sq_tail;
+	progress = pair->staged_count;
 	if (progress)
 		ring_doorbells(pair);
 	progress |= reap(pair);
@@ -96,7 +109,7 @@ static enum poll_result poll_pair(struct poller *poller)
 void nvme_pair_clear(struct nvme_queue_pair *pair)
 {
 	nvme_rings_clear(&pair->rings);
-	pair->staged_count = pair->rung_tail = pair->unreleased = 0;
+	pair->staged_count = pair->unreleased = 0;
 }
 
 int nvme_pair_init(struct nvme_queue_pair *pair, struct error *error)

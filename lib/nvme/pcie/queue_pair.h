@@ -9,7 +9,6 @@
 struct nvme_queue_pair {
 	struct nvme_queue queue;
 	uint32_t staged_count;
-	uint32_t rung_tail;
 	uint32_t unreleased; /* completions that we have read, and the drive may not yet reuse */
 	struct nvme_rings rings;
 	alignas(CACHE_LINE) struct nvme_command
