@@ -13,6 +13,7 @@ from support.frontend import wait_all
 from support.jobs import ended, finish, job, under_way
 from support.kept import KEEP, kept_calls, troubles, visit, wait_for_troubles
 from support.mirrors import add_member, details, members, mirror, wait_whole
+from support.monitors import exporter, scrape, top, value
 from support.perf import verified_load
 from support.storage import (
     KIB,
@@ -31,6 +32,7 @@ from support.storage import (
     unmap,
 )
 from support.vhost import SOAK, wait_served
+from support.volumes import assert_sound, get, make_store, put, snapshot, used_clusters, volume
 
 pytestmark = pytest.mark.threads
 
@@ -198,6 +200,64 @@ def test_members_are_kept_from_other_arrays_until_they_are_freed(kept):
     kept.rpc("bdev_raid_delete", name="again", clear_sb=True)
     assert not list((kept.state_dir / "mirrors").iterdir())
     array(kept, ["a", "b"])
+
+
+def test_top_and_the_exporter_show_a_degraded_mirror(kept):
+    kept.rpc("bdev_uring_delete", name="a")
+    assert "'a' is missing" in top(kept)
+    with exporter(kept) as url:
+        assert value(scrape(url), "vscsi_disk_state", disk="mirror", state="degraded") == 1
+
+
+# ---- Stacks. test_crypto_stacks.py has those with encryption. ----
+
+
+def test_volumes_on_a_mirror_start_degraded(start_daemon):
+    daemon = start_daemon(*KEEP)
+    make_store(daemon, mirror(daemon, serve_files(daemon, "ab", 64)))
+    volume(daemon, "web", 2)
+    put(daemon, "pool/web", DATA)
+    restart_without(daemon, "a")
+    daemon.rpc("bdev_wait_for_examine")
+    assert listing(daemon, "pool/web")["state"] == "degraded"
+    snapshot(daemon, "pool/web", "before")
+    put(daemon, "pool/web", bytes(512))
+    restart_without(daemon)
+    wait_whole(daemon)
+    daemon.rpc("bdev_raid_remove_base_bdev", name="b")
+    restart_without(daemon)
+    daemon.rpc("bdev_wait_for_examine")
+    assert (get(daemon, "pool/before"), get(daemon, "pool/web")) == (DATA, bytes(512) + DATA[512:])
+    assert_sound(daemon)
+
+
+def test_a_mirror_of_volumes_outlives_a_store(start_daemon):
+    daemon = start_daemon(*KEEP)
+    for name in serve_files(daemon, "ab", 64):
+        make_store(daemon, name, f"pool-{name}")
+        volume(daemon, "half", 33, f"pool-{name}")
+    put(daemon, mirror(daemon, ["pool-a/half", "pool-b/half"]), DATA)
+    restart_without(daemon, "a")
+    put(daemon, "mirror", DATA, 2 * MIB)
+    restart_without(daemon)
+    wait_whole(daemon)
+    assert used_clusters(daemon, "pool-a") == used_clusters(daemon, "pool-b") == 5
+    restart_without(daemon, "b")
+    assert get(daemon, "mirror")[: 4 * MIB] == DATA + DATA
+
+
+def test_a_member_and_then_the_whole_mirror_are_moved(kept):
+    first, second = serve_files(kept, "cd")
+    with verified_load(kept.socket("vm")) as load:
+        finish(kept, kept.rpc("bdev_move_start", name="a", destination=first))
+        wait_served(kept, "mirror", load)
+        load.finish()
+    kept.restart(kill=True)
+    wait_whole(kept)
+    assert members(kept) == {"c": "in_sync", "b": "in_sync"}
+    assert data_of(kept, "b") == data_of(kept, "c")
+    finish(kept, kept.rpc("bdev_move_start", name="mirror", destination=second))
+    assert data_of(kept, "d", 0)[: 4 * MIB] == data_of(kept, "b")
 
 
 # ---- Starting ----

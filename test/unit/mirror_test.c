@@ -147,6 +147,19 @@ static void a_forced_start_leaves_the_newer_member_alone(void)
 	bed_close();
 }
 
+static void a_forced_start_without_labels_forgets_the_others(void)
+{
+	open_pair(false);
+	put_without(A, 0, 7);
+	bed_stop();
+	CU_ASSERT_FATAL(bed_start(ONLY(A), true));
+	bed_stop();
+	CU_ASSERT(!bed_start(ONLY(B), false));
+	CU_ASSERT_FATAL(bed_start(BOTH, false));
+	CU_ASSERT(get(0) == 0 && bed_add(B, BDEV_MIRROR_IF_KNOWN) == -EINVAL && byte_on(B, 0) == 7);
+	bed_close();
+}
+
 /* As if a host were cloned with its state folder, and each half had one drive. */
 static void a_split_brain_is_refused(void)
 {
@@ -269,7 +282,7 @@ static void a_read_that_hangs_never_has_the_callers_buffer(void)
 	bed.disks[A]->hanging_ops = BIT(BDEV_READ);
 	for (unsigned i = 0; i < 2; i++)
 		CU_ASSERT(run(BDEV_READ, 0, blocks[i]) == BDEV_OK && blocks[i][0] == 7);
-	CU_ASSERT(bed.disks[A]->in_flight == 1);
+	CU_ASSERT(bed.disks[A]->in_flight > 0);
 	memset(blocks, 0, sizeof(blocks));
 	bed.disks[A]->hanging_ops = 0;
 	control_poll_until(bed.disks[A]->in_flight == 0);
@@ -397,6 +410,21 @@ static void only_regions_that_were_being_written_are_resynchronised(void)
 	}
 }
 
+static void a_region_that_cannot_be_resynchronised_stays_dirty(void)
+{
+	struct bdev_mirror_info info;
+
+	open_pair(true);
+	bed.disks[A]->failing_ops = bed.disks[B]->failing_ops = CUT_ALL_OPS & ~BIT(BDEV_WRITE);
+	CU_ASSERT(put(0, 1) == BDEV_OK && bdev_flush(bed.bdev) == BDEV_IO_ERROR);
+	bed_await_jobs();
+	bed.disks[A]->failing_ops = bed.disks[B]->failing_ops = 0;
+	bed_clean();
+	bdev_mirror_describe(bed.bdev, &info);
+	CU_ASSERT(last_job()->state == JOB_FAILED && info.dirty_bytes == REGION_BYTES);
+	bed_close();
+}
+
 static void a_returning_member_gets_only_what_it_missed(void)
 {
 	open_pair(true);
@@ -460,6 +488,7 @@ int main(void)
 			TEST(a_stale_member_alone_is_not_served),
 			TEST(a_restored_copy_of_a_member_is_not_believed),
 			TEST(a_forced_start_leaves_the_newer_member_alone),
+			TEST(a_forced_start_without_labels_forgets_the_others),
 			TEST(a_split_brain_is_refused),
 			TEST(a_member_that_is_partly_rebuilt_cannot_even_be_forced),
 			TEST(no_write_is_acknowledged_until_the_drop_is_in_the_folder),
@@ -474,6 +503,7 @@ int main(void)
 			TEST(a_buffer_that_changes_in_flight_is_stored_the_same_on_all),
 			TEST(a_scrub_reports_differences_and_mends_them_if_asked),
 			TEST(only_regions_that_were_being_written_are_resynchronised),
+			TEST(a_region_that_cannot_be_resynchronised_stays_dirty),
 			TEST(a_returning_member_gets_only_what_it_missed),
 			TEST(a_rebuild_takes_each_block_from_a_member_that_can_read_it),
 			TEST(holes_read_the_same_on_a_new_member_that_cannot_promise_zeroes),

@@ -236,7 +236,16 @@ void mirror_doubt(struct mirror *mirror, const struct regions *regions);
 /* Waits. Clears the regions that nobody has written since the last call. */
 void mirror_clean(struct mirror *mirror);
 
-/* ---- members.c: joining and leaving ---- */
+/* ---- members.c ---- */
+
+struct member *member_hold(struct mirror *mirror, struct bdev *bdev, struct error *error);
+bool member_release_if_idle(struct member *member);
+void member_allow_replacing(struct member *member, bool allowed);
+void member_retry_later(struct member *member);
+
+struct member *mirror_find_member(const struct mirror *mirror, const char *name);
+
+/* ---- examine.c ---- */
 
 /* What a member says about itself. */
 struct finding {
@@ -255,15 +264,6 @@ enum standing {
 	STANDING_STRANGER,
 };
 
-struct member *member_hold(struct mirror *mirror, struct bdev *bdev, struct error *error);
-bool member_release_if_idle(struct member *member);
-void member_allow_replacing(struct member *member, bool allowed);
-void member_retry_later(struct member *member);
-
-struct member *mirror_find_member(const struct mirror *mirror, const char *name);
-int mirror_slot_named(const struct mirror *mirror,
-		      const char *name); /* a missing member's, or -1 */
-
 int member_check_fit(const struct member *member, struct error *error);
 void member_examine(struct member *member, struct finding *finding); /* waits */
 enum standing member_standing(const struct finding *finding);
@@ -271,6 +271,11 @@ enum standing member_standing(const struct finding *finding);
 bool finding_is_whole(const struct finding *finding);
 
 int member_wipe_label(struct member *member, struct error *error); /* waits */
+
+/* ---- join.c ---- */
+
+int mirror_slot_named(const struct mirror *mirror,
+		      const char *name); /* a missing member's, or -1 */
 
 /* These need the mirror's lock, and a commit afterwards. */
 void member_take_slot(const struct finding *finding);
