@@ -137,7 +137,6 @@ enum bdev_result bdev_admit(struct bdev_chan *chan, struct bdev_io *io);
 enum bdev_result bdev_issue(struct bdev_chan *chan, struct bdev_io *io);
 
 /* registry.c */
-struct bdev *bdev_find_by_uuid(const uuid_t uuid);
 void bdev_list_uuid(struct bdev *bdev);
 void bdev_unlist_uuid(struct bdev *bdev);
 

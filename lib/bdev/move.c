@@ -212,6 +212,9 @@ static int switch_over(struct move *move, struct error *error)
 	struct bdev_pause *waiting_room = bdev_pause(move->to);
 	int rc = check_still_sound(move, error);
 
+	if (rc == 0 && move->writer.next)
+		rc = fail(error, EBUSY, "'%s' has been taken by %s '%s'.", move->to->name,
+			  move->writer.next->kind, move->writer.next->name);
 	if (rc == 0 && (check_switch(&move->hooks, move->from, move->to, error) ||
 			bdev_check_holders_prepared(move->from, error)))
 		rc = -EAGAIN;

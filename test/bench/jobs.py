@@ -32,7 +32,7 @@ def under_load(moves, daemon, load, moving):
     """`load` begins once it is entered. A move that ends early would flatter the figure."""
     with load as guests:
         job_id = moving and moves.start(daemon)
-        figures = {"IOPS": guests.wait()["total"]["iops"]}
+        figures = {"IOPS": guests.wait()["total"]["iops"], "copied, MiB/s": 0}
     if moving:
         job = jobs.job(daemon, job_id)
         if job["state"] == "failed" or job["elapsed_ms"] < 900 * moves.seconds:

@@ -9,11 +9,14 @@ from support import jobs, scsi, storage
 from support.calls import iostat, limit
 from support.daemon import PATIENCE_S, wait_until
 from support.frontend import BlkFrontend, ScsiFrontend
+from support.jobs import move
 from support.kept import KEEP, controllers, kept_calls, troubles, visit, wait_for_troubles
 from support.monitors import exporter, scrape, top, value
 from support.perf import verified_load
 from support.storage import MIB, allocated_bytes, content, noise, overwrite
 from support.strace import traced
+
+pytestmark = pytest.mark.threads
 
 FILE_WRITES = "rename,renameat,renameat2"
 
@@ -27,12 +30,6 @@ def file_disk(daemon, name, mib=8, data=b"", **params):
 
 def start_move(daemon, name="old", destination="new", **params):
     return daemon.rpc("bdev_move_start", name=name, destination=destination, **params)
-
-
-def move(daemon, *names, **params):
-    """At a rate, since yielding to a load on a busy machine takes long."""
-    result = jobs.ended(daemon, start_move(daemon, *names, mbytes_per_sec=1000, **params))
-    assert result["state"] == "done", result
 
 
 def refusal(daemon, name, destination):

@@ -26,3 +26,10 @@ def finish(daemon, job_id):
 
 def under_way(daemon, job_id):
     wait_until(lambda: job(daemon, job_id)["done_bytes"], f"job {job_id} to make progress")
+
+
+def move(daemon, name="old", destination="new", **params):
+    """At a rate, since yielding to a load on a busy machine takes long."""
+    params |= {"name": name, "destination": destination, "mbytes_per_sec": 1000}
+    result = ended(daemon, daemon.rpc("bdev_move_start", **params))
+    assert result["state"] == "done", result

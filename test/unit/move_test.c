@@ -180,6 +180,16 @@ static enum job_state outcome(uint64_t id)
 	return job_find(id, NULL)->state;
 }
 
+/* As the source promised, whatever the destination does with UNMAP. */
+static void check_unmapping_zeroes(struct cut_disk *disk)
+{
+	struct bdev_io io = { .op = BDEV_UNMAP, .nblocks = MiB / BLOCK };
+
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(&disk->bdev, &io));
+	cut_disk_peek(disk, 0, found, MiB);
+	CU_ASSERT(io.status == BDEV_OK && is_zero(found, MiB));
+}
+
 /* ---- Tests ---- */
 
 static void no_write_is_lost_or_reordered(void)
@@ -196,6 +206,7 @@ static void no_write_is_lost_or_reordered(void)
 		CU_ASSERT(commits == 1 + failing_commits && !uuid_compare(to->bdev.uuid, uuid));
 		CU_ASSERT(bdev_hold(&from->bdev, &(struct bdev_holder){ 0 }, NULL) == -ESTALE);
 		stop_guest(to);
+		check_unmapping_zeroes(to);
 		bdev_delete_all();
 	}
 }

@@ -3,6 +3,7 @@
 
 #include "devices.h"
 #include "private.h"
+#include "vscsi/bdev/identity.h"
 
 /* The devices that one entry has just made. */
 struct batch {
@@ -87,7 +88,8 @@ static bool is_on_found_disk(struct bdev *bdev)
 
 static bool may_examine(struct bdev *bdev)
 {
-	return attempts_are_on() && !is_claimed(bdev) && !is_on_found_disk(bdev);
+	return attempts_are_on() && !is_claimed(bdev) && !bdev_is_stale(bdev, NULL) &&
+	       !is_on_found_disk(bdev);
 }
 
 void examine_now(struct bdev *bdev)

@@ -5,6 +5,7 @@
 
 #include "config/devices.h"
 #include "lvol.h"
+#include "vscsi/bdev/identity.h"
 
 static const char rest_key; /* for control_wait(): a store is no longer busy */
 
@@ -48,7 +49,7 @@ static struct bdev *next_base(struct lvol_store *store, json_object *tried)
 	for (struct lvol *volume = NULL; (volume = lvol_next(store, volume));) {
 		struct lvol_info info = volume_info(volume);
 		struct bdev *base = info.external_uuid && !info.external
-					    ? bdev_find(uuid_text(info.external_uuid).text, NULL)
+					    ? bdev_find_by_uuid(info.external_uuid)
 					    : NULL;
 
 		if (base && disk_maker(base->name) && !rpc_bool(tried, base->name)) {

@@ -1,0 +1,121 @@
+"""Moving to, from and under volumes, mirrors, encrypted devices and exports."""
+
+import itertools
+import subprocess
+
+import pytest
+from support.daemon import wait_until
+from support.jobs import move
+from support.kept import KEEP, wait_for_troubles
+from support.keys import encrypt
+from support.mirrors import members, mirror, wait_whole
+from support.nvme_paths import attach
+from support.nvme_target import Target
+from support.perf import verified_load
+from support.storage import MIB, content, noise, overwrite, serve
+from support.volumes import assert_sound, get, make_store, put, snapshot, used_clusters, volume
+
+pytestmark = pytest.mark.threads
+
+
+@pytest.fixture
+def kept(start_daemon):
+    return start_daemon(*KEEP)
+
+
+def files(daemon, *names, mib=32):
+    return [serve(daemon, "uring", daemon.image(name, mib), name) for name in names]
+
+
+def restart(daemon):
+    daemon.restart(kill=True)
+    wait_for_troubles(daemon)
+
+
+def test_a_disk_goes_through_every_kind_of_device_under_a_verifying_load(kept):
+    make_store(kept, *files(kept, "drive"))
+    files(kept, "first", "plain", mib=4)
+    mirror(kept, files(kept, "left", "right", mib=5))
+    wait_whole(kept)
+    encrypt(kept, "plain", noise(64))
+    stops = ["first", volume(kept, "a"), volume(kept, "b"), "mirror", "crypt", "first"]
+    uuid = kept.bdevs()["first"]["uuid"]
+    with verified_load("--reconnect", "--queues", 2, kept.controller("vm", "first")) as load:
+        for source, destination in itertools.pairwise(stops):
+            move(kept, source, destination)
+            restart(kept)
+            assert kept.bdevs()[destination]["uuid"] == uuid
+        load.finish()
+    kept.rpc("bdev_lvol_delete", name="pool/a")
+    assert_sound(kept)
+
+
+def test_bases_move_under_a_store_a_mirror_and_encryption(kept):
+    mirror(kept, files(kept, "left", "right"))
+    wait_whole(kept)
+    encrypt(kept, "mirror", noise(64))
+    make_store(kept, "crypt")
+    socket = kept.controller("vm", volume(kept, "disk"))
+    files(kept, "member", "whole", "last", mib=40)
+    with verified_load("--reconnect", "--queues", 2, socket) as load:
+        snapshot(kept, "pool/disk", "before")
+        for source, destination in ("left", "member"), ("mirror", "whole"), ("crypt", "last"):
+            move(kept, source, destination)
+            restart(kept)
+        load.finish()
+    assert sorted(members(kept)) == ["member", "right"]
+    for method, name in ("crypto", "crypt"), ("raid", "mirror"):
+        kept.rpc(f"bdev_{method}_delete", name=name)
+    restart(kept)
+    assert_sound(kept)
+
+
+def test_a_thin_volume_stays_thin_and_its_export_follows(kept):
+    make_store(kept, *files(kept, "drive"))
+    source, destination = volume(kept, "a", 16), volume(kept, "b", 16)
+    put(kept, source, noise(MIB), 3 * MIB)
+    put(kept, destination, noise(8 * MIB, 1))
+    kept.rpc("nbd_export_create", bdev_name="pool/a", path=str(kept.dir / "nbd"))
+    move(kept, "pool/a", "pool/b")
+    kept.rpc("bdev_lvol_delete", name="pool/a")
+    restart(kept)
+    copied = subprocess.check_output(["nbdcopy", f"nbd+unix:///?socket={kept.dir}/nbd", "-"])
+    assert copied == bytes(3 * MIB) + noise(MIB) + bytes(12 * MIB)
+    wait_until(lambda: used_clusters(kept) == 1)
+
+
+def test_the_base_of_clones_moves(kept):
+    make_store(kept, *files(kept, "drive"))
+    make_store(kept, *files(kept, "other"), name="images")
+    kept.image("image", 4)
+    overwrite(kept.dir / "image", 0, noise(4 * MIB))
+    serve(kept, "aio", kept.dir / "image", "image", readonly=True)
+    kept.rpc("bdev_lvol_clone_bdev", bdev="image", lvs_name="pool", clone_name="clone")
+    larger = {"name": "image", "destination": volume(kept, "large", 8, "images")}
+    assert "must keep its size" in kept.error("bdev_move_start", **larger).message
+
+    move(kept, "image", volume(kept, "first", 4, "images"))
+    restart(kept)
+    move(kept, "images/first", *files(kept, "last", mib=4))
+    restart(kept)
+    assert get(kept, "pool/clone") == content(kept.dir / "last", 0, 4 * MIB) == noise(4 * MIB)
+
+
+def test_a_drive_is_emptied_detached_and_attached_again(start_daemon):
+    with Target() as target:
+        for _ in range(2):
+            target.add_namespace(mib=2, shared=False)
+        daemon = start_daemon("--poll-time", 1, *KEEP)
+        old, new = attach(daemon, target, target.add_port())
+        daemon.rpc("bdev_split_create", base_bdev=old, split_count=2)
+        put(daemon, f"{old}p1", noise(MIB))
+        uuid = daemon.bdevs()[f"{old}p1"]["uuid"]
+        move(daemon, old, new, force=True)
+        restart(daemon)
+        assert get(daemon, uuid) == noise(MIB)
+
+        daemon.rpc("bdev_nvme_detach_controller", name=old[:-2])
+        attach(daemon, target, target.add_port())
+        daemon.rpc("bdev_split_create", base_bdev=new, split_count=2)
+        assert daemon.bdevs()[f"{new}p1"]["uuid"] == uuid and "stale" in daemon.bdevs()[old]
+        daemon.stop()
