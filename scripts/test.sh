@@ -162,6 +162,10 @@ stage_races() {
 
 stage_soak() {
 	VSCSI_SOAK=1 run_pytest "soak tests" 180 release -m soak --timeout 3600 --durations 0
+	local name
+	for name in $(grep -l VSCSI_SOAK test/unit/*_test.c | xargs basename -s .c); do
+		build release "build/test/$name" && step "$name (soak)" 180 env VSCSI_SOAK=1 "build/test/$name"
+	done
 }
 
 stage_hugepages() {

@@ -11,12 +11,13 @@
 #include "support/mirror_bed.h"
 #include "support/unit.h"
 
-#define GUESTS		  4
-#define GUEST_BLOCKS	  (BED_BLOCKS / GUESTS)
-#define MOST_BLOCKS	  20 /* of a request, so some span regions */
-#define CUTS_PER_EPISODE  12
-#define STEPS		  8
-#define REQUESTS_PER_STEP 4
+#define GUESTS		    4
+#define GUEST_BLOCKS	    (BED_BLOCKS / GUESTS)
+#define MOST_BLOCKS	    20 /* of a request, so some span regions */
+#define CUTS_PER_EPISODE    12
+#define QUIET_MOMENT_WEIGHT 15 /* there are few of those, beside all the writes */
+#define STEPS		    8
+#define REQUESTS_PER_STEP   4
 
 /* Each write has a version, and they only go up. 0 is the zeroes that the mirror began with. */
 struct model {
@@ -52,6 +53,7 @@ static uint64_t dice, last_version;
 static struct cut cuts[CUTS_PER_EPISODE];
 static unsigned cuts_offered, wrong_reads, guest_errors, unsound_disks;
 static enum weather weather;
+static bool guests_flush, all_fail_writes;
 
 static struct guest guests[GUESTS];
 static struct refcount busy_guests;
@@ -151,6 +153,7 @@ static void choose_request(struct guest *guest)
 
 	*io = (struct bdev_io){ .op = ops[roll(ARRAY_SIZE(ops))], .done = end_request };
 	io->op = io->op == BDEV_UNMAP && !bed.bdev->can_unmap ? BDEV_WRITE : io->op;
+	io->op = io->op == BDEV_FLUSH && !guests_flush ? BDEV_WRITE : io->op;
 	io->flags = io->op == BDEV_WRITE && roll(3) == 0 ? BDEV_FUA : 0;
 	io->nblocks = 1 + roll(roll(4) ? 3 : MOST_BLOCKS);
 	io->lba = (guest - guests) * GUEST_BLOCKS + roll(GUEST_BLOCKS - io->nblocks + 1);
@@ -192,11 +195,15 @@ static void start_guests(void)
 static enum bdev_status strike(struct cut_disk *disk, const struct bdev_io *io)
 {
 	static const unsigned lasting[] = { 0, 0, CUT_ALL_OPS, BIT(BDEV_FLUSH), BIT(BDEV_READ) };
+	static const unsigned hanging[] = { 0, 0, CUT_ALL_OPS,
+					    BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES) };
 
+	if (all_fail_writes && io->op == BDEV_WRITE && io->device_lba >= bed_offset(0) / BED_BLOCK)
+		return BDEV_IO_ERROR;
 	if (!(unsound_disks & BIT(disk->bdev.name[0] - 'a')) || roll(30))
 		return BDEV_OK;
 	if (weather == ANY_HANGS) {
-		disk->hanging_ops = roll(4) ? 0 : CUT_ALL_OPS;
+		disk->hanging_ops |= hanging[roll(ARRAY_SIZE(hanging))];
 		return BDEV_OK;
 	}
 	disk->failing_ops = lasting[roll(ARRAY_SIZE(lasting))];
@@ -227,8 +234,10 @@ static void meddle(void)
 	struct cut_disk *disk = bed.disks[index];
 	uint64_t choice = roll(12);
 
-	if (choice < 4) {
+	if (choice < 3) {
 		bed_clean();
+	} else if (choice == 3) {
+		bed_await_jobs();
 	} else if (choice == 4 && unsound_disks & BIT(index)) {
 		bdev_mirror_remove(bed.bdev, disk->bdev.name, NULL);
 	} else if (choice == 5) {
@@ -333,6 +342,28 @@ static void choose_weather(void)
 	set_weather(chosen, (BIT(bed.count) - 1) & ~(chosen == ONE_IS_SOUND ? BIT(sound) : 0));
 }
 
+/* Guests are quiet in some steps, since much happens only to regions that are idle. */
+static void take_step(void)
+{
+	cut_disks_lock();
+	guests_flush = roll(3) == 0;
+	all_fail_writes = weather == ANY_FAILS && roll(6) == 0;
+	cut_disks_unlock();
+	if (roll(3))
+		start_guests();
+	meddle();
+	refcount_drain(&busy_guests);
+
+	cut_disks_lock();
+	all_fail_writes = false;
+	cut_disks_unlock();
+	meddle();
+	cut_disks_lock();
+	for (unsigned i = 0; i < QUIET_MOMENT_WEIGHT; i++)
+		offer_cut();
+	cut_disks_unlock();
+}
+
 static void run_episode(const struct cut *origin)
 {
 	struct periodic *healer = periodic_start("healer", 15, end_hangs, NULL);
@@ -341,11 +372,8 @@ static void run_episode(const struct cut *origin)
 	while (!start_from(origin))
 		;
 	choose_weather();
-	for (unsigned step = 0; step < STEPS; step++) {
-		start_guests();
-		meddle();
-		refcount_drain(&busy_guests);
-	}
+	for (unsigned step = 0; step < STEPS; step++)
+		take_step();
 	bed_stop();
 	periodic_stop(healer);
 	set_weather(ONE_IS_SOUND, 0);
