@@ -233,23 +233,35 @@ static int take_step(struct copy *copy, struct block_range *rest, struct block_r
 	return copy->from_is_paused ? 0 : job_pace(copy->job, state->paced_bytes);
 }
 
+/* Empty if it is shorter than `data`. That is asked first, as a long answer can be slow. */
+static int find_hole(struct copy *copy, struct block_range range, struct block_range data,
+		     struct block_range *hole, struct error *error)
+{
+	int rc = count_zeroes(copy, false, data, &hole->nblocks, error);
+
+	hole->lba = range.lba;
+	if (rc || hole->nblocks < data.nblocks) {
+		hole->nblocks = 0;
+		return rc;
+	}
+	return count_zeroes(copy, false, first_bytes(copy->state, range, MAX_ZEROES_BYTES),
+			    &hole->nblocks, error);
+}
+
 int copy_range(struct copy *copy, struct block_range range, struct error *error)
 {
-	struct copy_state *state = copy->state;
 	int rc = 0;
 
 	copy->failed = NULL;
 	while (rc == 0 && range.nblocks) {
-		struct block_range data = first_bytes(
-			state, range,
-			copy->from_is_paused ? JOB_MAX_STEP_BYTES : job_step_bytes(copy->job));
-		struct block_range hole = first_bytes(state, range, MAX_ZEROES_BYTES);
+		uint32_t bytes =
+			copy->from_is_paused ? JOB_MAX_STEP_BYTES : job_step_bytes(copy->job);
+		struct block_range data = first_bytes(copy->state, range, bytes), hole;
 
-		rc = count_zeroes(copy, false, hole, &hole.nblocks, error);
-		if (rc == 0 && hole.nblocks >= data.nblocks)
-			rc = take_step(copy, &range, hole, copy_hole, error);
-		else if (rc == 0)
-			rc = take_step(copy, &range, data, copy_data, error);
+		rc = find_hole(copy, range, data, &hole, error);
+		if (rc == 0)
+			rc = hole.nblocks ? take_step(copy, &range, hole, copy_hole, error)
+					  : take_step(copy, &range, data, copy_data, error);
 	}
 	return rc;
 }

@@ -14,6 +14,7 @@ struct job_batch {
 	struct job *job;
 	struct job_request *requests;
 	unsigned count, unfinished;
+	uint64_t began_ns, ended_ns; /* on the reactor */
 	atomic_bool ended;
 	struct message message;
 };
@@ -24,6 +25,7 @@ static void count_down(struct job_batch *batch)
 
 	if (--batch->unfinished)
 		return;
+	batch->ended_ns = monotonic_ns();
 	batch->ended = true; /* the batch may now be gone */
 	control_wake(job);
 }
@@ -46,6 +48,7 @@ static void submit_batch(struct message *message)
 {
 	struct job_batch *batch = container_of(message, struct job_batch, message);
 
+	batch->began_ns = monotonic_ns();
 	batch->unfinished = 1;
 	for (unsigned i = 0; i < batch->count; i++) {
 		struct job_request *request = &batch->requests[i];
@@ -88,7 +91,7 @@ unsigned job_prepare_requests(struct job *job, struct job_request *requests, uns
 	for (unsigned i = 0; i < count; i++) {
 		/* The device may be replaced and deleted meanwhile. */
 		memcpy(requests[i].name, requests[i].bdev->name, NAME_BYTES);
-		job_pace_note(job, &requests[i]);
+		job_pace_note(job, requests[i].bdev);
 	}
 	return job->reactor;
 }
@@ -96,12 +99,14 @@ unsigned job_prepare_requests(struct job *job, struct job_request *requests, uns
 int job_submit(struct job *job, struct job_request *requests, unsigned count, struct error *error)
 {
 	struct job_batch batch = { .job = job, .requests = requests, .count = count };
+	uint64_t called_ns = monotonic_ns();
 	int rc = 0;
 
 	reactor_post(job_prepare_requests(job, requests, count), &batch.message, submit_batch);
 	control_wait(job, batch.ended || job->cancelled);
 	while (!control_wait_deadline(job, batch.ended, monotonic_ns() + RECANCEL_NS))
 		reactor_call(job->reactor, cancel_batch, &batch);
+	job->pace.idle_ns += monotonic_ns() - called_ns - (batch.ended_ns - batch.began_ns);
 	for (unsigned i = 0; i < count && rc == 0; i++)
 		rc = check_result(&requests[i], error);
 	return rc;

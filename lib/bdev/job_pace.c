@@ -13,11 +13,14 @@
 
 /* Time at rest for each unit of time at work. */
 #define REST_BESIDE_GUESTS  1
-#define REST_SHARED_STORAGE 15
-#define REST_SHARED_REACTOR 31 /* if the reactor copies the job's data itself */
+#define REST_SHARED_STORAGE 11
+#define REST_SHARED_REACTOR 31
+
+/* What a reactor reads and writes again without DMA. The rest of a step's time is the guests'. */
+#define BYTES_PER_NS 4
 
 #define SHORTEST_REST_NS NS_PER_MS
-#define LONGEST_REST_NS	 NS_PER_S	   /* a step that was stalled has cost the guests nothing */
+#define LONGEST_REST_NS	 (250 * NS_PER_MS) /* a step that stalls costs guests nothing */
 #define RATE_SLACK_NS	 (100 * NS_PER_MS) /* how much unused time it may catch up */
 
 #define MIN_STEP_BYTES	    (64 * KiB)
@@ -26,16 +29,16 @@
 
 /* ---- What the guests do ---- */
 
-void job_pace_note(struct job *job, const struct job_request *request)
+void job_pace_note(struct job *job, const struct bdev *bdev)
 {
 	struct pace *pace = &job->pace;
 
-	pace->copies_on_reactor |= !request->bdev->wants_dma && bdev_op_has_data(request->io.op);
+	pace->lacks_dma |= !bdev->wants_dma;
 	for (unsigned i = 0; i < pace->device_count; i++)
-		if (strcmp(pace->devices[i], request->name) == 0)
+		if (strcmp(pace->devices[i], bdev->name) == 0)
 			return;
 	if (pace->device_count < JOB_MAX_DEVICES)
-		memcpy(pace->devices[pace->device_count++], request->name, NAME_BYTES);
+		memcpy(pace->devices[pace->device_count++], bdev->name, NAME_BYTES);
 }
 
 static uint64_t count_requests(struct bdev *bdev)
@@ -108,29 +111,48 @@ static void keep_to_rate(struct job *job, uint64_t bytes)
 	rest_until(job, pace->rate_due_ns);
 }
 
-static void yield_to_guests(struct job *job, bool shares_reactor)
+static uint64_t rest_for_step(const struct pace *pace, uint64_t bytes, bool shares_reactor)
+{
+	uint64_t work_ns = monotonic_ns() - pace->step_began_ns - pace->idle_ns;
+	uint64_t rest_ns =
+		work_ns * (pace->shares_storage ? REST_SHARED_STORAGE : REST_BESIDE_GUESTS);
+
+	if (shares_reactor && pace->lacks_dma)
+		rest_ns = MAX(rest_ns, MIN(work_ns, bytes / BYTES_PER_NS) * REST_SHARED_REACTOR);
+	return rest_ns - MIN(rest_ns, pace->idle_ns);
+}
+
+/* It rests at least a little, or it would never learn who else uses its storage. */
+static void yield_to_guests(struct job *job, uint64_t bytes, bool shares_reactor)
 {
 	struct pace *pace = &job->pace;
-	unsigned multiple = shares_reactor && pace->copies_on_reactor ? REST_SHARED_REACTOR
-			    : pace->shares_storage		      ? REST_SHARED_STORAGE
-								      : REST_BESIDE_GUESTS;
-	uint64_t now_ns = monotonic_ns(), requests;
+	uint64_t requests;
 
-	pace->unrested_ns += now_ns - pace->step_began_ns;
-	if (pace->unrested_ns * multiple < SHORTEST_REST_NS)
+	pace->rest_due_ns += MAX(rest_for_step(pace, bytes, shares_reactor), SHORTEST_REST_NS / 16);
+	if (pace->rest_due_ns < SHORTEST_REST_NS)
 		return;
 	requests = count_storage_requests(pace);
-	rest_until(job, now_ns + MIN(pace->unrested_ns * multiple, LONGEST_REST_NS));
+	rest_until(job, monotonic_ns() + MIN(pace->rest_due_ns, LONGEST_REST_NS));
 	pace->shares_storage = count_storage_requests(pace) != requests;
-	pace->unrested_ns = 0;
-	pace->copies_on_reactor = false;
+	pace->rest_due_ns = 0;
+}
+
+static void begin_step(struct pace *pace)
+{
+	pace->step_began_ns = monotonic_ns();
+	pace->idle_ns = 0;
 }
 
 void job_pace_begin(struct job *job)
 {
+	const struct bdev *bdev = bdev_find(job->info.device, NULL);
+
+	if (bdev)
+		job_pace_note(job, bdev);
 	job->reactor = job->info.id % reactor_count();
 	look_at_reactors(job);
-	job->pace.step_began_ns = monotonic_ns();
+	job->pace.shares_storage = job->pace.guests_active = true; /* until it has looked */
+	begin_step(&job->pace);
 }
 
 int job_pace(struct job *job, uint64_t bytes)
@@ -140,8 +162,8 @@ int job_pace(struct job *job, uint64_t bytes)
 	if (job->info.bytes_per_s)
 		keep_to_rate(job, bytes);
 	else if (job->pace.guests_active)
-		yield_to_guests(job, shares_reactor);
-	job->pace.step_began_ns = monotonic_ns();
+		yield_to_guests(job, bytes, shares_reactor);
+	begin_step(&job->pace);
 	return job->cancelled ? -ECANCELED : 0;
 }
 

@@ -8,11 +8,12 @@
 struct pace {
 	uint64_t step_began_ns;
 	uint64_t rate_due_ns; /* until when the bytes so far use up the rate */
-	uint64_t unrested_ns; /* of work that no rest has followed yet */
+	uint64_t idle_ns;     /* of this step, spent waiting for a thread and not for a device */
+	uint64_t rest_due_ns;
 	uint64_t batches[MAX_REACTORS];
 	bool guests_active;
 	bool shares_storage;
-	bool copies_on_reactor; /* since the last rest, data has moved by other means than DMA */
+	bool lacks_dma; /* some device that it uses does, so a reactor copies the data */
 	/* Those that it has used. They may be gone, so it finds them again by name. */
 	char devices[JOB_MAX_DEVICES][NAME_BYTES];
 	unsigned device_count;
@@ -32,4 +33,4 @@ struct job {
 
 /* job_pace.c */
 void job_pace_begin(struct job *job);
-void job_pace_note(struct job *job, const struct job_request *request);
+void job_pace_note(struct job *job, const struct bdev *bdev); /* that it uses */

@@ -57,6 +57,22 @@ def cost(on_drive, vm, flags, moving):
     return measure
 
 
+def whole_move(moving):
+    """To its end, as it then sends the guest's writes to both disks."""
+
+    def measure(bed, target):
+        moves = Moves(bed, on_drive=False)
+        with bed.fresh_daemon(target, moves.layout) as daemon:
+            arguments = "--writes", 100, moves.layout.sockets(daemon)[0]
+            if not moving:
+                return {"IOPS": bed.load(*arguments)["total"]["iops"]}
+            with bed.start_load("--time", 0, *arguments) as load:
+                daemon.cli("job_wait", moves.start(daemon))
+                return {"IOPS": load.finish()["total"]["iops"]}
+
+    return measure
+
+
 def idle(bed, target):
     moves = Moves(bed, on_drive=False)
     with bed.fresh_daemon(target, moves.layout) as daemon:
@@ -65,6 +81,13 @@ def idle(bed, target):
 
 def workloads():
     yield Workload("move-idle", "moving an idle RAM disk", idle)
+    yield Workload(
+        "move-ram-write-whole",
+        "a RAM disk is moved to the end, and its VM writes all over it",
+        whole_move(moving=True),
+        baseline=("no job", whole_move(moving=False)),
+        most_runs=1,
+    )
     for place, on_drive in ("ram", False), ("nvme", True):
         where = "a part of the simulated drive" if on_drive else "a RAM disk"
         for name, vm, writes, who in [

@@ -1,6 +1,7 @@
 """Moving a disk while it is in use."""
 
 import contextlib
+import json
 import os
 from pathlib import Path
 
@@ -99,7 +100,10 @@ def test_a_larger_destination_shows_none_of_its_old_data(daemon):
         assert vm.read(12288, 256) == vm.read(0, 256) == bytes(256 * 512)
     daemon.rpc("bdev_malloc_delete", name="old")
     daemon.malloc("old", 4)  # whose name would give it the UUID that has moved
-    daemon.restart()
+    saved = json.dumps(daemon.save_config())
+    daemon.stop()
+    daemon.start()
+    daemon.rpc("framework_load_config", text=saved)
     with BlkFrontend(daemon.socket("vm")) as vm:
         assert vm.serial() == serial
 
