@@ -28,6 +28,9 @@ $(OUT)/test/vscsid-in-lockstep $(OUT)/test/vscsid-traced: $(call objects,src/vsc
 		$(OUT)/obj/method_declarations.o $(TEST_LIBRARY) $(LIBRARY)
 	$(link)
 
+$(OUT)/test/fill_store: $(call objects,test/bench/fill_store.c) $(LIBRARY)
+	$(link)
+
 # The simulated drive is preloaded into a daemon, so it exports nothing but ioctl(). It is always
 # optimised as a whole, as it must outrun any daemon.
 SIMULATOR_SOURCES := $(filter-out %/main.c,$(wildcard test/bench/simulator/*.c src/vscsi-perf/*.c \

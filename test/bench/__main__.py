@@ -30,6 +30,7 @@ from . import (
     speed,
     studies,
     sweep,
+    volumes,
 )
 from . import options as command_line
 from .bed import Bed
@@ -51,6 +52,7 @@ def catalogue(options):
         "disks": speed.WORKLOADS,
         "encryption": encryption.WORKLOADS,
         "mirrors": mirrors.WORKLOADS,
+        "volumes": volumes.WORKLOADS,
         "protection": speed.PROTECTION,
         "density": density.WORKLOADS + scraping.WORKLOADS,
         "scale": scale.WORKLOADS,

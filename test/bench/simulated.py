@@ -57,7 +57,7 @@ def write_tree(root):
         (root / folder).mkdir(parents=True)
 
 
-def give_drive(daemon, latency_us, core):
+def give_drive(daemon, latency_us, core, kept_mib=0):
     """Before it starts. It gets a mount namespace of its own, which shows no real drive."""
     root = daemon.dir / "root"
     write_tree(root)
@@ -68,6 +68,7 @@ def give_drive(daemon, latency_us, core):
     unshare += ["--map-root-user"] if os.geteuid() else []
     daemon.prefix = [*unshare, "sh", "-ec", "\n".join(steps), "sh"]
     daemon.env |= {"SIMULATOR_LATENCY_US": str(latency_us), "SIMULATOR_CORE": str(core)}
+    daemon.env["SIMULATOR_KEPT_MIB"] = str(kept_mib)
     return daemon
 
 

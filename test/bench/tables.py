@@ -105,6 +105,7 @@ TABLES = {
     "study-vms": ("studies", studies_of("cores", "maximum", "held", "halves")),
     "study-eight-disks": ("studies", studies_of("eight-disks")),
     "encryption": ("encryption", main_figures),
+    "volumes": ("volumes", all_figures),
     "protection": ("protection", main_figures),
     "ceph": ("ceph", main_figures),
     "density": ("density", all_figures),

@@ -53,6 +53,12 @@ def test_copies_by_nbd_are_raced_and_run_beside_a_vm(tmp_path):
     assert [run["MiB/s"] > 0 for run in figures.values()] == [True, True]
 
 
+def test_volumes_are_read_from_the_drive_and_first_writes_are_small(tmp_path):
+    figures = bench(tmp_path, "lvol-48x8 lvol-first-write")
+    assert figures["lvol-48x8"]["IOPS"]
+    assert 64 <= figures["lvol-first-write"]["KiB written for each"] <= 80
+
+
 def test_a_ratio_is_the_median_of_the_pairs_and_the_worst_cell_is_first():
     def cell(ours, theirs):
         sides = {"vscsid": ours, "peer": theirs}

@@ -1,4 +1,4 @@
-/* The drive's registers and queues. An I/O command takes a fixed time, and moves no data. */
+/* The drive's registers and queues. An I/O command takes a fixed time, and seldom moves data. */
 #include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
@@ -41,7 +41,7 @@ static struct batch { /* the commands of one doorbell write */
 	uint32_t queue, count;
 } batches[2048];
 static unsigned oldest_batch, next_batch;
-static uint64_t latency_ns;
+static uint64_t latency_ns, kept_blocks;
 static counter_t completed;
 
 /* ---- Queues ---- */
@@ -149,6 +149,8 @@ static uint32_t execute(const struct command *command)
 		return STATUS_INVALID_FIELD;
 	if (lba >= DRIVE_BLOCKS - (uint16_t)command->dword12)
 		return STATUS_OUT_OF_RANGE;
+	if (unlikely(lba + (uint16_t)command->dword12 < kept_blocks))
+		medium_transfer(command, lba, command->opcode == OPCODE_WRITE);
 	counter_add(&completed, 1);
 	return 0;
 }
@@ -275,6 +277,7 @@ void drive_start(uint8_t *bar)
 		       nvm_commands = BIT(37);
 
 	latency_ns = setting("SIMULATOR_LATENCY_US") * NS_PER_US;
+	kept_blocks = medium_start();
 	registers = (struct registers *)bar;
 	registers->capabilities = (DRIVE_QUEUE_ENTRIES - 1) | contiguous_queues | ready_in_10_s |
 				  (uint64_t)DOORBELL_SHIFT << 32 | nvm_commands;

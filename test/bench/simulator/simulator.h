@@ -4,7 +4,7 @@
  * thread with the guests, so vscsi-perf runs in the daemon's process too. See simulated.py.
  *
  * SIMULATOR_LATENCY_US is the time from a doorbell to the completion. The library's threads run on
- * the core SIMULATOR_CORE.
+ * the core SIMULATOR_CORE. Data moves only within the first SIMULATOR_KEPT_MIB.
  */
 #pragma once
 
@@ -62,6 +62,10 @@ void drive_create_sq(unsigned id, const void *memory, uint32_t entries); /* NULL
 void drive_take_over(void);
 bool drive_poll(uint64_t now_ns);
 void drive_hand_back(void);
+
+/* medium.c */
+uint64_t medium_start(void); /* returns how many blocks it keeps */
+void medium_transfer(const struct command *command, uint64_t lba, bool is_write);
 
 /* admin.c. Returns the status, or -1 for a command that stays outstanding. */
 int admin_execute(const struct command *command, uint32_t *result);

@@ -1,0 +1,53 @@
+/*
+ * fill_store FILE VOLUMES: deals every cluster of a closed store out to its first volumes, in turn,
+ * as if they had written it all. Only the map is written, so the file stays sparse.
+ */
+#include <err.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "bdev/lvol/format.h"
+
+static void write_block(int fd, const struct superblock *super, uint32_t block,
+			struct sector *sectors)
+{
+	format_seal_block(super, block, UINT32_MAX, sectors);
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		if (pwrite(fd, sectors, BLOCK_BYTES,
+			   (off_t)format_block_offset(super, block, copy)) != BLOCK_BYTES)
+			err(1, "write");
+}
+
+static void fill(int fd, const struct superblock *super, uint32_t volumes)
+{
+	struct group group = format_group(super, 0);
+	uint32_t count = group.end_cluster - group.first_data_cluster;
+
+	for (uint32_t first = 0; first < count; first += RECORDS_PER_BLOCK) {
+		struct sector sectors[SECTORS_PER_BLOCK] = { 0 };
+
+		for (uint32_t i = 0; i < MIN(RECORDS_PER_BLOCK, count - first); i++)
+			sectors[i / RECORDS_PER_SECTOR].records[i % RECORDS_PER_SECTOR] =
+				(struct stored_record){
+					.present = UINT64_MAX,
+					.data = UINT64_MAX,
+					.layer = 1 + (first + i) % volumes,
+					.index = (first + i) / volumes,
+					.cluster = group.first_data_cluster + first + i,
+				};
+		write_block(fd, super, super->catalog_blocks + first / RECORDS_PER_BLOCK, sectors);
+	}
+}
+
+int main(int argc, char **argv)
+{
+	int fd = argc == 3 ? open(argv[1], O_RDWR) : -1;
+	struct superblock super;
+
+	if (fd < 0 || read(fd, &super, sizeof(super)) != sizeof(super) ||
+	    format_check_superblock(&super))
+		errx(2, "usage: fill_store FILE VOLUMES");
+	fill(fd, &super, strtoul(argv[2], NULL, 10));
+	return close(fd) != 0;
+}
