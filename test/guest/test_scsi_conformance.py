@@ -1,10 +1,11 @@
 """libiscsi's suite on each kind of back end."""
 
 import pytest
-from support import conformance, scsi
+from support import conformance, scsi, volumes
 from support.conformance import DISK_MIB, NOT_ATOMIC, PROTECTED, SMALL_PHYSICAL_BLOCKS
 from support.daemon import BIN
 from support.qemu import Guest, vhost_scsi
+from support.storage import noise
 
 
 def ram_disk(daemon):
@@ -25,6 +26,12 @@ def split_of_protected_ram_disk(daemon):
     return daemon.rpc("bdev_split_create", base_bdev="ram", split_count=2)[1]
 
 
+def clone_of_a_volume(daemon):
+    volumes.store_on_file(daemon, daemon.dir / "drive", cluster_sz=4 << 20)
+    volumes.put(daemon, volumes.volume(daemon, "base", DISK_MIB), noise(DISK_MIB << 20))
+    return volumes.clone(daemon, volumes.snapshot(daemon, "pool/base", "snapshot"), "disk")
+
+
 def nvme_model(daemon):
     return daemon.rpc("bdev_nvme_attach_controller", name="d", trtype="pcie", traddr="00:01.0")[0]
 
@@ -37,9 +44,10 @@ def nvme_model(daemon):
         (aio_file, NOT_ATOMIC, 150),
         (uring_file, NOT_ATOMIC, 150),
         (split_of_protected_ram_disk, PROTECTED, 140),
+        (clone_of_a_volume, NOT_ATOMIC, 150),
         (nvme_model, NOT_ATOMIC, 150),
     ],
-    ids=["malloc", "aio", "uring", "protected split", "nvme"],
+    ids=["malloc", "aio", "uring", "protected split", "volume", "nvme"],
 )
 def test_libiscsi_suite(start_daemon, tmp_path, make_disk, also_skipped, at_least):
     program = BIN.parent / "test/vscsid-on-model" if make_disk is nvme_model else None
