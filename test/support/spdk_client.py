@@ -37,6 +37,18 @@ bdev_uring_rescan U                                     => true
 bdev_split_create M 4 -s 4                              => Mp0 Mp1 Mp2 Mp3
 bdev_raid_create -n R -z 64 -r 0 -b "Mp2 Mp3"
 bdev_raid_get_bdevs online                              => .*"raid_level": "raid0".*
+bdev_malloc_create 4 512 -b Half0                       => Half0
+bdev_malloc_create 4 512 -b Half1                       => Half1
+bdev_malloc_create 4 512 -b Half2                       => Half2
+bdev_raid_set_options -w 512 -b 100
+bdev_raid_create -n Mirror -r 1 -b "Half0 Half1"
+bdev_raid_add_base_bdev Mirror Half2
+bdev_raid_remove_base_bdev Half0
+bdev_raid_get_bdevs all                                 => .*"raid1".*"name": null.*"Half2".*
+bdev_raid_delete Mirror
+bdev_malloc_delete Half0
+bdev_malloc_delete Half1
+bdev_malloc_delete Half2
 bdev_error_create Malloc0                               => true
 bdev_error_inject_error EE_Malloc0 read failure -n 2
 bdev_delay_create -b Mp1 -d D -r 1 -t 2 -w 3 -n 4       => D
