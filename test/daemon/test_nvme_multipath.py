@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import kept, keys, scsi
+from support import kept, keys, mirrors, scsi, volumes
 from support import nvme_target_controller as nvme
 from support.calls import in_flight
 from support.daemon import wait_until
@@ -394,3 +394,58 @@ def test_encryption_stacks_on_it_through_a_failure(target, daemon):
         target.inject(nvme.READ, lambda _: first.fail())
         assert vm.read(0, 320) == A * 40
     assert target.namespaces[1].read(0, 8) not in (A, bytes(4096))
+
+
+def test_a_mirror_goes_on_without_a_member_that_has_no_path(target, daemon):
+    port = target.add_port()
+    attach(daemon, target, port, exclusive=True)
+    daemon.rpc("bdev_raid_set_options", member_timeout_ms=500)
+    daemon.rpc("bdev_aio_create", name="local", filename=daemon.image("local"), block_size=512)
+    mirrors.mirror(daemon, [DISK, "local"], labels="create", assume_clean=True)
+    with visit(daemon, "mirror") as vm:
+        vm.write(0, A)
+        port.fail()
+        vm.write(0, B)
+        assert vm.read(0, 8) == B
+        vm.stop()
+        daemon.stop()
+
+
+def test_a_second_daemon_leaves_a_store_alone(target, start_daemon):
+    namespace = target.add_namespace(nsid=1, mib=64)
+    owner, other, port = start_daemon(), start_daemon(), target.add_port()
+    attach(owner, target, port)
+    volumes.make_store(owner, DISK)
+    volumes.put(owner, volumes.volume(owner, "web"), A)
+
+    attach(other, target, port)
+    assert (
+        "belongs to another daemon"
+        in other.error("bdev_lvol_open_lvstore", bdev_name=DISK, lvs_name="pool").message
+    )
+    other.error("bdev_lvol_create", lvs_name="pool", lvol_name="db", size_in_mib=4)
+    other.stop()
+    assert {write.controller.host_nqn for write in namespace.writes} == {
+        owner.rpc("bdev_nvme_get_host_nqn")
+    }
+
+
+def test_the_daemon_exits_while_a_volume_has_no_path(target, start_daemon):
+    target.add_namespace(nsid=1, mib=64)
+    daemon, port = start_daemon(), target.add_port()
+    attach(daemon, target, port)
+    volumes.make_store(daemon, DISK)
+    with visit(daemon, volumes.volume(daemon, "web")) as vm:
+        vm.write(0, A)
+        port.fail()
+        wait_until(lambda: state(daemon) == "stalled")
+        write = vm.submit_write(4096, B)  # which allocates
+        wait_until(lambda: in_flight(daemon, "vm"))
+        vm.stop()
+        vm.start()
+        wait_until(lambda: in_flight(daemon, "vm"))
+        daemon.restart()
+        port.listen()
+        vm.reconnect()
+        write.wait().check()
+        assert vm.read(0, 8) + vm.read(4096, 8) == A + B

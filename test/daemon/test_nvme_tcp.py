@@ -274,10 +274,11 @@ def test_the_monitors_show_each_path(target, daemon):
 def test_discovery_follows_the_log_and_its_disks_start_without_it(target, start_daemon):
     daemon = start_daemon(*kept.KEEP)
     service, first, second = target.add_port(), target.add_port(), target.add_port()
-    target.advertise(first)
+    second.refuse()
+    target.advertise(second, first)
     daemon.rpc("bdev_nvme_start_discovery", name="san", wait_for_attach=True, **service.address)
     daemon.controller("vm", "san0n1")
-    target.advertise(first, second)
+    second.listen()
     wait_for_paths(daemon, "connected", first, second, disk="san0n1")
     wait_until(lambda: kept.kept_text(daemon).count(ATTACH) == 2)
 

@@ -7,7 +7,7 @@ struct subsystem {
 	struct bdev_nvme_subsystem shown;
 	char *name, *nqn;
 	bool listed; /* until it is being detached */
-	bool flush_failed;
+	bool was_connected, flush_failed;
 	struct path *by_index[BDEV_NVME_MAX_PATHS]; /* also those that are being removed */
 	TAILQ_HEAD(, multipath_disk) disks;
 	struct error refusal; /* of the last namespace that could not become a disk */
@@ -23,7 +23,8 @@ struct path {
 	struct bdev_nvme_path shown;
 	struct subsystem *subsystem;
 	unsigned index;
-	char *label; /* for messages */
+	char *label;		  /* for messages */
+	uint64_t controller_name; /* in write logs */
 	uint64_t down_since_ns;
 	bool changed, must_reconnect, removed;
 	_Atomic bool cancelled; /* it connects no more */
@@ -49,10 +50,6 @@ extern uint64_t subsystems_exit_ns; /* when the daemon began to exit; 0 before t
 
 void subsystem_update(struct subsystem *subsystem);		   /* its disks follow its paths */
 void subsystem_delete_unwanted_disks(struct subsystem *subsystem); /* in the background */
-
-/* ---- path.c ---- */
-
-uint64_t path_controller_name(const struct path *path); /* for the write log */
 
 /* ---- multipath_disk.c ---- */
 

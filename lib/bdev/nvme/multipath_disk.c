@@ -92,8 +92,8 @@ static void join(struct multipath_disk *disk, unsigned index, struct nvme_namesp
 	disk->members[index] = (struct member){ .membership = MEMBERSHIP_JOINED, .ns = ns };
 	ns->user = &disk->bdev;
 	/* A subsystem gives out a controller's ID again only when that controller has gone. */
-	write_log_note_stop(&disk->router.log,
-			    path_controller_name(disk->subsystem->by_index[index]), monotonic_ns());
+	write_log_note_stop(&disk->router.log, disk->subsystem->by_index[index]->controller_name,
+			    monotonic_ns());
 }
 
 /* A restarted target may list its namespaces late, so a member that comes back without it stays. */
@@ -142,7 +142,7 @@ static void add_route(struct routing *routing, const struct multipath_disk *disk
 	struct route *route = &routing->routes[index];
 
 	route->ns = disk->members[index].ns;
-	route->controller = path_controller_name(disk->subsystem->by_index[index]);
+	route->controller = disk->subsystem->by_index[index]->controller_name;
 	route->stop_ms = MIN(info->stop_ns / NS_PER_MS + 1, UINT32_MAX);
 	routing->usable |= BIT(index);
 	routing->optimized |= route->ns->ana_state == NVME_ANA_STATE_OPTIMIZED ? BIT(index) : 0;
@@ -177,7 +177,9 @@ static enum bdev_status status_without_path(const struct multipath_disk *disk)
 	enum bdev_status status = BDEV_NO_DEVICE;
 
 	if (subsystems_exit_ns)
-		return now_ns - subsystems_exit_ns < PATIENCE_AT_EXIT_NS ? BDEV_OK : BDEV_CANCELLED;
+		return disk->unwanted || now_ns - subsystems_exit_ns >= PATIENCE_AT_EXIT_NS
+			       ? BDEV_CANCELLED
+			       : BDEV_OK;
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS && !disk->unwanted; i++) {
 		if (!is_awaited(disk, i))
 			continue;

@@ -9,13 +9,6 @@ static bool is_same(const char *one, const char *other)
 	return !strcmp(one ?: "", other ?: "");
 }
 
-uint64_t path_controller_name(const struct path *path)
-{
-	const struct nvme_tcp_config *tcp = &path->shown.config.tcp;
-
-	return write_log_name_controller(tcp->address, tcp->port, path->shown.controller_id);
-}
-
 bool bdev_nvme_path_is_lost(const struct bdev_nvme_path *shown)
 {
 	const struct path *path = container_of(shown, const struct path, shown);
@@ -98,23 +91,34 @@ static int check_same_subsystem(const struct path *path, const struct nvme_contr
 	return 0;
 }
 
+/* The operator who attaches a path hears of its first attempt from the call. */
+static void note_failure(struct path *path, const struct error *error)
+{
+	bool is_news = path->shown.attempts == 1 || !is_same(error->text, path->shown.trouble.text);
+
+	if (path->shown.attempts && is_news && !path->cancelled)
+		log_error("%s: cannot connect. %s", path->label, error->text);
+	path->shown.trouble = *error;
+}
+
 static void connect_path(struct path *path)
 {
+	const struct nvme_tcp_config *tcp = &path->shown.config.tcp;
 	struct error error = { 0 };
 	struct nvme_controller *controller = open_controller(path, &error);
+	uint16_t id = controller ? nvme_info(controller)->controller_id : 0;
 
-	if (controller && check_same_subsystem(path, nvme_info(controller), &error) == 0) {
-		path->shown.controller = controller;
-		path->shown.controller_id = nvme_info(controller)->controller_id;
-		log_notice("%s: connected to controller %u", path->label,
-			   path->shown.controller_id);
+	if (!controller || check_same_subsystem(path, nvme_info(controller), &error)) {
+		note_failure(path, &error);
+		if (controller)
+			nvme_close(controller);
 		return;
 	}
-	if (controller)
-		nvme_close(controller);
-	if (!path->cancelled && !is_same(error.text, path->shown.trouble.text))
-		log_error("%s: cannot connect. %s", path->label, error.text);
-	path->shown.trouble = error;
+	path->shown.controller = controller;
+	path->shown.controller_id = id;
+	path->controller_name = write_log_name_controller(tcp->address, tcp->port, id);
+	path->subsystem->was_connected = true;
+	log_notice("%s: connected to controller %u", path->label, id);
 }
 
 /* ---- Disconnecting ---- */
@@ -150,7 +154,7 @@ static void disconnect_path(struct path *path)
 
 	/* Only a failed controller leaves writes unanswered, and that has sent its last byte. */
 	TAILQ_FOREACH(disk, &path->subsystem->disks, link) {
-		write_log_note_stop(&disk->router.log, path_controller_name(path),
+		write_log_note_stop(&disk->router.log, path->controller_name,
 				    monotonic_ns() + stop_ns);
 		multipath_release_path(disk, path);
 	}

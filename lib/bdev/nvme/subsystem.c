@@ -189,7 +189,8 @@ bool bdev_nvme_detach_subsystem(struct bdev_nvme_subsystem *shown)
 	refcount_drain(&shown->refs);
 
 	flushed = !subsystem->flush_failed;
-	log_notice("%s: detached", subsystem->name);
+	if (subsystem->was_connected)
+		log_notice("%s: detached", subsystem->name);
 	TAILQ_REMOVE(&subsystems, subsystem, link);
 	control_wake(&subsystems);
 	free(subsystem->name);

@@ -146,9 +146,14 @@ static struct config_entry *next_subsystem(struct config_entry *entry)
 	return entry;
 }
 
-static bool has_nqn(json_object *params, const char *nqn)
+static struct config_entry *find_subsystem(const char *nqn)
 {
-	return !strcmp(rpc_string(params, "subnqn"), nqn);
+	struct config_entry *entry = NULL;
+
+	while ((entry = next_subsystem(entry)) &&
+	       strcmp(rpc_string(entry->params, "subnqn"), nqn) != 0)
+		;
+	return entry;
 }
 
 static bool is_name_taken(const struct discovery *discovery, const char *name)
@@ -164,9 +169,10 @@ static bool is_name_taken(const struct discovery *discovery, const char *name)
 /* Numbers follow the log's order, even if an earlier subsystem cannot be attached yet. */
 static const char *name_subsystem(struct discovery *discovery, const char *nqn)
 {
-	for (struct config_entry *entry = NULL; (entry = next_subsystem(entry));)
-		if (has_nqn(entry->params, nqn))
-			return rpc_string(entry->params, "name");
+	const struct config_entry *entry = find_subsystem(nqn);
+
+	if (entry)
+		return rpc_string(entry->params, "name");
 	for (unsigned number = 0; !rpc_member(discovery->names, nqn); number++) {
 		char *name = xasprintf("%s%u", discovery->name, number);
 
@@ -198,6 +204,7 @@ static void attach_listed(struct discovery *discovery, struct error *error)
 			       name_subsystem(discovery, rpc_string(path, "subnqn")));
 		rpc_add_copies(params, path);
 		apply(NVME_ATTACH, params, error);
+		control_wake(discovery);
 	}
 }
 
@@ -258,10 +265,10 @@ static void run_round(struct discovery *discovery)
 
 	discovery->changed = false;
 	refresh_log(discovery, &error);
-	if (discovery->controller) {
+	if (discovery->controller)
 		attach_listed(discovery, &error);
+	if (discovery->controller && !discovery->stopping)
 		detach_own_paths(discovery, true, &error);
-	}
 	if (error.text[0] && !discovery->stopping &&
 	    strcmp(error.text, discovery->trouble.text) != 0)
 		log_error("%s: discovery: %s", discovery->name, error.text);
@@ -328,9 +335,15 @@ static struct discovery *begin(json_object *params)
 	return discovery;
 }
 
+/* One path to each subsystem will do: a service may list networks that this host is not on. */
 static bool has_ended_well(const struct discovery *discovery)
 {
-	return discovery->rounds && !discovery->trouble.text[0];
+	bool has_all = discovery->rounds && discovery->listed;
+
+	RPC_FOREACH(path, discovery->listed) {
+		has_all = has_all && find_subsystem(rpc_string(path, "subnqn"));
+	}
+	return has_all;
 }
 
 /* A configuration's later entries may need the disks. */
