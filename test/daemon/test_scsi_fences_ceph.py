@@ -8,6 +8,7 @@ from support.ceph import Cluster
 from support.ceph_client import LAYERING
 from support.daemon import frozen, wait_until
 from support.frontend import ScsiFrontend
+from support.jobs import move
 from support.scsi import REFUSED, is_fenced
 
 
@@ -76,3 +77,21 @@ def test_a_compare_and_write_that_ceph_had_at_a_kill_is_an_error(ceph, daemon):
         daemon.start()
         vm.reconnect()
         assert request.wait().sense_code == REFUSED
+
+
+def test_a_fence_goes_along_when_its_disk_moves_to_a_file_and_back(ceph, start_daemon):
+    image, here, there = ceph.image(features=LAYERING), start_daemon(), start_daemon()
+    with ScsiFrontend(serve(here, ceph, image)) as a:
+        nblocks, block_size = a.capacity()
+        path = here.image("local", nblocks * block_size >> 20)
+        here.rpc("bdev_aio_create", name="local", filename=path, block_size=block_size)
+        a.write(9, b"1" * 512)
+        a.command("16").check()
+        move(here, "disk", "local", force=True)
+        scsi.compare_and_write(a, 9, b"1" * 512, b"2" * 512).wait().check()
+        scsi.write_same(a, 10, 2, b"3" * 512).wait().check()
+        move(here, "local", "disk")
+        scsi.compare_and_write(a, 9, b"2" * 512, b"4" * 512).wait().check()
+        assert a.read(9, 2) == b"4" * 512 + b"3" * 512
+        with ScsiFrontend(serve(there, ceph, image)) as b:
+            assert is_fenced(b)
