@@ -17,8 +17,6 @@ from support.perf import verified_load
 from support.storage import MIB, allocated_bytes, content, noise, overwrite
 from support.strace import traced
 
-pytestmark = pytest.mark.threads
-
 FILE_WRITES = "rename,renameat,renameat2"
 
 
@@ -120,6 +118,7 @@ def test_a_guest_that_knows_of_no_cache_gets_durable_writes(kept):
             vm.reconnect()
 
 
+@pytest.mark.threads
 def test_a_stack_follows_its_base_under_a_verifying_load(kept):
     file_disk(kept, "old")
     kept.rpc("bdev_split_create", base_bdev="old", split_count=2)

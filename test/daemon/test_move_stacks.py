@@ -15,8 +15,6 @@ from support.perf import verified_load
 from support.storage import MIB, content, noise, overwrite, serve
 from support.volumes import assert_sound, get, make_store, put, snapshot, used_clusters, volume
 
-pytestmark = pytest.mark.threads
-
 
 @pytest.fixture
 def kept(start_daemon):
@@ -42,7 +40,7 @@ def test_a_disk_goes_through_every_kind_of_device_under_a_verifying_load(kept):
     uuid = kept.bdevs()["first"]["uuid"]
     with verified_load("--reconnect", "--queues", 2, kept.controller("vm", "first")) as load:
         for source, destination in itertools.pairwise(stops):
-            move(kept, source, destination)
+            move(kept, source, destination, decrypt=source == "crypt")
             restart(kept)
             assert kept.bdevs()[destination]["uuid"] == uuid
         load.finish()
@@ -50,6 +48,7 @@ def test_a_disk_goes_through_every_kind_of_device_under_a_verifying_load(kept):
     assert_sound(kept)
 
 
+@pytest.mark.threads
 def test_bases_move_under_a_store_a_mirror_and_encryption(kept):
     mirror(kept, files(kept, "left", "right"))
     wait_whole(kept)
@@ -60,7 +59,7 @@ def test_bases_move_under_a_store_a_mirror_and_encryption(kept):
     with verified_load("--reconnect", "--queues", 2, socket) as load:
         snapshot(kept, "pool/disk", "before")
         for source, destination in ("left", "member"), ("mirror", "whole"), ("crypt", "last"):
-            move(kept, source, destination)
+            move(kept, source, destination, decrypt=source == "crypt")
             restart(kept)
         load.finish()
     assert sorted(members(kept)) == ["member", "right"]
