@@ -34,7 +34,7 @@ struct lvol_watcher {
 	void (*closed)(struct lvol_store *store); /* for any reason; it is freed after this */
 };
 
-void lvol_watch(const struct lvol_watcher *watcher);
+void lvol_watch(const struct lvol_watcher *chosen);
 
 /* ---- Finding, opening and closing a store ---- */
 
@@ -109,7 +109,7 @@ struct lvol_store_info {
 	uint64_t total_clusters;       /* for data */
 	uint64_t free_clusters;	       /* neither in use nor reserved for a thick volume */
 	uint64_t growth_clusters;      /* that lvol_store_grow() would add */
-	uint32_t volumes, max_volumes; /* with snapshots */
+	uint32_t volumes, max_volumes; /* with snapshots, and deleted ones that remain */
 	uint32_t damaged_blocks;       /* of metadata, of which the other copy is good */
 	enum lvol_clear_method clear_method;
 	bool claimed, read_only;

@@ -43,7 +43,7 @@ void device_refresh(struct device *device);
 
 /* ---- io.c ---- */
 
-enum bdev_result device_submit(void *queue, struct bdev_io *io);
+enum bdev_result device_submit(void *opaque, struct bdev_io *io);
 struct bdev_children *device_create_children(struct error *error);
 
 /* ---- extent.c ---- */

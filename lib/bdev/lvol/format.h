@@ -118,6 +118,11 @@ uint32_t format_table_blocks(const struct superblock *super);
 uint32_t format_data_clusters(const struct superblock *super);
 uint64_t format_block_offset(const struct superblock *super, uint32_t block, unsigned copy);
 
+static inline uint64_t format_superblock_offset(unsigned copy)
+{
+	return copy * LVOL_SECOND_SUPERBLOCK_AT;
+}
+
 static inline uint32_t format_layers(const struct superblock *super)
 {
 	return super->catalog_blocks * SECTORS_PER_BLOCK;

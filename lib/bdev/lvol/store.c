@@ -1,4 +1,4 @@
-/* A store's life: creating, opening, claiming, growing and closing it. */
+/* A store's life: creating, opening, claiming and closing it. */
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -92,37 +92,6 @@ static void follow_replacement(struct bdev_holder *holder, struct bdev *successo
 	reactors_call(refresh_reactor, store);
 }
 
-static struct superblock grown(const struct lvol_store *store)
-{
-	struct superblock super = store->super;
-
-	super.clusters = format_clusters_within(&super, store->base->nblocks * super.block_size);
-	return super;
-}
-
-static void grow_in_background(struct message *message)
-{
-	struct lvol_store *store = container_of(message, struct lvol_store, growth);
-	struct error error;
-
-	control_lock();
-	store->growth_posted = false;
-	if (lvol_store_grow(store, &error) && !store->closing)
-		log_error("%s: cannot grow: %s", store->super.name, error.text);
-	control_unlock();
-}
-
-static void follow_size(struct bdev_holder *holder)
-{
-	struct lvol_store *store = container_of(holder, struct lvol_store, holder);
-
-	if (!store->claimed || store->read_only || store->closing || store->growth_posted ||
-	    grown(store).clusters == store->super.clusters)
-		return;
-	store->growth_posted = true;
-	workqueue_post(&store->grower, &store->growth, grow_in_background);
-}
-
 /* Whoever is still opening the store sees this, and releases the base. */
 static void evict(struct bdev_holder *holder)
 {
@@ -142,7 +111,7 @@ struct lvol_store *store_begin(struct bdev *base, struct error *error)
 
 	store->holder = (struct bdev_holder){ .kind = "the volume store",
 					      .name = store->super.name,
-					      .resized = follow_size,
+					      .resized = store_follow_size,
 					      .evict = evict,
 					      .replaced = follow_replacement,
 					      .access = BDEV_LIVE_READER };
@@ -419,7 +388,7 @@ static int claim(struct lvol_store *store, struct error *error)
 	store->claimed = true;
 	reactors_call(refresh_reactor, store);
 	reclaim_start(store);
-	follow_size(&store->holder);
+	store_follow_size(&store->holder);
 	return 0;
 }
 
@@ -526,61 +495,6 @@ int lvol_store_rename(struct lvol_store *store, const char *name, struct error *
 	return rc;
 }
 
-struct growth {
-	struct lvol_store *store;
-	struct superblock super;
-	struct pool clusters, slots;
-	_Atomic uint8_t *stale;
-};
-
-static void grow_at_home(void *arg)
-{
-	struct growth *growth = arg;
-	struct lvol_store *store = growth->store;
-
-	memcpy(growth->stale, store->stale, format_table_blocks(&store->super));
-	RTE_SWAP(growth->stale, store->stale);
-	pool_grow(&store->home.clusters, &growth->clusters);
-	pool_grow(&store->home.slots, &growth->slots);
-	space_add(&store->home, &growth->super, &store->super);
-	store->super.clusters = growth->super.clusters;
-}
-
-static int grow(struct lvol_store *store, struct error *error)
-{
-	struct growth growth = { .store = store, .super = grown(store) };
-	const struct superblock *super = &growth.super;
-	int rc;
-
-	if (super->clusters == store->super.clusters)
-		return 0;
-	growth.stale = xalloc(format_table_blocks(super));
-	rc = pool_open(&growth.clusters, super->clusters, error);
-	rc = rc ?: pool_open(&growth.slots, 1 + format_records(super), error);
-	rc = rc ?: map_grow(&store->map, format_records(super), error);
-	rc = rc ?: tables_format(store, super, format_table_blocks(&store->super), error);
-	object_lock(&store->tables_lock);
-	rc = rc ?: superblock_write(store, *super, error);
-	if (rc == 0)
-		reactor_call(store->home.reactor, grow_at_home, &growth);
-	object_unlock(&store->tables_lock);
-	pool_close(&growth.clusters);
-	pool_close(&growth.slots);
-	free(growth.stale);
-	return rc;
-}
-
-int lvol_store_grow(struct lvol_store *store, struct error *error)
-{
-	int rc = store_enter_to_change(store, error);
-
-	if (rc)
-		return rc;
-	rc = grow(store, error);
-	store_leave(store);
-	return rc;
-}
-
 /* ---- Publishing and listing ---- */
 
 void store_note_published(struct lvol *volume)
@@ -612,7 +526,7 @@ void **lvol_store_tag(struct lvol_store *store)
 
 void lvol_store_describe(struct lvol_store *store, struct lvol_store_info *info)
 {
-	const struct superblock *super = &store->super, larger = grown(store);
+	const struct superblock *super = &store->super, larger = store_grown(store);
 
 	*info = (struct lvol_store_info){
 		.uuid = super->uuid,

@@ -5,7 +5,8 @@
  *   change.c, commit.c, space.c    the home reactor (home.h)
  *   update.c                       first writes and copies, on any reactor (update.h)
  *   io.c, extent.c, device.c       a volume's block device (device.h)
- *   tables.c, transaction.c        metadata as control threads read and write it
+ *   tables.c, superblock.c         metadata as control threads read and write it
+ *   layer.c, transaction.c         the catalog in memory, and changes to it
  *   load.c, check.c, store.c       opening, checking and closing a store
  *   volume.c, external.c, reclaim.c, inflate.c    changing volumes
  */
@@ -155,9 +156,8 @@ static inline bool writes_copies_in_turn(const struct bdev *base)
 	return base->rotational || base->pi_type || base->physical_block_size > base->block_size;
 }
 
-/* ---- tables.c. Control, and they wait unless they only look at memory. ---- */
+/* ---- findings.c ---- */
 
-/* What is wrong with a store's metadata. */
 #define MOST_FINDINGS 100
 
 struct findings {
@@ -174,6 +174,8 @@ void findings_add(struct findings *findings, bool is_error, const char *format, 
 void findings_add_superblocks(struct findings *findings, unsigned stale);
 void findings_add_withheld(struct findings *findings, const struct lvol *volume);
 void findings_free(struct findings *findings);
+
+/* ---- tables.c, superblock.c and transfer.c. Control, and most wait. ---- */
 
 /* The better copy of each sector of a block, or NULL where neither is valid. */
 struct table_block {
@@ -250,6 +252,11 @@ void store_leave(struct lvol_store *store);
 void store_put(struct lvol_store *store); /* a reference */
 void store_describe_label(const struct lvol_store *store, struct lvol_label *label);
 void store_note_published(struct lvol *volume);
+
+/* ---- grow.c. Control. ---- */
+
+struct superblock store_grown(const struct lvol_store *store); /* to fill its base */
+void store_follow_size(struct bdev_holder *holder);
 
 /* ---- volume.c. Control. ---- */
 

@@ -1,265 +1,11 @@
-/* Reading and writing superblocks and whole tables, from a control thread. */
+/* Reading, writing and repairing the catalog and the map, from a control thread. */
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "store.h"
+#include "transfer.h"
 
-#define RUN_BLOCKS	   128 /* of a table, in one request */
+#define RUN_BLOCKS	   128 /* in one request */
 #define REPAIR_INTERVAL_NS NS_PER_S
-#define MOST_REQUESTS	   16
-#define SUPERBLOCKS_AREA   (2 * LVOL_SECOND_SUPERBLOCK_AT)
-
-/* ---- Requests, several at a time ---- */
-
-struct transfer {
-	struct lvol_store *store;
-	struct io_buffer buffer;
-	size_t used_bytes;
-	unsigned count, unfinished;
-	atomic_bool ended;
-	struct message message;
-	struct request requests[MOST_REQUESTS];
-};
-
-static int transfer_open(struct transfer *transfer, struct lvol_store *store, size_t blocks,
-			 struct error *error)
-{
-	*transfer = (struct transfer){ .store = store };
-	/* Pinning costs more than a small copy. */
-	return io_buffer_open(&transfer->buffer, blocks * BLOCK_BYTES,
-			      store->base->wants_dma && blocks > RUN_BLOCKS, error);
-}
-
-static void transfer_reset(struct transfer *transfer)
-{
-	transfer->count = transfer->used_bytes = 0;
-}
-
-/* Returns its part of the buffer. */
-static void *transfer_add(struct transfer *transfer, enum bdev_op op, uint64_t offset,
-			  uint32_t bytes)
-{
-	struct request *request = &transfer->requests[transfer->count++];
-
-	request_prepare(request, transfer->store->base, op, offset, bytes);
-	request->io.data =
-		io_buffer_vec(&transfer->buffer, &request->segment, transfer->used_bytes, bytes);
-	request->context = transfer;
-	transfer->used_bytes += bytes;
-	return request->segment.iov_base;
-}
-
-static void request_ended(struct bdev_io *io)
-{
-	struct transfer *transfer = request_of(io)->context;
-
-	if (--transfer->unfinished)
-		return;
-	transfer->ended = true; /* it may now be gone */
-	control_wake(transfer);
-}
-
-static void submit_all(struct message *message)
-{
-	struct transfer *transfer = container_of(message, struct transfer, message);
-
-	transfer->unfinished = transfer->count;
-	for (unsigned i = 0; i < transfer->count; i++)
-		request_submit(&transfer->requests[i], store_shard(transfer->store)->base,
-			       request_ended);
-}
-
-/* Returns the first failure. */
-static enum bdev_status transfer_run(struct transfer *transfer)
-{
-	enum bdev_status status = BDEV_OK;
-
-	if (transfer->count == 0)
-		return BDEV_OK;
-	transfer->ended = false;
-	reactor_post(transfer->store->home.reactor, &transfer->message, submit_all);
-	control_wait(transfer, transfer->ended);
-	for (unsigned i = 0; i < transfer->count; i++)
-		status = status ?: transfer->requests[i].io.status;
-	return status;
-}
-
-static int check_status(const struct lvol_store *store, enum bdev_status status, const char *action,
-			struct error *error)
-{
-	if (status == BDEV_OK)
-		return 0;
-	return fail(error, status == BDEV_NO_SPACE ? ENOSPC : EIO,
-		    "Cannot %s the volume store on '%s': %s.", action, store->base->name,
-		    bdev_status_text(status));
-}
-
-int store_flush(struct lvol_store *store, struct error *error)
-{
-	struct transfer transfer = { .store = store, .count = store->base->write_cache };
-
-	request_prepare(&transfer.requests[0], store->base, BDEV_FLUSH, 0, 0);
-	transfer.requests[0].context = &transfer;
-	return check_status(store, transfer_run(&transfer), "flush", error);
-}
-
-/* ---- Superblocks ---- */
-
-static uint64_t superblock_offset(unsigned copy)
-{
-	return copy * LVOL_SECOND_SUPERBLOCK_AT;
-}
-
-static int fail_without_superblock(const struct lvol_store *store, const int results[COPIES],
-				   struct error *error)
-{
-	const char *name = store->base->name;
-
-	if (results[0] == -ENOENT && results[1] == -ENOENT)
-		return fail(error, ENOENT, "'%s' holds no volume store.", name);
-	if (results[0] == -EPROTONOSUPPORT || results[1] == -EPROTONOSUPPORT)
-		return fail(error, EPROTONOSUPPORT,
-			    "The volume store on '%s' was written by a later version. Upgrade.",
-			    name);
-	return fail(error, EIO,
-		    "Both superblocks of the volume store on '%s' are damaged or unreadable.",
-		    name);
-}
-
-static bool is_later(const struct superblock *a, const struct superblock *b)
-{
-	return uuid_compare(a->uuid, b->uuid) == 0 && a->sequence > b->sequence;
-}
-
-int superblock_read(struct lvol_store *store, struct superblock *super, unsigned *stale,
-		    struct error *error)
-{
-	int results[COPIES] = { -ENOENT, -ENOENT }, rc;
-	const struct superblock *copies[COPIES];
-	struct transfer transfer;
-	unsigned best;
-
-	if (store->base->nblocks * store->base->block_size < SUPERBLOCKS_AREA)
-		return fail_without_superblock(store, results, error);
-	rc = transfer_open(&transfer, store, COPIES, error);
-	if (rc)
-		return rc;
-	for (unsigned i = 0; i < COPIES; i++)
-		copies[i] = transfer_add(&transfer, BDEV_READ, superblock_offset(i), BLOCK_BYTES);
-	transfer_run(&transfer);
-	for (unsigned i = 0; i < COPIES; i++)
-		results[i] =
-			transfer.requests[i].io.status ? -EIO : format_check_superblock(copies[i]);
-	best = results[0] || (!results[1] && is_later(copies[1], copies[0]));
-	if (results[best] || results[!best] == -EPROTONOSUPPORT)
-		rc = fail_without_superblock(store, results, error);
-	*super = *copies[best];
-	*stale = results[!best] || memcmp(copies[0], copies[1], sizeof(*super)) ? BIT(!best) : 0;
-	store->first_superblock_is_damaged = results[0] != 0;
-	io_buffer_close(&transfer.buffer);
-	return rc;
-}
-
-/* Returns a bit for each of `copies` that was not written. */
-static unsigned write_superblocks(struct transfer *transfer, const struct superblock *super,
-				  unsigned copies, enum bdev_status *status)
-{
-	unsigned failed = 0, i = 0;
-
-	transfer_reset(transfer);
-	for (unsigned copy = 0; copy < COPIES; copy++) {
-		if (!(copies & BIT(copy)))
-			continue;
-		memcpy(transfer_add(transfer, BDEV_WRITE, superblock_offset(copy), BLOCK_BYTES),
-		       super, sizeof(*super));
-		transfer->requests[transfer->count - 1].io.flags |= BDEV_FUA;
-	}
-	*status = transfer_run(transfer) ?: *status;
-	for (unsigned copy = 0; copy < COPIES; copy++)
-		if (copies & BIT(copy) && transfer->requests[i++].io.status)
-			failed |= BIT(copy);
-	return failed;
-}
-
-/* One good copy will do, as its sequence number is the higher. */
-int superblock_write(struct lvol_store *store, struct superblock super, struct error *error)
-{
-	unsigned first = writes_copies_in_turn(store->base) ? BIT(0) : BOTH_COPIES, failed;
-	enum bdev_status status = BDEV_OK;
-	struct transfer transfer;
-	int rc = transfer_open(&transfer, store, COPIES, error);
-
-	if (rc)
-		return rc;
-	super.sequence = store->sequence++;
-	format_seal_superblock(&super);
-	first = store->stale_superblocks ?: first;
-	failed = write_superblocks(&transfer, &super, first, &status);
-	failed |= write_superblocks(&transfer, &super, BOTH_COPIES & ~first, &status);
-	io_buffer_close(&transfer.buffer);
-	store->stale_superblocks = failed;
-	if (failed != BOTH_COPIES)
-		return 0;
-	store->unsettled = true;
-	control_wake(&store->settler);
-	return check_status(store, status, "write to", error);
-}
-
-/* With all that lies around them, so that nothing recognises the device's earlier content. */
-int superblocks_erase(struct lvol_store *store, struct error *error)
-{
-	struct transfer transfer;
-	int rc = transfer_open(&transfer, store, SUPERBLOCKS_AREA / BLOCK_BYTES, error);
-
-	if (rc)
-		return rc;
-	transfer_add(&transfer, BDEV_WRITE, 0, SUPERBLOCKS_AREA);
-	rc = check_status(store, transfer_run(&transfer), "write to", error);
-	io_buffer_close(&transfer.buffer);
-	return rc ?: store_flush(store, error);
-}
-
-/* ---- Findings ---- */
-
-void findings_add(struct findings *findings, bool is_error, const char *format, ...)
-{
-	uint64_t earlier = findings->errors + findings->warnings;
-	struct error text;
-	va_list args;
-
-	findings->errors += is_error;
-	findings->warnings += !is_error;
-	if (earlier >= MOST_FINDINGS)
-		return;
-	va_start(args, format);
-	vsnprintf(text.text, sizeof(text.text), format, args);
-	va_end(args);
-	findings->list[earlier] = (struct finding){ is_error, xstrdup(text.text) };
-}
-
-void findings_add_superblocks(struct findings *findings, unsigned stale)
-{
-	if (stale)
-		findings_add(findings, false,
-			     "The superblock at byte %" PRIu64
-			     " is damaged or out of date. Its other copy is good.",
-			     superblock_offset(stale != BIT(0)));
-}
-
-void findings_add_withheld(struct findings *findings, const struct lvol *volume)
-{
-	findings_add(findings, true, "'%s' is withheld. %s", volume->layer->entry.name,
-		     volume_withholding(volume));
-}
-
-void findings_free(struct findings *findings)
-{
-	for (unsigned i = 0; i < MOST_FINDINGS; i++)
-		free(findings->list[i].text);
-}
 
 /* ---- Reading tables ---- */
 
@@ -294,7 +40,7 @@ static int reread_by_block(struct lvol_store *store, struct run *run, unsigned c
 		/* The catalog's entries would be given up, though the next read may succeed. */
 		if (status == BDEV_CANCELLED || status == BDEV_NO_DEVICE ||
 		    (run->unreadable[!copy][i] && !store->read_only))
-			rc = check_status(store, status, "read", error);
+			rc = transfer_check(store, status, "read", error);
 	}
 	io_buffer_close(&transfer.buffer);
 	return rc;
@@ -328,6 +74,7 @@ static const struct sector *choose_sector(const struct superblock *super, struct
 	bool valid = format_sector_is_valid(super, block->number, position, pair[0]);
 	unsigned best;
 
+	assert(pair[0] && pair[1]);
 	if (valid && memcmp(pair[0], pair[1], SECTOR_BYTES) == 0)
 		return pair[0];
 	if (!format_sector_is_valid(super, block->number, position, pair[1])) {
@@ -440,7 +187,7 @@ int tables_format(struct lvol_store *store, const struct superblock *super, uint
 			count = run_length(super, first, end);
 			add_empty_run(&transfer, super, first, count, sequence);
 		}
-		rc = check_status(store, transfer_run(&transfer), "write to", error);
+		rc = transfer_check(store, transfer_run(&transfer), "write to", error);
 	}
 	io_buffer_close(&transfer.buffer);
 	return rc ?: store_flush(store, error);
@@ -520,7 +267,7 @@ static int rewrite_stale(struct lvol_store *store, uint32_t end, struct error *e
 	io_buffer_close(&transfer.buffer);
 	for (uint32_t block = 0; block < end && rc == 0 && status != BDEV_OK; block++)
 		if (store->stale[block] == BOTH_COPIES)
-			rc = check_status(store, status, "write to", error);
+			rc = transfer_check(store, status, "write to", error);
 	return rc;
 }
 

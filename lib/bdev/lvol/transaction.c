@@ -4,9 +4,11 @@
 
 #include "device.h"
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared */
 #define STAGED_FOREACH(layer, store)                                                               \
 	for (struct layer *layer = STAILQ_FIRST(&(store)->staged); layer;                          \
 	     layer = STAILQ_NEXT(layer, staged.link))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* ---- Staging ---- */
 
