@@ -81,10 +81,12 @@ static struct {
 	uint64_t checked_cuts;
 } run;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared */
 #define MODEL_FOREACH(model)                                                                       \
 	for (struct model *model = run.models; model < run.models + ARRAY_SIZE(run.models);        \
 	     model++)                                                                              \
 		if (model->in_use)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* ---- What a sector may hold ---- */
 
@@ -747,7 +749,7 @@ static void set_up(void)
 					    .no_write_cache = unit_random(8) == 0,
 					    .no_write_zeroes = unit_random(4) == 0,
 					    .unmap = unit_random(3) };
-	uint8_t image[EXTERNAL_BYTES];
+	alignas(uint64_t) uint8_t image[EXTERNAL_BYTES];
 
 	run.is_tight = unit_random(3) == 0;
 	run.hook_random = unit_random(UINT32_MAX);

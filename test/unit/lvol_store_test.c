@@ -6,6 +6,8 @@
 #include "support/initiator.h"
 #include "support/lvol_rig.h"
 #include "support/unit.h"
+#include "vscsi/bdev/crypto.h"
+#include "vscsi/bdev/mirror.h"
 
 #define CLUSTER (16 * KiB)
 
@@ -16,7 +18,9 @@ static struct superblock super;
 static void create_disk(uint64_t bytes)
 {
 	bdev_delete_all();
-	disk = cut_disk_create("base", &(struct cut_disk_options){ .nblocks = bytes / CUT_SECTOR });
+	disk = cut_disk_create("base", &(struct cut_disk_options){ .nblocks = bytes / CUT_SECTOR,
+								   .seed = unit_random(UINT32_MAX),
+								   .max_delay_passes = 3 });
 }
 
 /* A snapshot "s" of "v", and an unrelated "other". */
@@ -149,7 +153,7 @@ static void poke_empty_table(uint64_t offset, const char *magic)
 
 static void poke_cluster(uint32_t cluster, uint32_t stamp)
 {
-	uint8_t data[CLUSTER];
+	alignas(uint64_t) uint8_t data[CLUSTER];
 
 	stamp_fill(data, CLUSTER, CLUSTER, stamp);
 	cut_disk_poke(disk, cluster * CLUSTER, data, CLUSTER);
@@ -416,17 +420,101 @@ static void test_shared_storage_has_one_owner(void)
 	CU_ASSERT(is_intact());
 }
 
-/* ---- Growing ---- */
+/* ---- Crashes that lvol_crash_test.c hits only now and then ---- */
 
 static struct cut_image *images[256];
 static unsigned image_count;
+static enum cut_kind image_kind;
 
 static void take_image(struct cut_disk *unused, const struct bdev_io *io)
 {
 	MUST(image_count == ARRAY_SIZE(images));
-	images[image_count] = cut_disk_image(disk, CUT_POWER, image_count);
+	images[image_count] = cut_disk_image(disk, image_kind, image_count);
 	image_count++;
 }
+
+static void take_images(enum cut_kind kind)
+{
+	cut_disks_lock();
+	image_kind = kind;
+	disk->on_write = take_image;
+	cut_disks_unlock();
+}
+
+static void restart_from(struct cut_image *image)
+{
+	lvol_store_close(store);
+	cut_disk_load(disk, image);
+	store = rig_open_store(&disk->bdev);
+}
+
+static bool restart_from_next_image(void)
+{
+	cut_disks_lock();
+	disk->on_write = NULL;
+	cut_disks_unlock();
+	if (image_count == 0)
+		return false;
+	restart_from(images[--image_count]);
+	return true;
+}
+
+static void test_a_mapping_that_a_kill_left_in_the_cache_is_made_durable(void)
+{
+	for (int i = 0; i < 24; i++) {
+		set_up();
+		take_images(CUT_KILL);
+		rig_write(named("v"), CLUSTER, 512, 4);
+		while (restart_from_next_image()) {
+			MUST(rig_submit(rig_bdev(named("v")), BDEV_WRITE, BDEV_FUA, CLUSTER, 512,
+					5));
+			restart_from(cut_disk_image(disk, CUT_POWER, unit_random(UINT32_MAX)));
+			CU_ASSERT(rig_holds(named("v"), CLUSTER, 512, 5));
+		}
+	}
+}
+
+static void test_a_merge_goes_on_from_any_point(void)
+{
+	struct lvol *snapshot;
+
+	set_up();
+	snapshot = rig_snapshot(named("other"), "all of which is taken over");
+	take_images(CUT_KILL);
+	MUST(lvol_delete(snapshot, &rig_error));
+	rig_store_info(store);
+	while (restart_from_next_image()) {
+		rig_store_info(store);
+		restart_from(cut_disk_image(disk, CUT_KILL, 0));
+		CU_ASSERT(check_finds(0, 0) && is_intact());
+	}
+}
+
+static struct rig_io late_write;
+
+static void write_as_the_catalog_is_flushed(struct cut_disk *unused, const struct bdev_io *io)
+{
+	static unsigned flushes;
+
+	if (io->op == BDEV_FLUSH && ++flushes == COPIES)
+		rig_io_start(&late_write, reactor_self());
+}
+
+static void test_a_power_cut_never_changes_a_snapshot(void)
+{
+	set_up();
+	rig_io_prepare(&late_write, rig_bdev(named("v")), BDEV_WRITE, 0, CLUSTER, 4);
+	disk->on_write = write_as_the_catalog_is_flushed;
+	CU_ASSERT(rig_holds(rig_snapshot(named("v"), "late"), 0, CLUSTER, 4));
+	rig_io_finish(&late_write);
+	image_kind = CUT_POWER;
+	while (image_count < 8)
+		take_image(disk, NULL);
+	while (restart_from_next_image())
+		CU_ASSERT(rig_holds(named("late"), 0, CLUSTER, 4));
+}
+
+/* ---- Growing ---- */
 
 static void test_a_full_store_grows_with_its_device(void)
 {
@@ -440,7 +528,7 @@ static void test_a_full_store_grows_with_its_device(void)
 	filled = before * CLUSTER;
 	rig_write(rig_create(store, "v", bytes, true), 0, filled, 1);
 	MUST(bdev_flush(rig_bdev(named("v"))));
-	disk->on_write = take_image;
+	take_images(CUT_POWER);
 	MUST(bdev_resize(&disk->bdev, bytes / CUT_SECTOR, &rig_error));
 	control_poll_until(rig_store_info(store).growth_clusters == 0);
 	disk->on_write = NULL;
@@ -452,10 +540,7 @@ static void test_a_full_store_grows_with_its_device(void)
 	CU_ASSERT(rig_holds(named("v"), 0, filled, 1) &&
 		  rig_holds(named("v"), filled, 12 * MiB, 2));
 
-	while (image_count) {
-		lvol_store_close(store);
-		cut_disk_load(disk, images[--image_count]);
-		store = rig_open_store(&disk->bdev);
+	while (restart_from_next_image()) {
 		MUST(lvol_store_grow(store, &rig_error));
 		CU_ASSERT_EQUAL(rig_store_info(store).free_clusters, after - before);
 		CU_ASSERT(rig_holds(named("v"), 0, filled, 1));
@@ -496,6 +581,25 @@ static void test_a_store_in_a_volume(void)
 	CU_ASSERT(rig_holds(named("inner"), 0, 4 * KiB, 4));
 	bdev_delete(&disk->bdev);
 	CU_ASSERT(!lvol_store_next(NULL) && !bdev_next(NULL));
+}
+
+static void test_a_store_on_an_encrypted_mirror_of_volumes(void)
+{
+	struct secret *key = MUST_GET(secret_create(64, &rig_error));
+	struct bdev *members[2], *mirror;
+	struct bdev_mirror_config config = {
+		.name = "mirror", .member_count = 2, .members = members, .assume_clean = true
+	};
+
+	create_disk(8 * MiB);
+	store = rig_create_store(&disk->bdev, CLUSTER);
+	members[0] = rig_bdev(rig_create(store, "a", 8 * MiB, true));
+	members[1] = rig_bdev(rig_create(store, "b", 8 * MiB, true));
+	mirror = MUST_GET(bdev_mirror_create(&config, &rig_error));
+	unit_random_fill(key->data, key->bytes);
+	exercise(MUST_GET(bdev_crypto_create(
+		mirror, &(struct bdev_crypto_config){ .name = "crypto", .key = key }, &rig_error)));
+	secret_free(key);
 }
 
 static void test_a_base_with_protection(void)
@@ -542,8 +646,12 @@ int main(void)
 		TEST(test_unwritable_metadata),
 		TEST(test_nothing_is_written_before_the_claim),
 		TEST(test_shared_storage_has_one_owner),
+		TEST(test_a_mapping_that_a_kill_left_in_the_cache_is_made_durable),
+		TEST(test_a_merge_goes_on_from_any_point),
+		TEST(test_a_power_cut_never_changes_a_snapshot),
 		TEST(test_a_full_store_grows_with_its_device),
 		TEST(test_a_store_in_a_volume),
+		TEST(test_a_store_on_an_encrypted_mirror_of_volumes),
 		TEST(test_a_base_with_protection),
 		TEST(test_a_base_that_is_replaced),
 		CU_TEST_INFO_NULL,

@@ -715,6 +715,28 @@ static void test_a_clone_of_an_image_grows_and_is_cut_loose(void)
 	CU_ASSERT(rig_holds(clone, 2 * CLUSTER + 512, CLUSTER, 0));
 }
 
+static void test_trimming_a_huge_clone_takes_no_space_from_others(void)
+{
+	struct cut_disk_options options = { .nblocks = GiB / CUT_SECTOR };
+	struct lvol *clone, *snapshot;
+
+	set_up();
+	clone = MUST_GET(lvol_clone_external(store, &cut_disk_create("image", &options)->bdev, "c",
+					     &rig_error));
+	rig_write(clone, 0, CLUSTER, 1);
+	rig_write(clone, GiB - CLUSTER, CLUSTER, 1);
+	snapshot = rig_snapshot(clone, "s");
+	rig_write(clone, GiB - 2 * CLUSTER, CLUSTER, 2);
+	rig_unmap(clone, CLUSTER, GiB - 2 * CLUSTER);
+	CU_ASSERT(rig_holds(clone, CLUSTER, CLUSTER, 0) &&
+		  rig_holds(clone, GiB - 2 * CLUSTER, CLUSTER, 0));
+	CU_ASSERT(used_clusters() <= 3); /* the trim that freed a cluster may keep its record */
+	fill_store();
+	MUST(lvol_delete(snapshot, &rig_error));
+	CU_ASSERT_EQUAL(rig_store_info(store).volumes, 2);
+	CU_ASSERT(rig_holds(clone, 0, CLUSTER, 1) && rig_holds(clone, GiB - CLUSTER, CLUSTER, 1));
+}
+
 static void test_a_hung_image_holds_up_only_its_clones(void)
 {
 	struct rig_io writes[100];
@@ -766,6 +788,7 @@ int main(void)
 		TEST(test_an_inflation_outlives_changes),
 		TEST(test_a_missing_or_different_image_withholds_only_its_clones),
 		TEST(test_a_clone_of_an_image_grows_and_is_cut_loose),
+		TEST(test_trimming_a_huge_clone_takes_no_space_from_others),
 		TEST(test_a_hung_image_holds_up_only_its_clones),
 		CU_TEST_INFO_NULL,
 	};
