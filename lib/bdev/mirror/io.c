@@ -109,12 +109,12 @@ static inline void free_transfer(struct transfer *transfer)
 {
 	struct mirror_queue *queue = transfer->queue;
 	struct transfer_pools *pools = transfer->pools;
+	struct transfer **spare = &pools->spares[reactor_self()].first[transfer->class];
 
 	if (unlikely(!STAILQ_EMPTY(&queue->starved[transfer->class])))
 		poller_wake(&queue->poller);
-	if (transfer->buffer.iov_base)
-		buffer_pool_put(pools->buffers[transfer->class], transfer->buffer.iov_base);
-	buffer_pool_put(pools->transfers[transfer->class], transfer);
+	transfer->next_spare = *spare;
+	*spare = transfer;
 	if (unlikely(transfer->outlived_pools))
 		refcount_put(&pools->users);
 }
@@ -231,7 +231,7 @@ static inline void conclude_and_complete(struct transfer *transfer)
 
 static inline void note_result(struct transfer *transfer, const struct mirror_child *child)
 {
-	unsigned bit = BIT(child - transfer->children);
+	unsigned bit = child->bit;
 
 	transfer->pending &= ~bit;
 	if (likely(child->io.status == BDEV_OK))
@@ -242,9 +242,10 @@ static inline void note_result(struct transfer *transfer, const struct mirror_ch
 
 static COLD void end_late_child(struct transfer *transfer, struct mirror_child *child)
 {
-	unsigned bit = BIT(child - transfer->children);
+	unsigned bit = child->bit;
 	struct member *member = child->late_on;
 
+	child->late_on = NULL;
 	transfer->late &= ~bit;
 	if (transfer->pending & bit) {
 		transfer->pending = 0; /* a direct read, which now goes to another member */
@@ -255,7 +256,7 @@ static COLD void end_late_child(struct transfer *transfer, struct mirror_child *
 	member->late_requests--;
 }
 
-static void end_child(struct bdev_io *io)
+static FLAT void end_child(struct bdev_io *io)
 {
 	struct mirror_child *child = container_of(io, struct mirror_child, io);
 	struct transfer *transfer = child->transfer;
@@ -277,8 +278,6 @@ static inline void send_child(struct transfer *transfer, unsigned slot, const st
 	struct mirror_child *child = &transfer->children[slot];
 	struct bdev_io *parent = transfer->tracked.io, *io = &child->io;
 
-	child->transfer = transfer;
-	child->late_on = NULL;
 	io->op = parent->op;
 	io->flags = parent->flags & (BDEV_FUA | BDEV_MAY_UNMAP | BDEV_INDIVISIBLE);
 	io->nblocks = parent->nblocks;
@@ -286,7 +285,6 @@ static inline void send_child(struct transfer *transfer, unsigned slot, const st
 	io->data = *data;
 	io->since = NULL;
 	io->pi.tuples.count = 0;
-	io->done = end_child;
 	if (unlikely(io->op == BDEV_UNMAP) && !(queue->view.unmapping & BIT(slot))) {
 		io->op = BDEV_WRITE_ZEROES;
 		io->flags |= BDEV_MAY_UNMAP;
@@ -298,13 +296,12 @@ static inline void send_child(struct transfer *transfer, unsigned slot, const st
 
 static inline enum bdev_result send(struct transfer *transfer, unsigned slots)
 {
-	struct buffer_pool *buffers = transfer->pools->buffers[transfer->class];
 	const struct bdev_io *io = transfer->tracked.io;
 	struct io_vec data = io->data;
 
-	if (buffers) {
-		data = buffer_pool_vec(buffers, &transfer->buffer, buffer_pool_get(buffers),
-				       io->data.bytes);
+	if (transfer->buffer.iov_base) {
+		transfer->buffer.iov_len = data.bytes;
+		data = (struct io_vec){ &transfer->buffer, 1, data.bytes, transfer->buffer_table };
 		if (io->op == BDEV_WRITE)
 			io_vec_read(&io->data, 0, transfer->buffer.iov_base, data.bytes);
 	}
@@ -328,14 +325,47 @@ static inline enum transfer_class class_of(const struct mirror_queue *queue,
 	       (io->data.bytes > classes[CLASS_MEDIUM].buffer_bytes);
 }
 
+static COLD struct transfer *new_transfer(struct mirror_queue *queue, enum transfer_class class)
+{
+	struct transfer *transfer = buffer_pool_get(queue->pools->transfers[class]);
+	struct buffer_pool *buffers = queue->pools->buffers[class];
+
+	if (!transfer)
+		return NULL;
+	transfer->queue = queue;
+	transfer->pools = queue->pools;
+	transfer->class = class;
+	if (buffers)
+		transfer->buffer_table =
+			buffer_pool_vec(buffers, &transfer->buffer, buffer_pool_get(buffers), 0)
+				.mem;
+	for (unsigned slot = 0; slot < MIRROR_SLOTS; slot++) {
+		transfer->children[slot].transfer = transfer;
+		transfer->children[slot].io.done = end_child;
+		transfer->children[slot].bit = BIT(slot);
+	}
+	return transfer;
+}
+
+/* The one that was used last, as it may still be in the cache. */
+static inline struct transfer *take_transfer(struct mirror_queue *queue, enum transfer_class class)
+{
+	struct transfer **spare = &queue->pools->spares[reactor_self()].first[class];
+	struct transfer *transfer = *spare;
+
+	if (unlikely(!transfer))
+		return new_transfer(queue, class);
+	*spare = transfer->next_spare;
+	return transfer;
+}
+
 /* NULL if the request must wait for a transfer to end. */
 static inline struct transfer *begin_transfer(struct mirror_queue *queue, struct bdev_io *io,
 					      struct block_range written)
 {
 	enum transfer_class class = class_of(queue, io);
-	struct transfer *transfer = STAILQ_EMPTY(&queue->starved[class])
-					    ? buffer_pool_get(queue->pools->transfers[class])
-					    : NULL;
+	struct transfer *transfer =
+		STAILQ_EMPTY(&queue->starved[class]) ? take_transfer(queue, class) : NULL;
 
 	if (unlikely(!transfer)) {
 		STAILQ_INSERT_TAIL(&queue->starved[class], io, link);
@@ -343,12 +373,7 @@ static inline struct transfer *begin_transfer(struct mirror_queue *queue, struct
 	}
 	transfer->tracked.io = io;
 	transfer->tracked.range = written;
-	transfer->queue = queue;
-	transfer->pools = queue->pools;
-	transfer->buffer.iov_base = NULL;
-	transfer->class = class;
 	transfer->succeeded = transfer->failed = transfer->late = 0;
-	transfer->outlived_pools = false;
 	transfer->began_ns = reactor_now_ns();
 	range_track(&queue->tracker, &transfer->tracked);
 	if (unlikely(!queue->watchdog.running))
@@ -553,7 +578,8 @@ void mirror_queue_open(struct mirror_queue *queue)
 
 struct transfer_pools *transfer_pools_create(bool dma, struct error *error)
 {
-	struct transfer_pools *pools = xalloc(sizeof(*pools));
+	struct transfer_pools *pools =
+		xalloc(sizeof(*pools) + reactor_count() * sizeof(pools->spares[0]));
 
 	for (enum transfer_class class = 0; class < CLASS_COUNT; class ++) {
 		unsigned count = dma ? classes[class].pinned_count : classes[class].count;

@@ -31,12 +31,17 @@ struct transfer_pools {
 	struct buffer_pool *transfers[CLASS_COUNT];
 	struct buffer_pool *buffers[CLASS_COUNT]; /* one for each transfer, or NULL */
 	struct refcount users; /* transfers that were under way when these were replaced */
+	/* Each reactor's transfers that have been used before. They keep their buffers. */
+	struct spare_transfers {
+		alignas(CACHE_LINE) struct transfer *first[CLASS_COUNT];
+	} spares[];
 };
 
 struct mirror_child {
 	struct bdev_io io;
 	struct transfer *transfer;
 	struct member *late_on;
+	uint8_t bit; /* of its slot */
 };
 
 /*
@@ -48,7 +53,9 @@ struct transfer {
 		tracked; /* `io` is the parent; the range is empty unless it writes */
 	struct mirror_queue *queue;
 	struct transfer_pools *pools;
-	struct iovec buffer;
+	struct iovec buffer; /* empty in a class without */
+	const struct mem_table *buffer_table;
+	struct transfer *next_spare;
 	uint8_t class;
 	uint8_t pending, succeeded, failed;
 	uint8_t late; /* still running on members that were dropped */
