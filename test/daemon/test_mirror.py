@@ -10,7 +10,7 @@ import pytest
 from support.calls import iostat
 from support.daemon import wait_until
 from support.frontend import wait_all
-from support.jobs import ended, finish, job, under_way
+from support.jobs import ended, finish, job
 from support.kept import KEEP, kept_calls, troubles, visit, wait_for_troubles
 from support.mirrors import add_member, details, members, mirror, wait_whole
 from support.monitors import exporter, scrape, top, value
@@ -126,11 +126,12 @@ def test_a_member_is_replaced_under_load_at_a_set_rate(start_daemon):
         process = details(daemon)["process"]
         assert (process["type"], process["target"]) == ("rebuild", "c")
         assert job(daemon, process["job"])["mbytes_per_sec"] == 1
-        under_way(daemon, process["job"])
+        wait_until(lambda: job(daemon, process["job"])["done_bytes"] > MIB)
         daemon.rpc("bdev_raid_remove_base_bdev", name="a")  # which it is being copied from
         assert "only member" in daemon.error("bdev_raid_remove_base_bdev", name="b").message
         daemon.rpc("job_cancel", id=process["job"])
         assert ended(daemon, process["job"])["state"] == "cancelled"
+        assert 0 < details(daemon)["base_bdevs_list"][2]["behind_bytes"] < 32 * MIB
         daemon.rpc("bdev_raid_set_options", process_max_bandwidth_mb_sec=500)
         add_member(daemon, new)
         wait_whole(daemon)

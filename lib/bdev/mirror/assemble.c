@@ -26,8 +26,8 @@ struct assembly {
 };
 
 #define FOR_EACH_FINDING(finding, assembly)                                                        \
-	for (struct finding *finding = (assembly)->findings;                                       \
-	     finding < (assembly)->findings + (assembly)->count; finding++)
+	for (struct finding * (finding) = (assembly)->findings;                                    \
+	     (finding) < (assembly)->findings + (assembly)->count; (finding)++)
 
 static const char *name_of(const struct finding *finding)
 {
@@ -370,7 +370,8 @@ static int check_label(const struct assembly *assembly, const struct finding *fi
 		return fail(assembly->error, EINVAL,
 			    "'%s' has a label from a later version of vscsid. Use that version.",
 			    bdev->name);
-	if (finding->content == RECORD_FOUND && uuid_compare(finding->mirror_id, first->mirror_id))
+	if (first && finding->content == RECORD_FOUND &&
+	    uuid_compare(finding->mirror_id, first->mirror_id))
 		return fail(assembly->error, EINVAL,
 			    "'%s' and '%s' belong to different mirrors. Name the members of one.",
 			    name_of(first), bdev->name);

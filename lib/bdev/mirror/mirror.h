@@ -149,6 +149,7 @@ void mirror_stop_reading(struct mirror *mirror); /* from members that are no lon
 /* Unless `status` is BDEV_OK, writes that wait for the last commit fail with it. */
 void mirror_publish(struct mirror *mirror, enum bdev_status status);
 void mirror_follow_replacement(struct member *member);
+void mirror_review_direct_reads(struct mirror *mirror);
 
 /*
  * Both take from `idle` the regions that have been written since the last call of the first. The

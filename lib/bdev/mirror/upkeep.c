@@ -169,6 +169,7 @@ void mirror_tick(struct bdev *bdev)
 {
 	struct mirror *mirror = mirror_of(bdev);
 
+	mirror_review_direct_reads(mirror);
 	mirror_start_jobs(mirror);
 	if (mirror->slots_changed || needs_cleaning(mirror) || !SLIST_EMPTY(&mirror->leftovers) ||
 	    find_member(mirror, may_join) || find_member(mirror, can_be_released))

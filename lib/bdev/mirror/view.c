@@ -143,6 +143,15 @@ void mirror_follow_replacement(struct member *member)
 	reactors_call(change_channel, member);
 }
 
+/* A device further down may have been moved to storage that can hang. */
+void mirror_review_direct_reads(struct mirror *mirror)
+{
+	FOR_EACH_SLOT(slot, mirror_in_sync(mirror))
+		if (mirror->queues[0]->view.reads_direct &&
+		    !bdev_bounds_io(mirror->slots[slot]->bdev))
+			mirror_follow_replacement(mirror->slots[slot]);
+}
+
 /* ---- Asking ---- */
 
 struct question {
