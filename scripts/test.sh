@@ -110,8 +110,8 @@ stage_unit() {
 			step "$name ($flavour)" 5 "$(output_folder "$flavour")/test/$name"
 		done
 	done
-	# The driver shares drives among reactors, and no daemon test can have a drive.
-	for name in nvme_{io,faults,durability,namespaces}_test; do
+	# These share their state among reactors, and no daemon test can have a drive.
+	for name in nvme_{io,faults,durability,namespaces}_test lvol_race_test; do
 		build tsan "build/tsan/test/$name" && step "$name (tsan)" 5 "build/tsan/test/$name"
 	done
 }

@@ -96,9 +96,9 @@ static void use_volume(struct lvol *volume)
 	lvol_own_extent(volume, 0);
 	if (!info.bdev)
 		return;
-	MUST(rig_submit(info.bdev, BDEV_READ, 0, 0, MIN(info.bytes, 4 * CLUSTER), 0));
-	MUST(rig_submit(info.bdev, BDEV_READ, 0, info.bytes - 512, 512, 0));
-	if (rig_submit(info.bdev, BDEV_WRITE, 0, info.bytes - 512, 512, 6) == BDEV_OK)
+	MUST(rig_request(info.bdev, BDEV_READ, 0, 0, MIN(info.bytes, 4 * CLUSTER), 0));
+	MUST(rig_request(info.bdev, BDEV_READ, 0, info.bytes - 512, 512, 0));
+	if (rig_request(info.bdev, BDEV_WRITE, 0, info.bytes - 512, 512, 6) == BDEV_OK)
 		MUST(!rig_holds(volume, info.bytes - 512, 512, 6));
 }
 

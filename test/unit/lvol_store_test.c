@@ -366,10 +366,10 @@ static void test_unwritable_metadata(void)
 	rig_write(named("v"), CLUSTER, 4 * KiB, 4);
 	control_poll_until(rig_store_info(store).damaged_blocks == 1);
 	make_map_unwritable(2);
-	CU_ASSERT_EQUAL(rig_submit(rig_bdev(named("v")), BDEV_UNMAP, 0, 0, CLUSTER, 0),
+	CU_ASSERT_EQUAL(rig_request(rig_bdev(named("v")), BDEV_UNMAP, 0, 0, CLUSTER, 0),
 			BDEV_IO_ERROR);
 	/* The device may have that UNMAP, so an overwrite could be lost. */
-	CU_ASSERT_EQUAL(rig_submit(rig_bdev(named("v")), BDEV_WRITE, 0, 0, 512, 5), BDEV_IO_ERROR);
+	CU_ASSERT_EQUAL(rig_request(rig_bdev(named("v")), BDEV_WRITE, 0, 0, 512, 5), BDEV_IO_ERROR);
 	CU_ASSERT(rig_holds(named("other"), 0, CLUSTER, 3));
 	make_map_unwritable(0);
 	rig_write(named("v"), 0, 512, 6);
@@ -393,7 +393,8 @@ static void test_nothing_is_written_before_the_claim(void)
 	store = MUST_GET(lvol_store_open(&disk->bdev, false, &rig_error));
 	lvol_store_publish(store);
 	CU_ASSERT(is_intact());
-	CU_ASSERT_EQUAL(rig_submit(rig_bdev(named("v")), BDEV_WRITE, 0, 0, 512, 5), BDEV_READ_ONLY);
+	CU_ASSERT_EQUAL(rig_request(rig_bdev(named("v")), BDEV_WRITE, 0, 0, 512, 5),
+			BDEV_READ_ONLY);
 	CU_ASSERT_EQUAL(lvol_delete(named("v"), &rig_error), -EPERM);
 	CU_ASSERT_EQUAL(count_changes(), changes);
 
@@ -466,8 +467,8 @@ static void test_a_mapping_that_a_kill_left_in_the_cache_is_made_durable(void)
 		take_images(CUT_KILL);
 		rig_write(named("v"), CLUSTER, 512, 4);
 		while (restart_from_next_image()) {
-			MUST(rig_submit(rig_bdev(named("v")), BDEV_WRITE, BDEV_FUA, CLUSTER, 512,
-					5));
+			MUST(rig_request(rig_bdev(named("v")), BDEV_WRITE, BDEV_FUA, CLUSTER, 512,
+					 5));
 			restart_from(cut_disk_image(disk, CUT_POWER, unit_random(UINT32_MAX)));
 			CU_ASSERT(rig_holds(named("v"), CLUSTER, 512, 5));
 		}

@@ -366,7 +366,7 @@ static void test_changes_last_and_keep_the_uuid(void)
 	MUST(lvol_rename(volume, "new", &rig_error));
 	MUST(lvol_store_rename(store, "renamed", &rig_error));
 	MUST(lvol_set_read_only(volume, &rig_error));
-	CU_ASSERT_EQUAL(rig_submit(rig_bdev(volume), BDEV_WRITE, 0, 2 * CLUSTER, 512, 3),
+	CU_ASSERT_EQUAL(rig_request(rig_bdev(volume), BDEV_WRITE, 0, 2 * CLUSTER, 512, 3),
 			BDEV_READ_ONLY);
 	reopen();
 	volume = lvol_next(store, NULL);
@@ -425,8 +425,8 @@ static void test_trimming_frees_space_under_a_snapshot(void)
 	rig_write(volume, 0, 2 * CLUSTER, 2);
 	CU_ASSERT_EQUAL(rig_info(volume).written_bytes, 2 * CLUSTER);
 	rig_unmap(volume, 0, CLUSTER);
-	MUST(rig_submit(rig_bdev(volume), BDEV_WRITE_ZEROES, BDEV_MAY_UNMAP, CLUSTER, 2 * CLUSTER,
-			0));
+	MUST(rig_request(rig_bdev(volume), BDEV_WRITE_ZEROES, BDEV_MAY_UNMAP, CLUSTER, 2 * CLUSTER,
+			 0));
 	CU_ASSERT_EQUAL(rig_info(volume).allocated_clusters, 0);
 	CU_ASSERT_EQUAL(used_clusters(), 4);
 	CU_ASSERT(rig_holds(snapshot, 0, 4 * CLUSTER, 1));
@@ -434,7 +434,7 @@ static void test_trimming_frees_space_under_a_snapshot(void)
 	CU_ASSERT_EQUAL(used_clusters(), 1);
 	CU_ASSERT(rig_holds(volume, 0, 3 * CLUSTER, 0) &&
 		  rig_holds(volume, 3 * CLUSTER, CLUSTER, 1));
-	MUST(rig_submit(rig_bdev(volume), BDEV_WRITE_ZEROES, 0, 0, CLUSTER, 0));
+	MUST(rig_request(rig_bdev(volume), BDEV_WRITE_ZEROES, 0, 0, CLUSTER, 0));
 	CU_ASSERT_EQUAL(used_clusters(), 2);
 }
 
@@ -454,7 +454,7 @@ static void test_a_thick_volume_keeps_its_space(void)
 		if (stamp == 2)
 			reopen();
 		CU_ASSERT_EQUAL(
-			rig_submit(rig_bdev(named("filler")), BDEV_WRITE, 0, 99 * CLUSTER, 512, 1),
+			rig_request(rig_bdev(named("filler")), BDEV_WRITE, 0, 99 * CLUSTER, 512, 1),
 			BDEV_NO_SPACE);
 	}
 	rig_snapshot(named("thick"), "s");
@@ -477,8 +477,8 @@ static void test_a_full_store_deletes_and_trims_and_then_goes_on(void)
 	rig_unmap(volume, CLUSTER + 512, 2 * CLUSTER - 512);
 	CU_ASSERT(rig_holds(volume, CLUSTER, SUBCLUSTER, 1));
 	CU_ASSERT(rig_holds(volume, 2 * CLUSTER, CLUSTER, 0));
-	CU_ASSERT_EQUAL(rig_submit(rig_bdev(volume), BDEV_WRITE_ZEROES, BDEV_MAY_UNMAP, 3 * CLUSTER,
-				   512, 0),
+	CU_ASSERT_EQUAL(rig_request(rig_bdev(volume), BDEV_WRITE_ZEROES, BDEV_MAY_UNMAP,
+				    3 * CLUSTER, 512, 0),
 			BDEV_NO_SPACE);
 
 	rig_io_prepare(&write, rig_bdev(volume), BDEV_WRITE, 7 * CLUSTER, 512, 3);
@@ -663,7 +663,7 @@ static struct cut_disk *create_image(uint32_t stamp)
 		"image", &(struct cut_disk_options){ .nblocks = (2 * CLUSTER + 512) / CUT_SECTOR,
 						     .starts_zeroed = true });
 
-	MUST(rig_submit(&image->bdev, BDEV_WRITE, 0, CLUSTER, CLUSTER + 512, stamp));
+	MUST(rig_request(&image->bdev, BDEV_WRITE, 0, CLUSTER, CLUSTER + 512, stamp));
 	return image;
 }
 

@@ -109,8 +109,8 @@ uint32_t stamp_of(const void *sector, uint64_t offset)
 	return uniform && words[0] == word_of(offset, words[0]) ? (uint32_t)words[0] : BAD_STAMP;
 }
 
-enum bdev_status rig_submit(struct bdev *bdev, enum bdev_op op, uint8_t flags, uint64_t offset,
-			    uint64_t bytes, uint32_t stamp)
+enum bdev_status rig_request(struct bdev *bdev, enum bdev_op op, uint8_t flags, uint64_t offset,
+			     uint64_t bytes, uint32_t stamp)
 {
 	static unsigned turn;
 	struct rig_io request;
@@ -123,12 +123,12 @@ enum bdev_status rig_submit(struct bdev *bdev, enum bdev_op op, uint8_t flags, u
 
 void rig_write(struct lvol *volume, uint64_t offset, uint64_t bytes, uint32_t stamp)
 {
-	MUST(rig_submit(rig_bdev(volume), BDEV_WRITE, 0, offset, bytes, stamp));
+	MUST(rig_request(rig_bdev(volume), BDEV_WRITE, 0, offset, bytes, stamp));
 }
 
 void rig_unmap(struct lvol *volume, uint64_t offset, uint64_t bytes)
 {
-	MUST(rig_submit(rig_bdev(volume), BDEV_UNMAP, 0, offset, bytes, 0));
+	MUST(rig_request(rig_bdev(volume), BDEV_UNMAP, 0, offset, bytes, 0));
 }
 
 void *rig_read(struct bdev *bdev, uint64_t offset, uint64_t bytes)

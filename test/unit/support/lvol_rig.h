@@ -37,8 +37,8 @@ void stamp_fill(void *buffer, uint64_t offset, size_t bytes, uint32_t stamp);
 uint32_t stamp_of(const void *sector, uint64_t offset); /* or BAD_STAMP */
 
 /* These wait, but not for room. `stamp` is for a WRITE. */
-enum bdev_status rig_submit(struct bdev *bdev, enum bdev_op op, uint8_t flags, uint64_t offset,
-			    uint64_t bytes, uint32_t stamp);
+enum bdev_status rig_request(struct bdev *bdev, enum bdev_op op, uint8_t flags, uint64_t offset,
+			     uint64_t bytes, uint32_t stamp);
 void rig_write(struct lvol *volume, uint64_t offset, uint64_t bytes, uint32_t stamp);
 void rig_unmap(struct lvol *volume, uint64_t offset, uint64_t bytes);
 void *rig_read(struct bdev *bdev, uint64_t offset, uint64_t bytes); /* use free() */
