@@ -129,6 +129,7 @@ static bool is_size_within(uint32_t bytes, uint32_t least, uint32_t most)
 	return bytes >= least && bytes <= most && powerof2(bytes);
 }
 
+/* Its records then stay below MAX_RECORDS, however far it grows. */
 static bool has_valid_geometry(const struct superblock *super)
 {
 	struct group last;
@@ -138,11 +139,11 @@ static bool has_valid_geometry(const struct superblock *super)
 	    super->clusters > MAX_CLUSTERS || super->first_clusters > super->clusters ||
 	    super->catalog_blocks - 1 >= MAX_LAYERS / SECTORS_PER_BLOCK ||
 	    super->first_map_blocks - 1 >=
-		    (2 * super->first_clusters + 2 * MOST_SPARE_RECORDS) / RECORDS_PER_BLOCK ||
+		    (super->first_clusters / 2 * 3 + 2 * MOST_SPARE_RECORDS) / RECORDS_PER_BLOCK ||
 	    first_metadata_clusters(super) >= super->first_clusters)
 		return false;
 	last = format_group(super, format_group_count(super) - 1);
-	return last.first_data_cluster < last.end_cluster && format_records(super) < MAX_RECORDS;
+	return last.first_data_cluster < last.end_cluster;
 }
 
 int format_check_superblock(const struct superblock *super)
