@@ -66,21 +66,19 @@ const struct job_info *job_next(const struct job_info *previous)
 /* ---- Starting and ending ---- */
 
 /* By when they ended, so that a long job's result is not the first to go. */
-static void trim_history(void)
+static void forget_oldest(void)
 {
-	while (ended_count > JOB_HISTORY) {
-		struct job *job, *oldest = NULL;
+	struct job *job, *oldest = NULL;
 
-		TAILQ_FOREACH(job, &jobs, link)
-			if (job->info.state != JOB_RUNNING &&
-			    (!oldest || job->info.ended_ns < oldest->info.ended_ns))
-				oldest = job;
-		if (!oldest || !workqueue_is_idle(&oldest->worker))
-			return;
-		TAILQ_REMOVE(&jobs, oldest, link);
-		free(oldest);
-		ended_count--;
-	}
+	TAILQ_FOREACH(job, &jobs, link)
+		if (job->info.state != JOB_RUNNING && workqueue_is_idle(&job->worker) &&
+		    (!oldest || job->info.ended_ns < oldest->info.ended_ns))
+			oldest = job;
+	if (!oldest)
+		return;
+	TAILQ_REMOVE(&jobs, oldest, link);
+	free(oldest);
+	ended_count--;
 }
 
 static void record_end(struct job_info *info, int rc, const struct error *error)
@@ -107,8 +105,8 @@ static void run(struct message *message)
 	control_lock();
 	job_pace_begin(job);
 	record_end(&job->info, job->run(job, job->arg, &error), &error);
-	ended_count++;
-	trim_history();
+	if (++ended_count > JOB_HISTORY)
+		forget_oldest();
 	control_wake(&jobs);
 	control_unlock();
 }
