@@ -18,12 +18,16 @@ def used_file(daemon, name, mib=8):
     return path
 
 
-def slow_wipe(daemon, name="slow"):
-    """Of a disk whose writes take until `bdev_error_inject_error` clears them."""
-    used_file(daemon, name)
-    daemon.rpc("bdev_error_create", base_name=name)
+def hold_writes(daemon, name):
     hold = {"io_type": "write", "error_type": "pending", "num": 1000}
     daemon.rpc("bdev_error_inject_error", name=f"EE_{name}", **hold)
+
+
+def slow_wipe(daemon, name="slow"):
+    """Of a disk whose writes wait for let_go()."""
+    used_file(daemon, name)
+    daemon.rpc("bdev_error_create", base_name=name)
+    hold_writes(daemon, name)
     return daemon.rpc("bdev_wipe", name=f"EE_{name}")
 
 
@@ -83,6 +87,20 @@ def test_a_terminal_shows_a_progress_bar(daemon):
         terminal.wait_for(r"^job 1 \[ {20}\] +0% of 8.00MiB .* wipe EE_slow$")
         let_go(daemon)
         terminal.wait_for(r"^job 1 \[#{20}\] 100% .*\nexit status 0")
+
+
+def test_a_typed_command_follows_its_job_until_interrupted(daemon):
+    used_file(daemon, "slow")
+    daemon.rpc("bdev_error_create", base_name="slow")
+    hold_writes(daemon, "slow")
+    with Terminal(daemon.dir, "bash", "--norc", "-i") as terminal:
+        terminal.press(
+            f"{sys.executable} {RPC_PY} -s {daemon.rpc_socket} bdev_wipe EE_slow", "Enter"
+        )
+        terminal.wait_for(r"^job 1 \[ +\]")
+        terminal.press("C-c")
+        terminal.wait_for("The job goes on")
+    assert jobs.job(daemon, 1)["state"] == "running"
 
 
 def test_deleting_the_device_or_stopping_the_daemon_cancels_a_job(daemon):

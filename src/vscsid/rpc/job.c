@@ -53,7 +53,7 @@ static int set_rate(struct rpc_call *call)
 static int wipe(struct rpc_call *call)
 {
 	struct bdev *bdev = device_named(call, "name", NULL);
-	uint64_t id;
+	uint64_t id = 0;
 	int rc = bdev ? device_check_unused(bdev, &call->error) : -ENODEV;
 
 	rc = rc ?: bdev_wipe_start(bdev, job_rate_of(call), &id, &call->error);

@@ -14,7 +14,7 @@ static int start_move(struct rpc_call *call)
 					   .bytes_per_s = job_rate_of(call),
 					   .unshared = rpc_bool(call->params, "force"),
 					   .hooks = config_move_hooks() };
-	uint64_t id;
+	uint64_t id = 0;
 	int rc;
 
 	if (call->afterwards)
