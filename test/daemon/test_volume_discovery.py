@@ -127,7 +127,7 @@ def test_slow_storage_is_examined_in_the_background(folder, daemon, start_daemon
     slow = "bdev_delay_create", {"name": "slow", "base_bdev_name": "drive"} | latencies
     started = start_daemon(config=[file_call("drive", folder / "drive"), slow])
     with started.connect() as waiter:
-        waiter.send({"jsonrpc": "2.0", "id": 1, "method": "bdev_wait_for_examine"})
+        waiter.start("bdev_wait_for_examine")
         assert stores(started) == {}
         set_delay(started, "slow", 0)
         waiter.receive()
@@ -232,6 +232,30 @@ def test_a_found_store_does_not_touch_the_device_that_it_names_as_a_base(folder,
     serve(kept, "aio", folder / "drive", "drive")
     assert volumes(kept)["pool/a"]["is_degraded"] and not listing(kept, "image")["claimed"]
     assert get(kept, "pool/a") == DATA
+
+
+def test_opening_a_store_does_not_take_the_entry_of_another(folder, kept):
+    prepare(kept, folder / "other", name="tank")
+    serve(kept, "aio", folder / "other", "other")
+    store_on_file(kept, folder / "drive")
+    before = kept_calls(kept)
+    params = {"bdev_name": "other", "lvs_name": "pool", "uuid": stores(kept)["tank"]["uuid"]}
+    assert (kept.error(OPEN, **params).code, kept_calls(kept)) == (-errno.EEXIST, before)
+
+
+def test_a_shared_store_is_used_by_its_owner_alone(folder, daemon, start_daemon):
+    other = start_daemon()
+    make_store(daemon, serve(daemon, "aio", image(folder / "drive", 16), "drive", shared=True))
+    put(daemon, volume(daemon, "a", 1), DATA)
+    before = (folder / "drive").read_bytes()
+    serve(other, "aio", folder / "drive", "drive", shared=True)
+    assert "belongs to another daemon" in refusal(other.controller, "vm", "pool/a")
+    assert "belongs to another" in other.error(OPEN, bdev_name="drive", lvs_name="pool").message
+    assert (folder / "drive").read_bytes() == before
+    daemon.stop()
+    other.rpc(OPEN, bdev_name="drive", lvs_name="pool", take_over=True)
+    assert get(other, "pool/a") == DATA
+    assert "take_over" not in str(other.save_config())
 
 
 # ---- Configurations ----

@@ -39,7 +39,7 @@ def start_a_change(rpc, daemon, chance, number):
         *(("delete", {"name": name}) for name in snapshots_of(daemon)[:2]),
     ]
     method, params = chance.choice(changes)
-    rpc.send({"jsonrpc": "2.0", "id": 1, "method": f"bdev_lvol_{method}", "params": params})
+    rpc.start(f"bdev_lvol_{method}", **params)
 
 
 @pytest.mark.soak

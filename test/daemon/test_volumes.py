@@ -7,7 +7,7 @@ import select
 import struct
 
 import pytest
-from support import scsi, storage
+from support import jobs, scsi, storage
 from support.calls import iostat
 from support.daemon import wait_until
 from support.frontend import BlkFrontend, BlkType
@@ -111,6 +111,24 @@ def test_sizes_are_rounded_up_to_clusters(daemon):
     assert listing(daemon, volume(daemon, "a", 5))["num_blocks"] == 8 * MIB // 512
 
 
+def test_the_calls_of_cinders_driver(pool):
+    """It gives sizes in bytes, and inflates whatever depends on a snapshot, even another one."""
+    store = stores(pool)["pool"]["uuid"]
+    uuid = pool.rpc("bdev_lvol_create", uuid=store, lvol_name="a", size=4 * MIB)
+    put(pool, uuid, DATA)
+    first, _ = (snapshot(pool, uuid, name) for name in ["s0", "s1"])
+    copy = clone(pool, first, "b")
+    for name in listing(pool, first)["driver_specific"]["lvol"]["clones"]:
+        pool.rpc("bdev_lvol_inflate", name=f"pool/{name}")
+    assert "clones" not in listing(pool, first)["driver_specific"]["lvol"]
+    pool.rpc("bdev_lvol_delete", name=first)
+    for _ in range(2):
+        pool.rpc("bdev_lvol_inflate", name=uuid)
+    pool.rpc("bdev_lvol_resize", name=copy, size=5 * MIB)
+    assert [get(pool, name) for name in (uuid, "pool/s1")] == [DATA, DATA]
+    assert get(pool, copy) == DATA + bytes(MIB)
+
+
 def test_mistakes_are_named_and_change_nothing(pool):
     volume(pool, "a")
     snapshot(pool, "pool/a", "s")
@@ -128,6 +146,8 @@ def test_mistakes_are_named_and_change_nothing(pool):
         ("create", new | {"size_in_mib": 1000}, -errno.ENOSPC),
         ("create", new | {"size_in_mib": 1 << 42, "thin_provision": True}, invalid),
         ("create", {"lvol_name": "b", "size_in_mib": 1}, invalid),
+        ("create", new | {"size": MIB}, invalid),
+        ("resize", {"name": "pool/a"}, invalid),
         ("create_lvstore", store | {"lvs_name": "pool"}, -errno.EEXIST),
         ("create_lvstore", store | {"cluster_sz": 12345}, invalid),
         ("create_lvstore", store | {"bdev_name": "drive", "force": True}, -errno.EBUSY),
@@ -282,8 +302,7 @@ def test_a_group_snapshot_is_of_one_instant(pool):
     with attach(pool, *names) as vm, pool.connect() as rpc:
         for number in range(6):
             params = {"lvol_names": names, "snapshot_names": [f"a{number}", f"b{number}"]}
-            call = {"jsonrpc": "2.0", "id": 1, "method": "bdev_lvol_snapshot_group"}
-            rpc.send(call | {"params": params})
+            rpc.start("bdev_lvol_snapshot_group", **params)
             while not select.select([rpc.socket], [], [], 0)[0]:
                 counter += 1
                 for target in 0, 1:
@@ -320,6 +339,20 @@ def test_a_clone_of_an_image_is_cut_loose_under_load(host, pool, method):
     assert (listed["is_esnap_clone"], listed["is_thin_provisioned"]) == (False, method != "inflate")
     scsi.remove_disk(pool, "vm", 0)
     assert get(pool, uuid)[MIB:] == DATA[MIB:]
+
+
+def test_a_stop_ends_an_inflation_and_another_goes_on(host, pool):
+    image_device(pool, host.memory / "image")
+    volume(pool, "a", 8)
+    pool.rpc("bdev_lvol_set_parent_bdev", lvol_name="pool/a", parent_name="image")
+    with pool.connect() as rpc:
+        rpc.start("bdev_lvol_inflate", name="pool/a", mbytes_per_sec=1)
+        wait_until(lambda: pool.rpc("job_get_jobs"))
+        pool.restart()
+    assert volumes(pool)["pool/a"]["is_esnap_clone"]
+    jobs.finish(pool, int(pool.cli("bdev_lvol_inflate", "pool/a", "--background").stdout))
+    assert not volumes(pool)["pool/a"]["is_esnap_clone"]
+    assert get(pool, "pool/a") == DATA + bytes(4 * MIB)
 
 
 def test_a_chain_is_rebuilt_by_shallow_copies(pool):
@@ -515,3 +548,17 @@ def test_the_check_reports_damage_and_changes_nothing(drive, pool):
         done = pool.cli("bdev_lvol_check_lvstore", "-b", "drive", check=False)
         assert (done.returncode, severity in done.stdout) == (status, True), done
         assert drive.read_bytes() == before
+
+
+def test_a_store_with_part_of_its_map_lost_opens_only_for_salvage(drive, pool):
+    filled(pool)
+    pool.rpc("bdev_lvol_close_lvstore", lvs_name="pool")
+    for copy in re.finditer(b"VMAP.{24}\x09\0{3}", drive.read_bytes(), re.DOTALL):
+        storage.overwrite(drive, copy.start() + 100, b"damage")
+    before, params = drive.read_bytes(), {"bdev_name": "drive", "lvs_name": "pool"}
+    assert "salvage" in pool.error("bdev_lvol_open_lvstore", **params).message
+    pool.rpc("bdev_lvol_open_lvstore", **params, salvage=True)
+    pool.restart()
+    assert get(pool, "pool/a") == DATA
+    assert pool.error("bdev_lvol_delete", name="pool/a").code == -errno.EROFS
+    assert drive.read_bytes() == before

@@ -82,9 +82,13 @@ class Connection:
             raise ConnectionError("the daemon closed the connection")
         return json.loads(line)
 
-    def call(self, method, /, **params):
+    def start(self, method, /, **params):
+        """Sends a call, and does not wait for its reply."""
         request = {"jsonrpc": "2.0", "id": 1, "method": method}
         self.send(request | {"params": params} if params else request)
+
+    def call(self, method, /, **params):
+        self.start(method, **params)
         reply = self.receive()
         if "error" in reply:
             raise RpcError(method, reply["error"])

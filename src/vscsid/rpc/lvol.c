@@ -13,10 +13,19 @@ static struct lvol *volume_in(struct rpc_call *call, const char *key)
 	return volume_named(call, rpc_string(call->params, key));
 }
 
+static int check_size_given(struct rpc_call *call)
+{
+	if (!rpc_member(call->params, "size_in_mib") == !rpc_member(call->params, "size"))
+		return fail(&call->error, EINVAL, "Give either size_in_mib or size.");
+	return 0;
+}
+
 static uint64_t size_in(struct rpc_call *call, struct lvol_store *store)
 {
-	return roundup(rpc_number(call->params, "size_in_mib") * MiB,
-		       store_info(store).cluster_bytes);
+	uint64_t bytes =
+		rpc_number(call->params, "size_in_mib") * MiB + rpc_number(call->params, "size");
+
+	return roundup(bytes, store_info(store).cluster_bytes);
 }
 
 static int answer_with(struct rpc_call *call, struct lvol *volume)
@@ -40,7 +49,7 @@ static void await_reclaim(const uuid_t store_uuid)
 
 static int create(struct rpc_call *call)
 {
-	struct lvol_store *store = store_to_change(call);
+	struct lvol_store *store = check_size_given(call) ? NULL : store_to_change(call);
 	struct lvol_config config = { .name = rpc_string(call->params, "lvol_name"),
 				      .thin = rpc_bool(call->params, "thin_provision"),
 				      .clear_method = clear_method_of(call->params) };
@@ -141,7 +150,9 @@ static int resize(struct rpc_call *call)
 
 	if (!volume)
 		return -ENODEV;
-	return lvol_resize(volume, size_in(call, volume_info(volume).store), &call->error);
+	return check_size_given(call)
+		       ?: lvol_resize(volume, size_in(call, volume_info(volume).store),
+				      &call->error);
 }
 
 static int rename_volume(struct rpc_call *call)

@@ -240,7 +240,8 @@ static int check_label(struct rpc_call *call, const struct lvol_label *label)
 	uuid_t wanted;
 
 	rpc_uuid(call->params, "uuid", wanted);
-	if (uuid_is_null(wanted) ? strcmp(name, label->name) : uuid_compare(wanted, label->uuid))
+	if (uuid_is_null(wanted) ? strcmp(name, label->name) != 0
+				 : uuid_compare(wanted, label->uuid))
 		return fail(&call->error, EMEDIUMTYPE,
 			    "'%s' holds another volume store: '%s', with the UUID %s.", device,
 			    label->name, uuid_text(label->uuid).text);
@@ -254,6 +255,9 @@ static int check_no_twin(struct rpc_call *call, const struct lvol_label *label)
 						 store_entry_by_uuid(label->uuid) };
 	struct lvol_store *stores[] = { store_by_name(label->name), store_by_uuid(label->uuid) };
 
+	if (own && own->state == ENTRY_RUNNING)
+		return fail(&call->error, EEXIST, "A volume store named '%s' is open already.",
+			    rpc_string(own->params, "lvs_name"));
 	for (size_t i = 0; i < ARRAY_SIZE(entries); i++)
 		if ((entries[i] && entries[i] != own) ||
 		    (stores[i] && store_record(stores[i])->adopted))
