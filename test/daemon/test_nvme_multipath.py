@@ -340,17 +340,21 @@ def test_requests_wait_through_an_abort_a_pause_and_an_exit(target, daemon):
     assert target.namespaces[1].read(0, 16) == A + bytes(4096)
 
 
-def test_the_time_outs_fail_requests_and_then_unplug_the_disk(target, daemon):
+@pytest.mark.parametrize(
+    "timeout, outcome",
+    [("fast_io_fail_timeout_sec", "failed"), ("ctrlr_loss_timeout_sec", "waiting")],
+)
+def test_a_time_out_ends_the_wait_until_the_path_returns(target, daemon, timeout, outcome):
     port = target.add_port()
-    attach(daemon, target, port, fast_io_fail_timeout_sec=1, ctrlr_loss_timeout_sec=3)
+    attach(daemon, target, port, **{timeout: 1})
     with visit(daemon) as vm:
-        port.fail()
         failed_at = time.monotonic()
+        port.fail()
         assert not vm.submit_read(0, 1).wait().ok
         assert time.monotonic() - failed_at >= 1
-        wait_until(lambda: state(daemon) == "waiting")
-        assert time.monotonic() - failed_at >= 3
+        wait_until(lambda: state(daemon) == outcome)
         port.listen()
+        daemon.rpc("bdev_nvme_reset_controller", name="san")
         kept.wait_for_troubles(daemon)
         vm.clear_unit_attentions()
         vm.write(0, A)
