@@ -97,11 +97,16 @@ static FLAT enum bdev_result submit(void *queue, struct bdev_io *io)
 	const struct port *port = queue;
 	struct nvme_request *request;
 
-	/* With no cache there is nothing to flush. */
-	if (unlikely(io->op > BDEV_WRITE) && port->commands.missing_ops & BIT(io->op))
+	if (likely(io->op == BDEV_READ || io->op == BDEV_WRITE)) {
+		request = bdev_nvme_prepare(&port->commands, io);
+		request->done = finish;
+	} else if (port->commands.missing_ops & BIT(io->op)) {
+		/* With no cache there is nothing to flush. */
 		return bdev_done(io, io->op == BDEV_FLUSH ? BDEV_OK : BDEV_UNSUPPORTED);
-	request = bdev_nvme_prepare(&port->commands, io);
-	request->done = request->opcode == nvme_cmd_flush ? finish_flush : finish;
+	} else {
+		request = bdev_nvme_prepare(&port->commands, io);
+		request->done = io->op == BDEV_FLUSH ? finish_flush : finish;
+	}
 	nvme_submit(port->channel, request);
 	return BDEV_QUEUED;
 }

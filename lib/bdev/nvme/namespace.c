@@ -108,7 +108,7 @@ struct bdev_nvme_commands bdev_nvme_commands_of(const struct bdev *bdev,
 }
 
 /* Whoever receives the data checks it: the drive for a write, and the core for a read. */
-static void add_protection(struct nvme_request *request, const struct bdev_io *io)
+void bdev_nvme_add_protection(struct nvme_request *request, const struct bdev_io *io)
 {
 	unsigned checks = io->op == BDEV_WRITE ? io->flags : 0;
 
@@ -121,9 +121,9 @@ static void add_protection(struct nvme_request *request, const struct bdev_io *i
 			    (checks & BDEV_CHECK_REF_TAG ? NVME_IO_PRINFO_PRCHK_REF : 0);
 }
 
-static void prepare_without_data(struct nvme_request *request,
-				 const struct bdev_nvme_commands *commands,
-				 const struct bdev_io *io)
+void bdev_nvme_prepare_without_data(struct nvme_request *request,
+				    const struct bdev_nvme_commands *commands,
+				    const struct bdev_io *io)
 {
 	*request = (struct nvme_request){ .opcode = nvme_cmd_flush };
 	if (io->op == BDEV_UNMAP) {
@@ -134,25 +134,6 @@ static void prepare_without_data(struct nvme_request *request,
 							      : commands->zeroes_control;
 		request->ref_tag = io->device_lba;
 	}
-}
-
-struct nvme_request *bdev_nvme_prepare(const struct bdev_nvme_commands *commands,
-				       struct bdev_io *io)
-{
-	struct nvme_request *request = bdev_io_scratch(io, struct nvme_request);
-
-	if (likely(io->op == BDEV_READ || io->op == BDEV_WRITE)) {
-		request->opcode = io->op == BDEV_READ ? nvme_cmd_read : nvme_cmd_write;
-		request->control = io->flags & BDEV_FUA ? NVME_IO_FUA : 0;
-		request->data = &io->data;
-		if (commands->has_pi)
-			add_protection(request, io);
-	} else {
-		prepare_without_data(request, commands, io);
-	}
-	request->lba = io->device_lba;
-	request->nblocks = io->nblocks;
-	return request;
 }
 
 COLD enum bdev_status bdev_nvme_translate(uint16_t status)

@@ -9,13 +9,13 @@ static bool is_same(const char *one, const char *other)
 	return !strcmp(one ?: "", other ?: "");
 }
 
-bool bdev_nvme_path_is_lost(const struct bdev_nvme_path *shown)
+bool bdev_nvme_path_is_lost(const struct bdev_nvme_path *path)
 {
-	const struct path *path = container_of(shown, const struct path, shown);
-	uint64_t timeout_ns = shown->config.loss_timeout_s * NS_PER_S;
+	const struct path *self = container_of(path, const struct path, shown);
+	uint64_t timeout_ns = path->config.loss_timeout_s * NS_PER_S;
 
-	return !shown->controller && timeout_ns &&
-	       monotonic_ns() - path->down_since_ns >= timeout_ns;
+	return !path->controller && timeout_ns &&
+	       monotonic_ns() - self->down_since_ns >= timeout_ns;
 }
 
 /* ---- Connecting ---- */
@@ -229,36 +229,36 @@ static void free_text(const char **text)
 	free((char *)*text);
 }
 
-struct bdev_nvme_path *bdev_nvme_add_path(struct bdev_nvme_subsystem *shown,
+struct bdev_nvme_path *bdev_nvme_add_path(struct bdev_nvme_subsystem *subsystem,
 					  const struct bdev_nvme_path_config *config,
 					  struct error *error)
 {
-	struct subsystem *subsystem = subsystem_of(shown);
+	struct subsystem *self = subsystem_of(subsystem);
 	unsigned index = 0, place = 0;
 	struct path *path;
 
-	while (index < BDEV_NVME_MAX_PATHS && subsystem->by_index[index])
+	while (index < BDEV_NVME_MAX_PATHS && self->by_index[index])
 		index++;
 	if (index == BDEV_NVME_MAX_PATHS) {
-		error_set(error, "'%s' has %d paths, which is the most.", subsystem->name,
+		error_set(error, "'%s' has %d paths, which is the most.", self->name,
 			  BDEV_NVME_MAX_PATHS);
 		return NULL;
 	}
-	while (shown->paths[place])
+	while (subsystem->paths[place])
 		place++;
 	path = xalloc(sizeof(*path));
 	path->shown.config = *config;
 	for_each_text(&path->shown.config, copy_text);
-	path->shown.config.tcp.subnqn = subsystem->nqn;
+	path->shown.config.tcp.subnqn = self->nqn;
 	error_set(&path->shown.trouble, "The target has not answered yet.");
-	path->subsystem = subsystem;
+	path->subsystem = self;
 	path->index = index;
 	path->cancelled = subsystems_exit_ns;
-	path->label = xasprintf("%s at %s port %s", subsystem->name, config->tcp.address,
-				config->tcp.port);
+	path->label =
+		xasprintf("%s at %s port %s", self->name, config->tcp.address, config->tcp.port);
 	path->down_since_ns = monotonic_ns();
-	subsystem->by_index[index] = path;
-	shown->paths[place] = &path->shown;
+	self->by_index[index] = path;
+	subsystem->paths[place] = &path->shown;
 	workqueue_post(&path->worker, &path->work, work);
 	return &path->shown;
 }
@@ -278,27 +278,27 @@ static void unlist(struct path *path)
 			disk->preferred = -1;
 }
 
-void bdev_nvme_remove_path(struct bdev_nvme_path *shown)
+void bdev_nvme_remove_path(struct bdev_nvme_path *path)
 {
-	struct path *path = path_of(shown);
-	struct subsystem *subsystem = path->subsystem;
+	struct path *self = path_of(path);
+	struct subsystem *subsystem = self->subsystem;
 	struct multipath_disk *disk;
 
 	refcount_get(&subsystem->shown.refs);
-	unlist(path);
-	path->removed = true;
-	path->cancelled = true;
-	control_wake(path);
+	unlist(self);
+	self->removed = true;
+	self->cancelled = true;
+	control_wake(self);
 	control_wake(subsystem);
-	workqueue_drain(&path->worker);
-	refcount_drain(&path->refs);
-	subsystem->by_index[path->index] = NULL;
+	workqueue_drain(&self->worker);
+	refcount_drain(&self->refs);
+	subsystem->by_index[self->index] = NULL;
 	TAILQ_FOREACH(disk, &subsystem->disks, link)
-		disk->members[path->index] = (struct member){ 0 };
+		disk->members[self->index] = (struct member){ 0 };
 	subsystem_update(subsystem);
-	for_each_text(&shown->config, free_text);
-	free(path->label);
-	free(path);
+	for_each_text(&path->config, free_text);
+	free(self->label);
+	free(self);
 	refcount_put(&subsystem->shown.refs);
 }
 
@@ -324,41 +324,41 @@ static int check_connected(const struct path *path, struct error *error)
 	return -(error->errnum ?: EINVAL);
 }
 
-int bdev_nvme_await_path(struct bdev_nvme_path *shown, struct error *error)
+int bdev_nvme_await_path(struct bdev_nvme_path *path, struct error *error)
 {
-	struct path *path = path_of(shown);
-	uint64_t attempts = shown->attempts;
+	struct path *self = path_of(path);
+	uint64_t attempts = path->attempts;
 	int rc;
 
-	refcount_get(&path->refs);
-	control_wait(path->subsystem, shown->attempts != attempts || path->cancelled);
-	rc = check_connected(path, error);
-	refcount_put(&path->refs);
+	refcount_get(&self->refs);
+	control_wait(self->subsystem, path->attempts != attempts || self->cancelled);
+	rc = check_connected(self, error);
+	refcount_put(&self->refs);
 	return rc;
 }
 
-int bdev_nvme_reconnect_path(struct bdev_nvme_path *shown, struct error *error)
+int bdev_nvme_reconnect_path(struct bdev_nvme_path *path, struct error *error)
 {
-	path_of(shown)->must_reconnect = true;
-	control_wake(path_of(shown));
-	return bdev_nvme_await_path(shown, error);
+	path_of(path)->must_reconnect = true;
+	control_wake(path_of(path));
+	return bdev_nvme_await_path(path, error);
 }
 
-int bdev_nvme_read_path_health(struct bdev_nvme_path *shown, struct nvme_smart_log *log,
+int bdev_nvme_read_path_health(struct bdev_nvme_path *path, struct nvme_smart_log *log,
 			       struct nvme_controller_info *info, struct error *error)
 {
-	struct path *path = path_of(shown);
+	struct path *self = path_of(path);
 	int rc;
 
-	refcount_get(&path->refs);
-	object_lock(&path->controller_lock);
-	if (shown->controller) {
-		*info = *nvme_info(shown->controller);
-		rc = nvme_read_health(shown->controller, log, error);
+	refcount_get(&self->refs);
+	object_lock(&self->controller_lock);
+	if (path->controller) {
+		*info = *nvme_info(path->controller);
+		rc = nvme_read_health(path->controller, log, error);
 	} else {
-		rc = fail(error, ENOTCONN, "%s is down. %s", path->label, shown->trouble.text);
+		rc = fail(error, ENOTCONN, "%s is down. %s", self->label, path->trouble.text);
 	}
-	object_unlock(&path->controller_lock);
-	refcount_put(&path->refs);
+	object_unlock(&self->controller_lock);
+	refcount_put(&self->refs);
 	return rc;
 }

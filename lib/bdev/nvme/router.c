@@ -207,20 +207,17 @@ static enum write_conflict find_conflict(const struct router_port *port, struct 
 static bool may_end(const struct router_port *port, struct bdev_io *io)
 {
 	bool blocks_thread = bdev_io_blocks_thread(io);
+	enum bdev_status status = port->chosen ? BDEV_OK : port->routing.without_path;
 
-	if (bdev_io_is_cancelled(io))
-		io->status = BDEV_CANCELLED;
-	else if (port->chosen)
-		return false;
-	else if (blocks_thread && io->op == BDEV_FLUSH)
+	/* With FUA, every write that has completed is durable already. */
+	if (!port->chosen && blocks_thread && io->op == BDEV_FLUSH) {
 		io->status = port->router->write_back ? BDEV_IO_ERROR : BDEV_OK;
-	else if (port->routing.without_path != BDEV_OK)
-		io->status = port->routing.without_path;
-	else if (blocks_thread && port->routing.exiting)
-		io->status = BDEV_CANCELLED;
-	else
-		return false;
-	return true;
+		return true;
+	}
+	if (bdev_io_is_cancelled(io) || (!port->chosen && blocks_thread && port->routing.exiting))
+		status = BDEV_CANCELLED;
+	io->status = status;
+	return status != BDEV_OK;
 }
 
 COLD static enum bdev_result start_or_wait(struct router_port *port, struct bdev_io *io)

@@ -103,30 +103,30 @@ void subsystem_delete_unwanted_disks(struct subsystem *subsystem)
 	subsystem->deletion_posted = true;
 }
 
-struct bdev *bdev_nvme_next_disk(struct bdev_nvme_subsystem *shown, struct bdev *previous)
+struct bdev *bdev_nvme_next_disk(struct bdev_nvme_subsystem *subsystem, struct bdev *previous)
 {
 	struct multipath_disk *disk =
 		previous ? TAILQ_NEXT(container_of(previous, struct multipath_disk, bdev), link)
-			 : TAILQ_FIRST(&subsystem_of(shown)->disks);
+			 : TAILQ_FIRST(&subsystem_of(subsystem)->disks);
 
 	while (disk && disk->unwanted)
 		disk = TAILQ_NEXT(disk, link);
 	return disk ? &disk->bdev : NULL;
 }
 
-void bdev_nvme_rescan_subsystem(struct bdev_nvme_subsystem *shown)
+void bdev_nvme_rescan_subsystem(struct bdev_nvme_subsystem *subsystem)
 {
-	subsystem_update(subsystem_of(shown));
+	subsystem_update(subsystem_of(subsystem));
 }
 
-struct error bdev_nvme_explain_absence(struct bdev_nvme_subsystem *shown)
+struct error bdev_nvme_explain_absence(struct bdev_nvme_subsystem *subsystem)
 {
-	struct error why = subsystem_of(shown)->refusal;
+	struct error why = subsystem_of(subsystem)->refusal;
 
-	for (unsigned i = 0; shown->paths[i] && !why.text[0]; i++)
-		if (!shown->paths[i]->controller)
-			error_set(&why, "%s is down. %s", path_of(shown->paths[i])->label,
-				  shown->paths[i]->trouble.text);
+	for (unsigned i = 0; subsystem->paths[i] && !why.text[0]; i++)
+		if (!subsystem->paths[i]->controller)
+			error_set(&why, "%s is down. %s", path_of(subsystem->paths[i])->label,
+				  subsystem->paths[i]->trouble.text);
 	return why;
 }
 
@@ -138,12 +138,12 @@ static bool has_untried_path(const struct bdev_nvme_subsystem *shown)
 	return false;
 }
 
-void bdev_nvme_await_disks(struct bdev_nvme_subsystem *shown)
+void bdev_nvme_await_disks(struct bdev_nvme_subsystem *subsystem)
 {
-	struct subsystem *subsystem = subsystem_of(shown);
+	struct subsystem *self = subsystem_of(subsystem);
 
-	control_wait(subsystem, !subsystem->listed || !TAILQ_EMPTY(&subsystem->disks) ||
-					!has_untried_path(shown));
+	control_wait(self,
+		     !self->listed || !TAILQ_EMPTY(&self->disks) || !has_untried_path(subsystem));
 }
 
 /* ---- Attaching and detaching ---- */
@@ -172,30 +172,30 @@ bdev_nvme_create_subsystem(const struct bdev_nvme_subsystem_config *config, stru
 }
 
 /* The disks go first: their last flushes need the paths. */
-bool bdev_nvme_detach_subsystem(struct bdev_nvme_subsystem *shown)
+bool bdev_nvme_detach_subsystem(struct bdev_nvme_subsystem *subsystem)
 {
-	struct subsystem *subsystem = subsystem_of(shown);
+	struct subsystem *self = subsystem_of(subsystem);
 	struct multipath_disk *disk;
 	bool flushed;
 
-	subsystem->listed = false;
-	TAILQ_FOREACH(disk, &subsystem->disks, link)
+	self->listed = false;
+	TAILQ_FOREACH(disk, &self->disks, link)
 		disk->unwanted = true;
-	subsystem_update(subsystem);
-	subsystem_delete_unwanted_disks(subsystem);
-	workqueue_drain(&subsystem->deleter);
-	while (shown->paths[0])
-		bdev_nvme_remove_path(shown->paths[0]);
-	refcount_drain(&shown->refs);
+	subsystem_update(self);
+	subsystem_delete_unwanted_disks(self);
+	workqueue_drain(&self->deleter);
+	while (subsystem->paths[0])
+		bdev_nvme_remove_path(subsystem->paths[0]);
+	refcount_drain(&subsystem->refs);
 
-	flushed = !subsystem->flush_failed;
-	if (subsystem->was_connected)
-		log_notice("%s: detached", subsystem->name);
-	TAILQ_REMOVE(&subsystems, subsystem, link);
+	flushed = !self->flush_failed;
+	if (self->was_connected)
+		log_notice("%s: detached", self->name);
+	TAILQ_REMOVE(&subsystems, self, link);
 	control_wake(&subsystems);
-	free(subsystem->name);
-	free(subsystem->nqn);
-	free(subsystem);
+	free(self->name);
+	free(self->nqn);
+	free(self);
 	return flushed;
 }
 

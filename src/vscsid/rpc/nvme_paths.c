@@ -25,7 +25,7 @@ void nvme_add_trid(json_object *to, const struct nvme_tcp_config *tcp)
 
 static const char *ana_state_name(const struct nvme_namespace *ns)
 {
-	switch (ns->ana_state) {
+	switch (atomic_load(&ns->ana_state)) {
 	case NVME_ANA_STATE_OPTIMIZED:
 		return "optimized";
 	case NVME_ANA_STATE_NONOPTIMIZED:
