@@ -1,7 +1,9 @@
 """Attaching, listing, saving and discovering subsystems over TCP, against the model target."""
 
 import json
+import socket
 import uuid
+from pathlib import Path
 
 import pytest
 from support import kept, keys, monitors, scsi, spdk_client
@@ -175,6 +177,13 @@ def test_paths_are_kept_and_a_start_withholds_only_what_it_must(target, start_da
         daemon.rpc("bdev_accept_change", name=DISK)
         kept.wait_for_troubles(daemon)
         daemon.stop()
+
+
+def test_the_host_nqn_comes_from_the_machine_and_the_socket(daemon):
+    machine = "".join(path.read_text().strip() for path in Path("/etc").glob("machine-id"))
+    text = f"nvme host {machine or socket.gethostname()}:{daemon.rpc_socket.resolve()}"
+    derived = uuid.uuid5(uuid.UUID("6b1f53c2-0d7e-4a91-9c35-e84277a0b61d"), text)
+    assert daemon.rpc("bdev_nvme_get_host_nqn") == f"nqn.2014-08.org.nvmexpress:uuid:{derived}"
 
 
 def test_a_failed_load_takes_back_only_its_own_path(target, daemon):
