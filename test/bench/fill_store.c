@@ -1,5 +1,5 @@
 /*
- * fill_store FILE VOLUMES: deals every cluster of a closed store out to its first volumes, in turn,
+ * fill_store FILE VOLUMES: deals every cluster of a closed store out to its first volumes,
  * as if they had written it all. Only the map is written, so the file stays sparse.
  */
 #include <err.h>
@@ -19,6 +19,12 @@ static void write_block(int fd, const struct superblock *super, uint32_t block,
 			err(1, "write");
 }
 
+/* Each number below `count` comes up once, in no order, as in a store that has long been in use. */
+static uint32_t scatter(uint32_t number, uint32_t count)
+{
+	return number * UINT64_C(2654435761) % count; /* a prime above any count */
+}
+
 static void fill(int fd, const struct superblock *super, uint32_t volumes)
 {
 	struct group group = format_group(super, 0);
@@ -32,8 +38,8 @@ static void fill(int fd, const struct superblock *super, uint32_t volumes)
 				(struct stored_record){
 					.present = UINT64_MAX,
 					.data = UINT64_MAX,
-					.layer = 1 + (first + i) % volumes,
-					.index = (first + i) / volumes,
+					.layer = 1 + scatter(first + i, count) % volumes,
+					.index = scatter(first + i, count) / volumes,
 					.cluster = group.first_data_cluster + first + i,
 				};
 		write_block(fd, super, super->catalog_blocks + first / RECORDS_PER_BLOCK, sectors);
