@@ -161,9 +161,9 @@ struct nvme_controller *nvme_open(struct nvme_function *function,
 /*
  * Control, waits. Connects the admin queue; each I/O queue connects at its first request. With
  * NVME_DISCOVERY_NQN the controller has no namespaces. `error->errnum` is EACCES if the target
- * refuses this host or either side fails to authenticate, and EINVAL if `tcp` is malformed.
+ * refuses this host or either side fails to authenticate, and EINVAL if `path` is malformed.
  */
-struct nvme_controller *nvme_tcp_open(const struct nvme_tcp_config *tcp,
+struct nvme_controller *nvme_tcp_open(const struct nvme_tcp_config *path,
 				      const struct nvme_controller_config *config,
 				      struct error *error);
 

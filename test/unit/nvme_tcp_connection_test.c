@@ -348,16 +348,21 @@ static void a_batch_takes_one_send(void)
 	end();
 }
 
+/* All of it is in the socket before the host looks. */
 static void a_large_read_bypasses_our_buffer(void)
 {
+	struct pdu_transfer pdu;
 	struct io_vec data;
 
 	begin(0);
-	data = submit(0, nvme_cmd_read, 64 * KiB);
+	data = submit(0, nvme_cmd_read, TCP_DIRECT_READ_BYTES);
 	take_capsule();
 	memset(connection.receiver.buffer, 0, TCP_BATCH_BYTES);
 	memset(content, 1, data.bytes);
-	give_data(0, 0, data.bytes, PDU_LAST | PDU_SUCCESS);
+	pdu = data_header(0, 0, data.bytes);
+	pdu.header.flags = PDU_LAST | PDU_SUCCESS;
+	CU_ASSERT(writev(target, (struct iovec[]){ { &pdu, sizeof(pdu) }, { content, data.bytes } },
+			 2) == pdu.header.total_bytes);
 	CU_ASSERT(status_of(0) == 0 && has_content(&data));
 	CU_ASSERT(is_zero(connection.receiver.buffer + 128, TCP_BATCH_BYTES - 128));
 	end();
@@ -394,7 +399,8 @@ static void use_vanished_memory(uint8_t opcode)
 	struct iovec segment;
 	struct io_vec data, neighbour;
 
-	CU_ASSERT_FATAL(map && ftruncate(fd, 24 * KiB) == 0);
+	assert(map);
+	CU_ASSERT_EQUAL(ftruncate(fd, 24 * KiB), 0);
 	data = io_vec_over(&segment, map->start, map->bytes);
 	submit_vector(0, opcode, &data);
 	take_capsule();
