@@ -15,6 +15,14 @@
 #define TIMER_GAP_NS	NS_PER_MS
 #define MAX_GAP_NS	(20 * NS_PER_MS)
 
+/*
+ * A send costs as much as the rest of several requests, here and at the target. So while the target
+ * has other work and requests keep coming, they are held back for a moment and sent together.
+ */
+#define FULL_BATCH  32
+#define MAX_LULL_NS (2 * NS_PER_US)
+#define MAX_HOLD_NS (20 * NS_PER_US)
+
 COLD static void wake_watch(const struct tcp_queue *queue)
 {
 	eventfd_write(queue->wake_fd, 1);
@@ -83,6 +91,9 @@ static void start(struct nvme_channel *channel, struct nvme_request *request)
 		data = &range;
 	}
 	tcp_enqueue(&queue->connection, command, data, complete);
+	if (!queue->held++)
+		queue->held_since_ns = reactor_now_ns();
+	queue->progress_ns = queue->started_ns = reactor_now_ns();
 	queue->next_try_ns = 0;
 	poller_wake(&queue->queue.poller);
 }
@@ -106,11 +117,22 @@ static void stop_here(void *arg)
 
 /* ---- Polling ---- */
 
-static bool exchange(struct tcp_connection *connection)
+static bool is_batch_growing(const struct tcp_queue *queue)
 {
-	bool sent = tcp_has_unsent(connection) && tcp_send(connection);
+	return queue->held && queue->held < MIN(FULL_BATCH, queue->queue.outstanding) &&
+	       reactor_now_ns() - queue->started_ns < MAX_LULL_NS &&
+	       reactor_now_ns() - queue->held_since_ns < MAX_HOLD_NS;
+}
 
-	return tcp_receive(connection) || sent;
+static bool exchange(struct tcp_queue *queue)
+{
+	bool sent = false;
+
+	if (tcp_has_unsent(&queue->connection) && !is_batch_growing(queue)) {
+		queue->held = 0;
+		sent = tcp_send(&queue->connection);
+	}
+	return tcp_receive(&queue->connection) || sent;
 }
 
 static void end_gap(struct timer *timer)
@@ -144,7 +166,7 @@ static enum poll_result poll_queue(struct poller *poller)
 	if (unlikely(queue->silence_timer.running))
 		timer_stop(&queue->silence_timer);
 
-	progress = exchange(&queue->connection);
+	progress = exchange(queue);
 	if (unlikely(queue->connection.failed)) {
 		stop_here(queue);
 		wake_watch(queue);

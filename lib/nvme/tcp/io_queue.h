@@ -6,7 +6,10 @@
 
 struct tcp_queue {
 	struct nvme_queue queue;
-	uint64_t progress_ns; /* when it last sent or received */
+	uint32_t held;		/* commands that have started since the last send */
+	uint64_t held_since_ns; /* the first of them */
+	uint64_t started_ns;	/* the last */
+	uint64_t progress_ns;	/* when it last started a command, sent or received */
 	uint64_t next_try_ns;
 	struct timer silence_timer;
 	int wake_fd; /* the watch's; written when a flag below is set, or the connection fails */
