@@ -23,6 +23,7 @@ from . import (
     nbd,
     neighbours,
     nvme_path,
+    nvme_tcp,
     results,
     scale,
     scraping,
@@ -40,7 +41,7 @@ FAILURES = PerfFailed, RpcError, RuntimeError, AssertionError, OSError, subproce
 # What the project sets itself goals for.
 GOALS = (
     "table nvme-cost nvme-cost-depth-1 null-batched ram-read ram-write ram-mixed 48-vms raid0 blk "
-    "tmpfs-* disk-*-fio sweep-file-aio-disk bdevperf-null scale scrape-10000"
+    "tmpfs-* disk-*-fio sweep-file-aio-disk bdevperf-null scale scrape-10000 tcp-8x32 tcp-8x8-64k"
 )
 
 
@@ -49,6 +50,7 @@ def catalogue(options):
     groups = {
         "table": nvme_path.TABLE,
         "between": nvme_path.BETWEEN,
+        "tcp": nvme_tcp.WORKLOADS,
         "disks": speed.WORKLOADS,
         "encryption": encryption.WORKLOADS,
         "mirrors": mirrors.WORKLOADS,
