@@ -106,6 +106,7 @@ TABLES = {
     "study-eight-disks": ("studies", studies_of("eight-disks")),
     "encryption": ("encryption", main_figures),
     "volumes": ("volumes", all_figures),
+    "jobs": ("jobs", all_figures),
     "protection": ("protection", main_figures),
     "ceph": ("ceph", main_figures),
     "density": ("density", all_figures),
