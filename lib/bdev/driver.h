@@ -104,6 +104,9 @@ struct bdev_driver {
 	/* For storage that others can reach too: see marks.h. */
 	const struct bdev_mark_ops *marks;
 
+	/* For storage that keeps reservations for all hosts: see vscsi/bdev/reservations.h. */
+	const struct bdev_reservation_ops *reservations;
+
 	/* Its driver keeps other daemons off its bases, so its users leave no marks on them. */
 	bool guards_bases;
 
