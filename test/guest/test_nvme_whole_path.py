@@ -20,6 +20,9 @@ def follow_the_manual(guest):
         text = "".join(commands(page, "drive") for page in pages)
         with tempfile.TemporaryDirectory() as home:
             guest.check(str(write_script(Path(home), text)))
+    with tempfile.TemporaryDirectory() as home:  # last, as it overwrites the first namespace
+        text = commands("volumes.md", "drive") + commands("volumes.md")
+        guest.check(str(write_script(Path(home), text)), timeout=1200)
 
 
 ALL_WAYS = [(way, huge) for way in ("inflation", "free_page_reporting") for huge in (False, True)]
