@@ -160,7 +160,7 @@ def test_a_device_that_a_file_gives_to_a_guest_is_never_read(folder, daemon, sta
     calls = [
         file_call("raw", folder / "raw"),
         file_call("drive", folder / "drive"),
-        ("log_set_level", {"level": "NOTICE"}),  # a start runs the entries before such a call
+        ("bdev_aio_rescan", {"name": "drive"}),  # a start runs the entries before such a call
         blk_call("victim", "pool/a"),
         blk_call("forger", "raw"),
     ]
