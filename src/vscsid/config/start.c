@@ -187,7 +187,9 @@ static int take_step(json_object *step, struct start *start)
 	int rc;
 
 	call.afterwards = start->sockets;
-	rc = config_prepare(kind, &call);
+	/* If an earlier call has run the entries before it, a store may have been found by now. */
+	rc = kind && !start->only_checks ? examiner_before_call(&call) : 0;
+	rc = rc ?: config_prepare(kind, &call);
 	set = config_set_disk(&call);
 	if (!rc && kind) {
 		rc = declare_or_add(kind, &call, step, start);
