@@ -347,16 +347,20 @@ static enum bdev_status fail_bad_writes(struct cut_disk *unused, const struct bd
 	return io->op == BDEV_WRITE && is_bad ? BDEV_IO_ERROR : BDEV_OK;
 }
 
-static void make_map_unwritable(unsigned copies)
+static void make_unwritable(uint32_t block, unsigned copies)
 {
 	cut_disks_lock();
 	for (unsigned copy = 0; copy < COPIES; copy++)
 		bad_lbas[copy] = copy < copies
-					 ? format_block_offset(&super, super.catalog_blocks, copy) /
-						   CUT_SECTOR
+					 ? format_block_offset(&super, block, copy) / CUT_SECTOR
 					 : UINT64_MAX;
 	disk->fault = fail_bad_writes;
 	cut_disks_unlock();
+}
+
+static void make_map_unwritable(unsigned copies)
+{
+	make_unwritable(super.catalog_blocks, copies);
 }
 
 static void test_unwritable_metadata(void)
@@ -377,6 +381,29 @@ static void test_unwritable_metadata(void)
 	lvol_store_close(store);
 	store = rig_open_store(&disk->bdev);
 	CU_ASSERT(rig_holds(named("v"), 0, 512, 6) && rig_holds(named("v"), CLUSTER, 4 * KiB, 4));
+}
+
+static void test_an_unwritable_block_stops_no_other_volume(void)
+{
+	for (int in_map = 0; in_map < 2; in_map++) {
+		struct lvol *other;
+
+		set_up();
+		other = named("other");
+		MUST(lvol_resize(other, 2 * CLUSTER, &rig_error));
+		make_unwritable(in_map ? super.catalog_blocks : 0, COPIES);
+		CU_ASSERT_EQUAL(
+			rig_request(rig_bdev(named("v")), BDEV_WRITE, 0, CLUSTER, CLUSTER, 1),
+			in_map ? BDEV_IO_ERROR : BDEV_OK);
+		CU_ASSERT_EQUAL(lvol_rename(named("v"), "w", &rig_error), -EIO);
+		rig_write(other, 0, CLUSTER, 3);
+		rig_write(other, CLUSTER, CLUSTER, 4); /* needs a new record */
+		MUST(bdev_flush(rig_bdev(other)));
+		lvol_store_close(store);
+		make_map_unwritable(0);
+		store = rig_open_store(&disk->bdev);
+		CU_ASSERT(is_intact() && rig_holds(named("other"), CLUSTER, CLUSTER, 4));
+	}
 }
 
 /* ---- Claiming ---- */
@@ -645,6 +672,7 @@ int main(void)
 		TEST(test_an_earlier_stores_metadata_is_damage),
 		TEST(test_what_cannot_be_opened),
 		TEST(test_unwritable_metadata),
+		TEST(test_an_unwritable_block_stops_no_other_volume),
 		TEST(test_nothing_is_written_before_the_claim),
 		TEST(test_shared_storage_has_one_owner),
 		TEST(test_a_mapping_that_a_kill_left_in_the_cache_is_made_durable),

@@ -65,7 +65,7 @@ static void try_lock(struct change *change)
 	struct change *holder = find_holder(change, change->subclusters);
 	enum allocation allocation;
 
-	if (store->unsettled && change->kind != CHANGE_DROP) {
+	if (awaits_settling(store, change->layer) && change->kind != CHANGE_DROP) {
 		STAILQ_INSERT_TAIL(&store->home.held, change, link);
 		store_settle_soon(store);
 	} else if (holder) {
@@ -74,22 +74,23 @@ static void try_lock(struct change *change)
 		reply(change, BDEV_OK);
 	} else if ((allocation = space_allocate(change)) == ALLOCATED) {
 		grant(change);
-	} else if (allocation == ALLOCATE_LATER) {
+	} else if (allocation == ALLOCATE_LATER && !store->unsettled) {
 		STAILQ_INSERT_TAIL(&store->home.held, change, link);
 	} else {
+		if (allocation == ALLOCATE_LATER)
+			store_settle_soon(store);
 		reply(change, BDEV_NO_SPACE);
 	}
 }
 
 static void retry(struct change_queue *queue)
 {
-	struct change *change = STAILQ_FIRST(queue), *next;
+	struct change_queue all = STAILQ_HEAD_INITIALIZER(all);
+	struct change *change;
 
-	STAILQ_INIT(queue);
-	for (; change; change = next) {
-		next = STAILQ_NEXT(change, link);
+	STAILQ_CONCAT(&all, queue);
+	while ((change = change_dequeue(&all)))
 		try_lock(change);
-	}
 }
 
 void changes_retry_held(struct lvol_store *store)
@@ -99,11 +100,15 @@ void changes_retry_held(struct lvol_store *store)
 
 void changes_fail_held(struct lvol_store *store, enum bdev_status status)
 {
+	struct change_queue all = STAILQ_HEAD_INITIALIZER(all);
 	struct change *change;
 
-	while ((change = STAILQ_FIRST(&store->home.held))) {
-		STAILQ_REMOVE_HEAD(&store->home.held, link);
-		reply(change, status);
+	STAILQ_CONCAT(&all, &store->home.held);
+	while ((change = change_dequeue(&all))) {
+		if (awaits_settling(store, change->layer))
+			reply(change, status);
+		else
+			try_lock(change);
 	}
 }
 
@@ -148,7 +153,8 @@ void change_end(struct change *change, enum bdev_status status)
 
 /*
  * Zeroes need no record where no ancestor has data. One that is hidden counts too, as decoupling
- * may uncover it. During a merge, the parent's cache may name clusters that it no longer has.
+ * may uncover it. During a merge, the parent's cache may name clusters that it no longer has, and
+ * after one that has failed, so may the device.
  */
 static uint64_t find_forgotten(const struct change *change)
 {
@@ -156,7 +162,7 @@ static uint64_t find_forgotten(const struct change *change)
 
 	if (!change->zeroed || change->kind == CHANGE_DROP)
 		return change->zeroed;
-	if (layer->merging && change->kind != CHANGE_MERGE)
+	if ((layer->merging || layer->unsettled) && change->kind != CHANGE_MERGE)
 		return 0;
 	return change->zeroed & ~map_survey(layer->parent, NULL, change->index).any_data &
 	       ~map_external_subclusters(layer, change->index);

@@ -18,16 +18,7 @@ static struct bdev *base_of(struct commit *commit)
 
 static uint32_t block_of(const struct change *change)
 {
-	return change->layer->store->super.catalog_blocks + (change->slot - 1) / RECORDS_PER_BLOCK;
-}
-
-static struct change *dequeue(struct change_queue *queue)
-{
-	struct change *change = STAILQ_FIRST(queue);
-
-	if (change)
-		STAILQ_REMOVE_HEAD(queue, link);
-	return change;
+	return block_of_slot(change->layer->store, change->slot);
 }
 
 static void submit(struct commit *commit, struct request *request, void (*done)(struct bdev_io *io))
@@ -44,6 +35,17 @@ static void flush(struct commit *commit, void (*done)(struct bdev_io *io))
 
 /* ---- Ending ---- */
 
+/* A dropped record's cluster may be the child's by now, so it is the child that must wait. */
+static void unsettle_layer(const struct change *change)
+{
+	struct layer *layer = change->layer;
+
+	if (change->kind == CHANGE_DROP)
+		layer = LIST_FIRST(&layer->children);
+	if (layer)
+		layer->unsettled = true;
+}
+
 static void end_change(struct change *change, enum bdev_status status)
 {
 	struct lvol_store *store = change->layer->store;
@@ -51,6 +53,8 @@ static void end_change(struct change *change, enum bdev_status status)
 	/* Its cluster may be the child's by now, so it must not outlive the child's lock. */
 	if (status != BDEV_OK && change->kind == CHANGE_DROP)
 		store->stale[block_of(change)] = BOTH_COPIES;
+	if (status != BDEV_OK && store->unsettled)
+		unsettle_layer(change);
 	if (status == BDEV_OK || change->kind == CHANGE_DROP)
 		map_update(change->layer, change->slot,
 			   change_apply(change, map_read(&store->map, change->slot)));
@@ -88,7 +92,7 @@ static void end_batch(struct commit *commit)
 
 	for (unsigned i = 0; i < commit->block_count; i++)
 		results[i] = review_block(commit, i);
-	while ((change = dequeue(&commit->batch)))
+	while ((change = change_dequeue(&commit->batch)))
 		end_change(change, results[change->commit_position]);
 	if (!STAILQ_EMPTY(&commit->ready))
 		poller_wake(&commit->starter);
@@ -197,7 +201,7 @@ static void data_flushed(struct bdev_io *io)
 	struct change *change;
 
 	STAILQ_CONCAT(&all, &commit->batch);
-	while ((change = dequeue(&all))) {
+	while ((change = change_dequeue(&all))) {
 		if (io->status != BDEV_OK && change->wrote_data)
 			end_change(change, io->status);
 		else
@@ -235,7 +239,7 @@ static enum poll_result start_batch(struct poller *poller)
 
 	if (commit->running || commit->freezes || STAILQ_EMPTY(&commit->ready))
 		return POLL_DONE;
-	if (store_of(commit)->unsettled) {
+	if (store_of(commit)->writes_stopped) {
 		store_settle_soon(store_of(commit));
 		return POLL_DONE;
 	}
@@ -309,13 +313,17 @@ static void note_settling(void *arg)
 	const struct settling *settling = arg;
 	struct lvol_store *store = settling->store;
 	struct change *change;
+	struct layer *layer;
 
 	if (settling->status == BDEV_OK) {
+		TAILQ_FOREACH(layer, &store->used_layers, link)
+			layer->unsettled = false;
 		store->unsettled = false;
 		changes_retry_held(store);
 		space_recycle(store);
 	} else if (store->unsettled) {
-		while ((change = dequeue(&store->home.commit.ready)))
+		while (store->writes_stopped &&
+		       (change = change_dequeue(&store->home.commit.ready)))
 			end_change(change, settling->status);
 		changes_fail_held(store, settling->status);
 	}

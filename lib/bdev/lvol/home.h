@@ -53,6 +53,15 @@ struct change {
 	struct change_queue waiters;
 };
 
+static inline struct change *change_dequeue(struct change_queue *queue)
+{
+	struct change *change = STAILQ_FIRST(queue);
+
+	if (change)
+		STAILQ_REMOVE_HEAD(queue, link);
+	return change;
+}
+
 struct commit {
 	struct change_queue ready, batch;
 	struct poller starter;
@@ -99,7 +108,7 @@ void change_commit(struct change *change, void (*next)(struct change *change));
 struct holding change_apply(const struct change *change, struct holding holding);
 void change_end(struct change *change, enum bdev_status status); /* of its commit */
 void changes_retry_held(struct lvol_store *store);
-void changes_fail_held(struct lvol_store *store, enum bdev_status status);
+void changes_fail_held(struct lvol_store *store, enum bdev_status status); /* or retries them */
 
 /* ---- commit.c ---- */
 

@@ -281,7 +281,8 @@ static bool reads_zeroes(const struct device_queue *queue, uint64_t lba, uint64_
 	struct survey survey = map_survey(queue->layer, NULL, index);
 	uint64_t external = map_external_subclusters(queue->layer, index) & ~survey.present;
 
-	return !((survey.data | external) & subclusters) && !queue->store->unsettled;
+	return !((survey.data | external) & subclusters) &&
+	       !awaits_settling(queue->store, queue->layer);
 }
 
 static enum bdev_result start_unmap(const struct device_queue *queue, struct piece *piece)
@@ -422,7 +423,7 @@ FLAT enum bdev_result device_submit(void *opaque, struct bdev_io *io)
 	struct place place;
 
 	if (unlikely(!(queue->forwarded_ops >> io->op & 1) || io->counted_in ||
-		     (io->op == BDEV_WRITE && queue->store->unsettled)))
+		     (io->op == BDEV_WRITE && awaits_settling(queue->store, queue->layer))))
 		return submit_other(queue, io);
 	place = look_up(queue, lba, false);
 	if (unlikely(!can_forward(io, place) ||

@@ -197,9 +197,10 @@ static bool is_taken_over(const struct layer *parent, struct holding of_parent,
 	       of_parent.cluster == of_child.cluster && !(of_parent.data & ~of_child.present);
 }
 
-static void erase_later(struct lvol_store *store, uint32_t slot)
+static void erase_before_writes_to(struct layer *child, uint32_t parent_slot)
 {
-	store->stale[store->super.catalog_blocks + (slot - 1) / RECORDS_PER_BLOCK] = BOTH_COPIES;
+	child->store->stale[block_of_slot(child->store, parent_slot)] = BOTH_COPIES;
+	child->unsettled = true;
 }
 
 static void add_record(struct layer *layer, uint32_t index, uint32_t slot, struct holding holding)
@@ -217,7 +218,7 @@ static bool resolve_sharing(struct layer *layer, uint32_t index, uint32_t slot,
 	uint32_t parent_slot;
 
 	if (child && is_taken_over(layer, holding, map_holding(child, index))) {
-		erase_later(store, slot);
+		erase_before_writes_to(child, slot);
 		return true;
 	}
 	if (!parent || !is_taken_over(parent, map_holding(parent, index), holding))
@@ -226,7 +227,7 @@ static bool resolve_sharing(struct layer *layer, uint32_t index, uint32_t slot,
 	map_update(parent, parent_slot, (struct holding){ 0 });
 	map_remove(parent, parent_slot);
 	pool_add(&store->home.slots, parent_slot, parent_slot + 1);
-	erase_later(store, parent_slot);
+	erase_before_writes_to(layer, parent_slot);
 	add_record(layer, index, slot, holding);
 	return true;
 }

@@ -67,7 +67,7 @@ bool pool_take_this(struct pool *pool, uint32_t number)
 	return true;
 }
 
-uint32_t pool_take(struct pool *pool)
+uint32_t pool_lowest(struct pool *pool)
 {
 	uint32_t word = pool->lowest_free / WORD_BITS;
 
@@ -75,7 +75,12 @@ uint32_t pool_take(struct pool *pool)
 	while (pool->used[word] == UINT64_MAX)
 		word++;
 	pool->lowest_free = word * WORD_BITS + __builtin_ctzll(~pool->used[word]);
-	pool_take_this(pool, pool->lowest_free);
+	return pool->lowest_free;
+}
+
+uint32_t pool_take(struct pool *pool)
+{
+	pool_take_this(pool, pool_lowest(pool));
 	return pool->lowest_free;
 }
 

@@ -24,7 +24,8 @@ void pool_grow(struct pool *pool, struct pool *larger);
 
 void pool_add(struct pool *pool, uint32_t first, uint32_t end); /* makes them free */
 bool pool_take_this(struct pool *pool, uint32_t number);	/* false unless it is free */
-uint32_t pool_take(struct pool *pool);				/* the lowest; there must be one */
+uint32_t pool_lowest(struct pool *pool); /* that is free; there must be one */
+uint32_t pool_take(struct pool *pool);	 /* that one */
 
 void pool_retire(struct pool *pool, uint32_t element);
 uint32_t pool_peek_retired(const struct pool *pool, uint32_t position); /* 0 is the oldest */

@@ -102,6 +102,16 @@ static bool may_take(const struct change *change, const struct pool *pool)
 	return unreserved(home, pool) > SLOTS_FOR_MERGING;
 }
 
+/* They stay retired until the store is settled. */
+static void skip_unwritable_slots(struct lvol_store *store)
+{
+	struct pool *slots = &store->home.slots;
+
+	while (pool_has_free(slots) && (store->stale[block_of_slot(store, pool_lowest(slots))] &
+					BOTH_COPIES) == BOTH_COPIES)
+		pool_retire(slots, pool_take(slots));
+}
+
 enum allocation space_allocate(struct change *change)
 {
 	struct layer *layer = change->layer;
@@ -114,6 +124,8 @@ enum allocation space_allocate(struct change *change)
 	if ((needs_slot && !may_take(change, &home->slots)) ||
 	    (needs_cluster && !may_take(change, &home->clusters)))
 		return ALLOCATION_REFUSED;
+	if (needs_slot && layer->store->unsettled)
+		skip_unwritable_slots(layer->store);
 	if ((needs_slot && !pool_has_free(&home->slots)) ||
 	    (needs_cluster && !pool_has_free(&home->clusters)))
 		return ALLOCATE_LATER;

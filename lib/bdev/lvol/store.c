@@ -365,7 +365,7 @@ static void start_writing(struct lvol_store *store)
 {
 	struct error error;
 
-	store->unsettled = true;
+	store->unsettled = store->writes_stopped = true;
 	object_lock(&store->tables_lock);
 	if (store_settle(store, &error))
 		log_error("%s: %s", store->super.name, error.text);

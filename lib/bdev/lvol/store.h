@@ -44,7 +44,8 @@ struct layer {
 	struct lvol_store *store;
 	uint32_t number; /* from 1 */
 	atomic_bool is_volume;
-	atomic_bool merging; /* some of its parent's records are moving into it just now */
+	atomic_bool merging;   /* some of its parent's records are moving into it just now */
+	atomic_bool unsettled; /* the device may not hold its records as memory does */
 	struct layer *_Atomic parent;
 	struct external *_Atomic external; /* under its whole chain */
 	struct cache cache;
@@ -97,8 +98,9 @@ struct shard {
 TAILQ_HEAD(lvol_list, lvol);
 
 struct lvol_store {
-	/* The device may not hold what memory does. No write starts until the store is settled. */
+	/* The device may not hold what memory does, so no space is reused and no change is made. */
 	atomic_bool unsettled;
+	atomic_bool writes_stopped; /* that goes for the superblocks too, and so for every layer */
 	struct shard *shards;
 	struct copy_buffers *buffers;
 	struct map map;
@@ -143,6 +145,17 @@ struct lvol_store {
 static inline struct shard *store_shard(const struct lvol_store *store)
 {
 	return &store->shards[reactor_self()];
+}
+
+/* Whether writes to the layer must wait for store_settle(). Usually it does not read the layer. */
+static inline bool awaits_settling(const struct lvol_store *store, const struct layer *layer)
+{
+	return store->unsettled && (store->writes_stopped || layer->unsettled);
+}
+
+static inline uint32_t block_of_slot(const struct lvol_store *store, uint32_t slot)
+{
+	return store->super.catalog_blocks + (slot - 1) / RECORDS_PER_BLOCK;
 }
 
 static inline uint64_t cluster_offset(const struct lvol_store *store, uint32_t cluster)

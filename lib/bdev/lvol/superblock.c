@@ -97,7 +97,7 @@ int superblock_write(struct lvol_store *store, struct superblock super, struct e
 	store->stale_superblocks = failed;
 	if (failed != BOTH_COPIES)
 		return 0;
-	store->unsettled = true;
+	store->unsettled = store->writes_stopped = true;
 	control_wake(&store->settler);
 	return transfer_check(store, status, "write to", error);
 }

@@ -255,25 +255,36 @@ static int rewrite_copy(struct transfer *transfer, uint32_t end, unsigned copy, 
 }
 
 /* One copy after the other, so that a power cut cannot take the only good one. */
-static int rewrite_stale(struct lvol_store *store, uint32_t end, struct error *error)
+static int rewrite_stale(struct lvol_store *store, uint32_t end, enum bdev_status *status,
+			 struct error *error)
 {
 	uint64_t sequence = store->sequence++;
-	enum bdev_status status = BDEV_OK;
 	struct transfer transfer;
 	int rc = transfer_open(&transfer, store, MOST_REQUESTS, error);
 
 	for (unsigned copy = 0; copy < COPIES && rc == 0; copy++)
-		rc = rewrite_copy(&transfer, end, copy, sequence, &status, error);
+		rc = rewrite_copy(&transfer, end, copy, sequence, status, error);
 	io_buffer_close(&transfer.buffer);
-	for (uint32_t block = 0; block < end && rc == 0 && status != BDEV_OK; block++)
-		if (store->stale[block] == BOTH_COPIES)
-			rc = transfer_check(store, status, "write to", error);
 	return rc;
+}
+
+/* One good copy of each block will do. `status` is what rewrite_stale() made of it. */
+static int check_rewritten(const struct lvol_store *store, uint32_t end, enum bdev_status status,
+			   struct error *error)
+{
+	for (uint32_t block = 0; block < end && status != BDEV_OK; block++)
+		if (store->stale[block] == BOTH_COPIES)
+			return transfer_check(store, status, "write to", error);
+	return 0;
 }
 
 int catalog_rewrite_stale(struct lvol_store *store, struct error *error)
 {
-	return rewrite_stale(store, store->super.catalog_blocks, error);
+	uint32_t end = store->super.catalog_blocks;
+	enum bdev_status status = BDEV_OK;
+
+	return rewrite_stale(store, end, &status, error)
+		       ?: check_rewritten(store, end, status, error);
 }
 
 /* ---- Settling ---- */
@@ -290,11 +301,16 @@ void store_count_damage(struct lvol_store *store)
 /* The superblock goes first, so that it disowns any transaction whose entries are then erased. */
 int store_settle(struct lvol_store *store, struct error *error)
 {
+	uint32_t end = format_table_blocks(&store->super);
+	enum bdev_status status = BDEV_OK;
 	int rc;
 
 	commits_freeze(store);
 	rc = store_flush(store, error) ?: superblock_write(store, store->super, error);
-	rc = rc ?: rewrite_stale(store, format_table_blocks(&store->super), error);
+	rc = rc ?: rewrite_stale(store, end, &status, error);
+	if (rc == 0)
+		store->writes_stopped = false;
+	rc = rc ?: check_rewritten(store, end, status, error);
 	store_count_damage(store);
 	commits_note_settling(store, rc == 0	     ? BDEV_OK
 				     : rc == -ENOSPC ? BDEV_NO_SPACE
@@ -317,7 +333,10 @@ static void settle_in_background(struct message *message)
 	store->settling_posted = false;
 	if (store_settle(store, &error))
 		log_error("%s: %s%s", store->super.name, error.text,
-			  store->unsettled ? " Writes to its volumes fail meanwhile." : "");
+			  store->writes_stopped ? " Writes to its volumes fail meanwhile."
+			  : store->unsettled	? " It cannot be changed meanwhile, and writes to "
+						  "the affected volumes fail."
+						: "");
 	else if (store->damaged_blocks)
 		log_error("%s: %u of its metadata blocks have one copy that cannot be written. "
 			  "Replace '%s'.",

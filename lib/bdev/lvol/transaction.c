@@ -247,7 +247,7 @@ static void disown_entries(struct lvol_store *store)
 	object_lock(&store->tables_lock);
 	mark_staged_blocks(store);
 	store->unsettled = true;
-	control_wake(&store->settler);
+	store_settle_soon(store);
 	transaction_abort(store);
 	object_unlock(&store->tables_lock);
 }

@@ -382,7 +382,7 @@ static bool try_overwrite(struct update *update)
 	const struct change *change = &update->change;
 	struct holding own = map_holding(change->layer, change->index);
 
-	if (store_of(update)->unsettled || change->subclusters & ~own.data)
+	if (awaits_settling(store_of(update), change->layer) || change->subclusters & ~own.data)
 		return false;
 	start_counting(update);
 	write_payload(update, own.cluster,
