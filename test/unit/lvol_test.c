@@ -348,6 +348,24 @@ static void test_new_parents(void)
 		EINVAL);
 }
 
+static void test_a_new_parent_takes_no_data_of_a_deleted_snapshot(void)
+{
+	struct lvol *volume, *deleted, *parent;
+
+	set_up();
+	parent = rig_snapshot(rig_create(store, "source", CLUSTER, true), "parent");
+	volume = rig_create(store, "v", CLUSTER, true);
+	rig_write(volume, 0, CLUSTER, 1);
+	deleted = rig_snapshot(volume, "deleted");
+	clone_of(deleted, "which keeps it from being merged");
+	MUST(lvol_delete(deleted, &rig_error));
+	REFUSED(lvol_set_parent(volume, parent, &rig_error), EBUSY);
+	CU_ASSERT(rig_holds(volume, 0, CLUSTER, 1));
+	MUST(rig_inflate(volume, LVOL_DECOUPLE));
+	MUST(lvol_set_parent(volume, parent, &rig_error));
+	CU_ASSERT(rig_holds(volume, 0, CLUSTER, 1));
+}
+
 /* ---- Changing a volume ---- */
 
 static void test_changes_last_and_keep_the_uuid(void)
@@ -776,6 +794,7 @@ int main(void)
 		TEST(test_deleting_a_snapshot_with_several_children),
 		TEST(test_reverting),
 		TEST(test_new_parents),
+		TEST(test_a_new_parent_takes_no_data_of_a_deleted_snapshot),
 		TEST(test_changes_last_and_keep_the_uuid),
 		TEST(test_bad_requests_change_nothing),
 		TEST(test_trimming_frees_space_under_a_snapshot),

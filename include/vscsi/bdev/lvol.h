@@ -192,6 +192,7 @@ int lvol_revert(struct lvol *volume, struct lvol *snapshot, struct error *error)
 /*
  * What a thin volume or a snapshot has not written itself reads from this parent from now on. The
  * parent is no larger. That changes content, so it is EBUSY if it or a descendant has a reader.
+ * It is also EBUSY while it reads through a deleted snapshot, whose data it would lose.
  */
 int lvol_set_parent(struct lvol *volume, struct lvol *snapshot, struct error *error);
 int lvol_set_external_parent(struct lvol *volume, struct bdev *external, struct error *error);

@@ -43,7 +43,7 @@ static int check_inflatable(const struct lvol *volume, enum lvol_inflation_kind 
 		return fail(error, EBUSY,
 			    "'%s', or a volume in its chain, is being inflated. Wait for that.",
 			    layer->entry.name);
-	if (kind == LVOL_DECOUPLE && !layer_visible_parent(layer) && !layer->external)
+	if (kind == LVOL_DECOUPLE && !layer->parent && !layer->external)
 		return fail(error, EINVAL, "'%s' has no parent.", layer->entry.name);
 	if (kind == LVOL_INFLATE && layer->is_volume &&
 	    !entry_reserved_clusters(store, &layer->entry) && needed > space_free_clusters(store))

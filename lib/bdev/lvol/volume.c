@@ -516,6 +516,12 @@ static int check_reparenting(const struct lvol *volume, uint64_t parent_bytes, s
 	if (layer->pins)
 		return fail(error, EBUSY, "'%s' or a clone of it is being inflated. Wait for that.",
 			    name_of(volume));
+	/* To its users that data is its own, whether or not it has been merged yet. */
+	if (layer->parent != layer_visible_parent(layer))
+		return fail(error, EBUSY,
+			    "'%s' would lose the data that it has from a deleted snapshot. Wait "
+			    "until that has been merged, or decouple it.",
+			    name_of(volume));
 	LAYER_FOREACH_IN_TREE(each, layer)
 		if (rc == 0 && each->volume)
 			rc = check_unused(each->volume, true, error);
