@@ -733,6 +733,22 @@ static void test_a_clone_of_an_image_grows_and_is_cut_loose(void)
 	CU_ASSERT(rig_holds(clone, 2 * CLUSTER + 512, CLUSTER, 0));
 }
 
+static void test_the_base_of_another_stores_clones_keeps_its_size(void)
+{
+	struct cut_disk_options options = { .nblocks = 8 * CLUSTER / CUT_SECTOR };
+	struct lvol_store *second;
+	struct lvol *base;
+
+	set_up();
+	base = rig_create(store, "base", CLUSTER, true);
+	second = rig_create_store(&cut_disk_create("second", &options)->bdev, CLUSTER);
+	MUST_GET(lvol_clone_external(second, rig_bdev(base), "c", &rig_error));
+	REFUSED(lvol_resize(base, 2 * CLUSTER, &rig_error), EBUSY);
+	reopen();
+	MUST(lvol_store_attach_external(second, rig_bdev(named("base")), &rig_error));
+	CU_ASSERT(rig_holds(lvol_find(second, "c"), 0, CLUSTER, 0));
+}
+
 static void test_trimming_a_huge_clone_takes_no_space_from_others(void)
 {
 	struct cut_disk_options options = { .nblocks = GiB / CUT_SECTOR };
@@ -807,6 +823,7 @@ int main(void)
 		TEST(test_an_inflation_outlives_changes),
 		TEST(test_a_missing_or_different_image_withholds_only_its_clones),
 		TEST(test_a_clone_of_an_image_grows_and_is_cut_loose),
+		TEST(test_the_base_of_another_stores_clones_keeps_its_size),
 		TEST(test_trimming_a_huge_clone_takes_no_space_from_others),
 		TEST(test_a_hung_image_holds_up_only_its_clones),
 		CU_TEST_INFO_NULL,

@@ -450,6 +450,19 @@ int lvol_rename(struct lvol *volume, const char *name, struct error *error)
 	return rc;
 }
 
+/* Clones in another store would not know their base again, and it could never shrink back. */
+static int check_may_grow(const struct lvol *volume, struct error *error)
+{
+	const struct bdev_holder *holder = volume->device ? volume->device->bdev.holder : NULL;
+
+	for (; holder; holder = holder->next)
+		if (holder->access == BDEV_STABLE_READER)
+			return fail(error, EBUSY,
+				    "'%s' must keep its size for %s '%s'. Remove that one first.",
+				    name_of(volume), holder->kind, holder->name);
+	return 0;
+}
+
 static int resize(struct lvol *volume, uint64_t bytes, struct error *error)
 {
 	struct layer *layer = volume->layer;
@@ -462,6 +475,9 @@ static int resize(struct lvol *volume, uint64_t bytes, struct error *error)
 			    "'%s' cannot shrink from %" PRIu64 " to %" PRIu64
 			    " bytes, as a guest may have data there.",
 			    name_of(volume), layer->entry.bytes, bytes);
+	rc = check_may_grow(volume, error);
+	if (rc)
+		return rc;
 	transaction_edit(layer)->entry.bytes = bytes;
 	layer->staged.pauses = true;
 	rc = transaction_commit(volume->store, error);
