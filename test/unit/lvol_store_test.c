@@ -448,6 +448,24 @@ static void test_shared_storage_has_one_owner(void)
 	CU_ASSERT(is_intact());
 }
 
+/* The owner gives freed clusters to other volumes, which a reader's map would not follow. */
+static void test_another_daemons_store_is_not_read_unasked(void)
+{
+	set_up();
+	lvol_store_close(store);
+	disk->bdev.compare = BDEV_COMPARE_NEVER;
+	disk->bdev.read_only = true;
+	bdev_set_instance("another daemon");
+	for (int salvage = 0; salvage < 2; salvage++) {
+		store = MUST_GET(lvol_store_open(&disk->bdev, salvage, &rig_error));
+		CU_ASSERT_EQUAL(lvol_store_claim(store, &rig_error), salvage ? 0 : -EPERM);
+		lvol_store_close(store);
+	}
+	bdev_set_instance("");
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(is_intact());
+}
+
 /* ---- Crashes that lvol_crash_test.c hits only now and then ---- */
 
 static struct cut_image *images[256];
@@ -675,6 +693,7 @@ int main(void)
 		TEST(test_an_unwritable_block_stops_no_other_volume),
 		TEST(test_nothing_is_written_before_the_claim),
 		TEST(test_shared_storage_has_one_owner),
+		TEST(test_another_daemons_store_is_not_read_unasked),
 		TEST(test_a_mapping_that_a_kill_left_in_the_cache_is_made_durable),
 		TEST(test_a_merge_goes_on_from_any_point),
 		TEST(test_a_power_cut_never_changes_a_snapshot),

@@ -73,7 +73,8 @@ struct lvol_store *lvol_store_open(struct bdev *base, bool salvage, struct error
  * Control, waits. Becomes the base's writer, and repairs what a crash or damage has left. Until
  * then writes and changes are refused. EBUSY if the base has another user; EACCES if other hosts
  * can reach it and another daemon owns the store; ESTALE if the store has changed since it was
- * opened, so that it must be opened again. A read-only store only keeps writers away.
+ * opened, so that it must be opened again. A read-only store only keeps writers away; it is EPERM
+ * in place of EACCES, unless it was opened for salvage.
  */
 int lvol_store_claim(struct lvol_store *store, struct error *error);
 

@@ -265,6 +265,7 @@ struct lvol_store *lvol_store_open(struct bdev *base, bool salvage, struct error
 	if (!store)
 		return NULL;
 	store->read_only |= salvage;
+	store->salvaging = salvage;
 	rc = store_load(store, &findings, error);
 	if (rc == 0 && findings.map_is_incomplete && !salvage)
 		rc = fail(
@@ -324,6 +325,21 @@ static int take_base(struct lvol_store *store, struct error *error)
 	return rc;
 }
 
+/* A reader's map would go stale, and then show other volumes' data. */
+static int refuse_foreign(const struct lvol_store *store, struct error *error)
+{
+	if (store->read_only)
+		return fail(
+			error, EPERM,
+			"The store '%s' belongs to another daemon, which may be changing it. If "
+			"nothing writes to '%s', open the store for salvage.",
+			store->super.name, store->base->name);
+	return fail(error, EACCES,
+		    "The store '%s' belongs to another daemon, which may be using it. Once that "
+		    "one has let go of '%s', take the store over.",
+		    store->super.name, store->base->name);
+}
+
 static int check_ownership(struct lvol_store *store, struct error *error)
 {
 	struct superblock current;
@@ -334,12 +350,8 @@ static int check_ownership(struct lvol_store *store, struct error *error)
 	if (rc)
 		return rc;
 	find_own_id(own_id);
-	if (uuid_compare(current.owner, own_id) != 0 &&
-	    (store->base->compare != BDEV_COMPARE_BY_CALLER || bdev_user_shares(store->user)))
-		return fail(error, EACCES,
-			    "The store '%s' belongs to another daemon, which may be using it. Once "
-			    "that one has let go of '%s', take the store over.",
-			    store->super.name, store->base->name);
+	if (uuid_compare(current.owner, own_id) != 0 && bdev_is_shared(store->base))
+		return refuse_foreign(store, error);
 	if (memcmp(&current, &store->super, sizeof(current)) != 0)
 		return fail(error, ESTALE, "The store '%s' has changed since it was opened.",
 			    store->super.name);
@@ -376,8 +388,10 @@ static int claim(struct lvol_store *store, struct error *error)
 {
 	int rc = take_base(store, error);
 
+	if (rc == 0 && !store->salvaging)
+		rc = check_ownership(store, error);
 	if (rc == 0 && !store->read_only)
-		rc = check_ownership(store, error) ?: prepare_to_write(store, error);
+		rc = prepare_to_write(store, error);
 	if (rc) {
 		leave_base(store);
 		change_access(store, BDEV_LIVE_READER, NULL);

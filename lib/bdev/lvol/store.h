@@ -116,7 +116,7 @@ struct lvol_store {
 	struct bdev *base;
 	struct bdev_holder holder;
 	struct bdev_user *user;
-	bool listed, claimed, read_only, closing;
+	bool listed, claimed, read_only, salvaging, closing;
 	bool committing, publish_later;
 	bool reclaiming, reclaim_wanted, growth_posted;
 	unsigned stale_superblocks; /* a bit for each */
