@@ -86,6 +86,13 @@ void control_pause(unsigned *round);
 
 void control_sleep_ms(unsigned ms); /* Control, waits */
 
+/*
+ * Control. Until monotonic_ns() reaches `end_ns`, this thread keeps the lock in control_wait(). It
+ * is for short waits that a VM feels, which another thread's slow work must not lengthen. 0 ends
+ * it.
+ */
+void control_keep_lock_until(uint64_t end_ns);
+
 /* For the macros above. */
 struct control_waiter {
 	struct wait_bucket *bucket;

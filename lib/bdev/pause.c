@@ -97,14 +97,18 @@ static unsigned count_own(const struct bdev_chan *chan, const struct bdev_io_que
 }
 
 struct drain {
-	struct waiter waiter;
+	struct message message;
 	struct poller poller;
 	struct bdev_chan *chan;
+	atomic_bool ended;
 };
 
 static void end_drain(struct message *message)
 {
-	waiter_wake(container_of(message, struct waiter, message));
+	struct drain *drain = container_of(message, struct drain, message);
+
+	drain->ended = true; /* it may now be gone */
+	control_wake(drain);
 }
 
 /* Requests that wait at the device's rate limit or for room are not under way, and may stay. */
@@ -120,13 +124,13 @@ static enum poll_result check_drained(struct poller *poller)
 	if (waiting < chan->outstanding)
 		return POLL_WAITING;
 	/* By a message, since the reactor still uses the poller after this returns. */
-	reactor_post(reactor_self(), &drain->waiter.message, end_drain);
+	reactor_post(reactor_self(), &drain->message, end_drain);
 	return POLL_DONE;
 }
 
 static void begin_drain(struct message *message)
 {
-	poller_wake(&container_of(message, struct drain, waiter.message)->poller);
+	poller_wake(&container_of(message, struct drain, message)->poller);
 }
 
 /* ---- Pausing ---- */
@@ -152,7 +156,8 @@ static struct bdev_pause *pause_stack(struct bdev *bdev, struct bdev_pause *earl
 		struct drain drain = { .poller.poll = check_drained,
 				       .chan = bdev_channel(bdev, reactor) };
 
-		WITHOUT_CONTROL_LOCK(reactor_post_and_wait(reactor, &drain.waiter, begin_drain));
+		reactor_post(reactor, &drain.message, begin_drain);
+		control_wait(&drain, drain.ended);
 	}
 	*pause = (struct bdev_pause){ bdev, earlier };
 	return pause;

@@ -21,6 +21,7 @@
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local bool held;
 static _Thread_local unsigned waits_forbidden;
+static _Thread_local uint64_t keep_lock_until_ns;
 
 bool control_is_held(void)
 {
@@ -121,7 +122,10 @@ bool control_wait_sleep(struct control_waiter *waiter)
 
 	if (now_ns >= waiter->deadline_ns)
 		return false;
-	WITHOUT_CONTROL_LOCK(sleep_until(waiter, MIN(waiter->deadline_ns, recheck_ns)));
+	if (now_ns < keep_lock_until_ns)
+		sleep_until(waiter, MIN(waiter->deadline_ns, keep_lock_until_ns));
+	else
+		WITHOUT_CONTROL_LOCK(sleep_until(waiter, MIN(waiter->deadline_ns, recheck_ns)));
 	wakes = atomic_load(&waiter->bucket->wakes);
 	waiter->unwoken = wakes == waiter->wakes_seen;
 	waiter->wakes_seen = wakes;
@@ -148,6 +152,11 @@ void control_pause(unsigned *round)
 void control_sleep_ms(unsigned ms)
 {
 	control_wait_deadline(NULL, false, monotonic_ns() + ms * NS_PER_MS);
+}
+
+void control_keep_lock_until(uint64_t end_ns)
+{
+	keep_lock_until_ns = end_ns;
 }
 
 /* ---- References ---- */

@@ -68,6 +68,19 @@ static void a_wait_releases_the_lock_only_if_it_must(void)
 	finish(&task);
 }
 
+static void a_wait_can_keep_the_lock_for_a_while(void)
+{
+	struct task task = { 0 };
+
+	flag = false;
+	start(&task, raise_flag_in_task);
+	control_keep_lock_until(NO_DEADLINE);
+	CU_ASSERT(!control_wait_deadline(&flag, flag, monotonic_ns() + 50 * NS_PER_MS));
+	control_keep_lock_until(monotonic_ns() + NS_PER_MS);
+	control_wait(&flag, flag);
+	finish(&task);
+}
+
 /* The reactor's wake-up races with our going to sleep. */
 static void a_reactor_wakes_a_waiter(void)
 {
@@ -384,6 +397,7 @@ int main(void)
 		TEST(a_forgotten_wake_is_reported),
 #endif
 		TEST(a_wait_releases_the_lock_only_if_it_must),
+		TEST(a_wait_can_keep_the_lock_for_a_while),
 		TEST(a_reactor_wakes_a_waiter),
 		TEST(a_deadline_ends_a_wait),
 		TEST(a_wake_does_not_touch_its_key),

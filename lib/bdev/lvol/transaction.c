@@ -4,6 +4,9 @@
 
 #include "device.h"
 
+/* For so long, a pause lets no other thread have the control lock, which that might keep. */
+#define SHORT_PAUSE_NS (10 * NS_PER_MS)
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared */
 #define STAGED_FOREACH(layer, store)                                                               \
 	for (struct layer *layer = STAILQ_FIRST(&(store)->staged); layer;                          \
@@ -114,10 +117,12 @@ static struct pauses *pause_devices(struct lvol_store *store)
 {
 	struct pauses *pauses =
 		xalloc(sizeof(*pauses) + store->layer_count * sizeof(pauses->list[0]));
+	uint64_t end_ns = monotonic_ns() + SHORT_PAUSE_NS;
 
 	STAGED_FOREACH(layer, store) {
 		if (!layer->staged.pauses)
 			continue;
+		control_keep_lock_until(end_ns);
 		LAYER_FOREACH_IN_TREE(each, layer)
 			if (each->volume && each->volume->device)
 				pauses->list[pauses->count++] = device_pause(each->volume->device);
@@ -129,6 +134,7 @@ static void resume_devices(struct pauses *pauses)
 {
 	while (pauses->count)
 		bdev_resume(pauses->list[--pauses->count]);
+	control_keep_lock_until(0);
 	free(pauses);
 }
 
