@@ -49,14 +49,14 @@ enum bdev_mirror_consent {
 };
 
 /* Waits until the device is a member. A job then rebuilds it. */
-int bdev_mirror_add(struct bdev *bdev, struct bdev *member, enum bdev_mirror_consent consent,
+int bdev_mirror_add(struct bdev *bdev, struct bdev *added, enum bdev_mirror_consent consent,
 		    struct error *error);
 
 /* For a member that has appeared. It is added in the background, as soon as it can be. */
-void bdev_mirror_offer(struct bdev *bdev, struct bdev *member);
+void bdev_mirror_offer(struct bdev *bdev, struct bdev *offered);
 
 /* Waits. Also for one that is missing. The mirror holds it until its old I/O has ended. */
-int bdev_mirror_remove(struct bdev *bdev, const char *member, struct error *error);
+int bdev_mirror_remove(struct bdev *bdev, const char *name, struct error *error);
 
 /* Whether it is the only member that is in sync. */
 bool bdev_mirror_needs(struct bdev *bdev, const char *member);

@@ -15,8 +15,8 @@
 
 /* Each bit of a mask stands for a slot. */
 #define FOR_EACH_SLOT(slot, mask)                                                                  \
-	for (unsigned slot, rest_##slot = (mask);                                                  \
-	     rest_##slot && (slot = __builtin_ctz(rest_##slot), true);                             \
+	for (unsigned(slot), rest_##slot = (mask);                                                 \
+	     rest_##slot && ((slot) = __builtin_ctz(rest_##slot), true);                           \
 	     rest_##slot &= rest_##slot - 1)
 
 /* A device that the mirror holds. Only one that is attached gets I/O. */

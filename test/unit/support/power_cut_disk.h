@@ -64,7 +64,7 @@ struct cut_disk *cut_disk_create(const char *name, const struct cut_disk_options
 struct cut_image *cut_disk_image(struct cut_disk *disk, enum cut_kind kind, uint64_t seed);
 
 /* From any thread. The disk takes over the image as its content. Far cheaper than a new disk. */
-void cut_disk_load(struct cut_disk *disk, struct cut_image *image);
+void cut_disk_load(struct cut_disk *public, struct cut_image *image);
 
 /* From any thread or hook. These bypass the queue and the hooks. What is poked is durable. */
 void cut_disk_peek(struct cut_disk *disk, uint64_t offset, void *buffer, size_t bytes);
