@@ -9,6 +9,8 @@
 #include "core.h"
 #include "write_tracker.h"
 
+#define REVIEW_NS (100 * NS_PER_MS)
+
 struct bdev_pause {
 	struct bdev *bdev;
 	struct bdev_pause *next; /* a device that was paused earlier */
@@ -142,14 +144,30 @@ static bool includes(const struct bdev_pause *pause, const struct bdev *bdev)
 	return pause;
 }
 
-static struct bdev_pause *pause_stack(struct bdev *bdev, struct bdev_pause *earlier)
+/* A mirror drops a member that hangs, and must then go on without it. */
+static void resume_those_not_above(struct bdev_pause **list, struct bdev *bottom)
+{
+	while (*list) {
+		struct bdev_pause *pause = *list;
+
+		if (bdev_is_above(pause->bdev, bottom)) {
+			list = &pause->next;
+			continue;
+		}
+		*list = pause->next;
+		pause->next = NULL;
+		bdev_resume(pause);
+	}
+}
+
+static void pause_stack(struct bdev *bdev, struct bdev *bottom, struct bdev_pause **paused)
 {
 	struct bdev_pause *pause = xalloc(sizeof(*pause));
 
 	refcount_get(&bdev->core->references);
 	for (struct bdev *above = NULL; (above = bdev_next_above(bdev, above));)
-		if (!includes(earlier, above))
-			earlier = pause_stack(above, earlier);
+		if (!includes(*paused, above))
+			pause_stack(above, bottom, paused);
 	bdev->core->pauses++;
 	reactors_call(follow_pauses, bdev);
 	for (unsigned reactor = 0; reactor < reactor_count(); reactor++) {
@@ -157,15 +175,19 @@ static struct bdev_pause *pause_stack(struct bdev *bdev, struct bdev_pause *earl
 				       .chan = bdev_channel(bdev, reactor) };
 
 		reactor_post(reactor, &drain.message, begin_drain);
-		control_wait(&drain, drain.ended);
+		while (!control_wait_deadline(&drain, drain.ended, monotonic_ns() + REVIEW_NS))
+			resume_those_not_above(paused, bottom);
 	}
-	*pause = (struct bdev_pause){ bdev, earlier };
-	return pause;
+	*pause = (struct bdev_pause){ bdev, *paused };
+	*paused = pause;
 }
 
 struct bdev_pause *bdev_pause(struct bdev *bdev)
 {
-	return pause_stack(bdev, NULL);
+	struct bdev_pause *paused = NULL;
+
+	pause_stack(bdev, bdev, &paused);
+	return paused;
 }
 
 void bdev_resume(struct bdev_pause *pause)

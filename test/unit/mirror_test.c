@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "bdev/core.h"
 #include "support/mirror_bed.h"
 #include "support/unit.h"
 
@@ -272,6 +273,42 @@ static void a_member_that_hangs_rejoins_only_when_its_old_write_has_ended(void)
 	bed_close();
 }
 
+static void write_once(struct message *message)
+{
+	control_lock();
+	CU_ASSERT(put(0, 2) == BDEV_OK);
+	control_unlock();
+}
+
+static void pause_first_member(struct message *message)
+{
+	control_lock();
+	bdev_resume(bdev_pause(&bed.disks[A]->bdev));
+	control_unlock();
+}
+
+/* As when the operator begins to move a disk off a drive that is dying. */
+static void a_pause_of_a_member_that_hangs_lets_the_mirror_go_on(void)
+{
+	struct workqueue guest = { 0 }, mover = { 0 };
+	struct message writing, pausing;
+
+	open_pair(true);
+	CU_ASSERT(put(0, 1) == BDEV_OK);
+	bed.disks[A]->hanging_ops = BIT(BDEV_WRITE);
+	workqueue_post(&guest, &writing, write_once);
+	control_poll_until(bed.disks[A]->in_flight);
+	workqueue_post(&mover, &pausing, pause_first_member);
+	control_poll_until(bed.bdev->core->pauses);
+	bed_set_timeout(20);
+	workqueue_drain(&guest);
+	CU_ASSERT(put(0, 3) == BDEV_OK && get(0) == 3);
+	bed_set_timeout(BDEV_MIRROR_TIMEOUT_MS);
+	bed.disks[A]->hanging_ops = 0;
+	workqueue_drain(&mover);
+	bed_close();
+}
+
 static void a_read_that_hangs_never_has_the_callers_buffer(void)
 {
 	uint8_t blocks[2][BED_BLOCK];
@@ -496,6 +533,7 @@ int main(void)
 			TEST(the_last_member_is_never_dropped),
 			TEST(a_member_that_fails_a_flush_is_dropped),
 			TEST(a_member_that_hangs_rejoins_only_when_its_old_write_has_ended),
+			TEST(a_pause_of_a_member_that_hangs_lets_the_mirror_go_on),
 			TEST(a_read_that_hangs_never_has_the_callers_buffer),
 			TEST(a_direct_read_is_answered_only_when_the_member_has_let_go),
 			TEST(a_failed_read_is_served_by_another_and_repaired),
