@@ -170,19 +170,23 @@ static int pause_and_copy_rest(struct move *move, struct error *error)
 
 /* ---- Switching ---- */
 
-/*
- * A kept configuration decides where the disk is, so the destination must be usable before that
- * names it. Without one the source's record decides, and the two are never usable together.
- */
+static int mark_incomplete(struct move *move, struct error *error)
+{
+	return move_record_save(move->to, STALE_INCOMPLETE, move->from->name, error);
+}
+
+static int save_configuration(struct move *move, struct error *error)
+{
+	return move->hooks.save ? move->hooks.save(error) : 0;
+}
+
 static int store(struct move *move, struct error *error)
 {
 	struct bdev *from = move->from, *to = move->to;
-	int rc = 0;
 
-	if (move->hooks.save)
-		rc = move_record_release(to, error) ?: move->hooks.save(error);
-	return rc ?: move_record_save(from, STALE_MOVED_AWAY, to->name, error)
-		     ?: move_record_save(to, NOT_STALE, "", error);
+	return save_configuration(move, error)
+		       ?: move_record_save(from, STALE_MOVED_AWAY, to->name, error)
+		       ?: move_record_save(to, NOT_STALE, "", error);
 }
 
 /* There is no way back, as a write that has failed may yet have reached the file. */
@@ -206,10 +210,9 @@ static void release_both(struct move *move)
 	bdev_release_holder(move->to, &move->writer);
 }
 
-/* -EAGAIN if something is in the way for now. The pauses keep both devices alive. */
-static int switch_over(struct move *move, struct error *error)
+/* -EAGAIN if something is in the way for now. */
+static int check_ready(struct move *move, struct error *error)
 {
-	struct bdev_pause *waiting_room = bdev_pause(move->to);
 	int rc = check_still_sound(move, error);
 
 	if (rc == 0 && move->writer.next)
@@ -218,16 +221,40 @@ static int switch_over(struct move *move, struct error *error)
 	if (rc == 0 && (check_switch(&move->hooks, move->from, move->to, error) ||
 			bdev_check_holders_prepared(move->from, error)))
 		rc = -EAGAIN;
-	if (rc == 0) {
-		release_both(move);
-		move->switched = true;
-		bdev_replace(move->from, move->to, NULL); /* which has just been checked */
-		WITHOUT_WAITING(move->hooks.follow(move->from, move->to));
-		rc = store_until_done(move, error) ? -EIO : 0;
-		bdev_settle_holders(move->to);
-		write_tracker_stop(move->tracker);
-		move->tracker = NULL;
-	}
+	return rc;
+}
+
+/* Just after check_ready(). The pauses keep both devices alive. */
+static int replace_source(struct move *move, struct error *error)
+{
+	int rc;
+
+	release_both(move);
+	move->switched = true;
+	bdev_replace(move->from, move->to, NULL);
+	WITHOUT_WAITING(move->hooks.follow(move->from, move->to));
+	rc = store_until_done(move, error) ? -EIO : 0;
+	bdev_settle_holders(move->to);
+	write_tracker_stop(move->tracker);
+	move->tracker = NULL;
+	return rc;
+}
+
+/*
+ * A kept configuration decides where the disk is, and any call may save it, so the destination must
+ * be usable before that names it. Without one the source's record decides, and the two are never
+ * usable together.
+ */
+static int switch_over(struct move *move, struct error *error)
+{
+	struct bdev_pause *waiting_room = bdev_pause(move->to);
+	int rc = move->hooks.save ? move_record_release(move->to, error) : 0;
+
+	rc = rc ?: check_ready(move, error);
+	if (rc == 0)
+		rc = replace_source(move, error);
+	else
+		rc = mark_incomplete(move, error) ?: rc;
 	bdev_resume(waiting_room);
 	return rc;
 }
@@ -243,8 +270,7 @@ static int prepare_switch(struct move *move, struct error *error)
 			return -EIO;
 		control_sleep_ms(RETRY_MS);
 	}
-	return move_record_save(move->to, STALE_INCOMPLETE, move->from->name, error)
-		       ?: (move->hooks.save ? move->hooks.save(error) : 0)
+	return mark_incomplete(move, error) ?: save_configuration(move, error)
 		       ?: flush_destination(move, error);
 }
 
@@ -264,7 +290,7 @@ static int try_to_finish(struct move *move, struct error *error)
 static int begin(struct move *move, struct error *error)
 {
 	struct bdev *from = move->from, *to = move->to;
-	int rc = move_record_save(to, STALE_INCOMPLETE, from->name, error);
+	int rc = mark_incomplete(move, error);
 
 	/* A long command that counts on one of these must have ended by the switch. */
 	if (rc == 0 && (from->can_write_same || from->compare == BDEV_COMPARE_BY_DEVICE))

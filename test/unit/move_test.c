@@ -122,8 +122,10 @@ static int check(struct bdev *source, struct bdev *destination, struct error *er
 	return 0;
 }
 
+/* Any other call may save the configuration from here on. */
 static void note_switch(struct bdev *source, struct bdev *destination)
 {
+	CU_ASSERT(!bdev_is_stale(destination, NULL));
 	switched = true;
 }
 
@@ -139,7 +141,6 @@ static int save(struct error *error)
 	cut_disk_peek(from, 0, source, DISK_BYTES);
 	cut_disk_peek(to, 0, found, DISK_BYTES + MiB);
 	CU_ASSERT(memcmp(source, found, DISK_BYTES) == 0 && is_zero(found + DISK_BYTES, MiB));
-	CU_ASSERT(!bdev_is_stale(&to->bdev, NULL));
 	return commits <= failing_commits ? fail(error, EIO, "The folder is full.") : 0;
 }
 
