@@ -9,7 +9,6 @@
 static TAILQ_HEAD(job_list, job) jobs = TAILQ_HEAD_INITIALIZER(jobs);
 static uint64_t last_id;
 static unsigned ended_count;
-static bool stopping;
 
 const char *job_state_name(enum job_state state)
 {
@@ -174,21 +173,15 @@ void job_stop(uint64_t id)
 /* All are cancelled before any is waited for, since one may be waiting for another. */
 void jobs_stop_all(void)
 {
-	stopping = true;
-	while (stopping) {
-		uint64_t running = 0;
+	uint64_t running;
 
+	do {
+		running = 0;
 		for (const struct job_info *info = NULL; (info = job_next(info));)
 			if (job_cancel(info->id, NULL) == 0)
 				running = info->id;
-		stopping = running;
 		job_wait(running);
-	}
-}
-
-bool jobs_are_stopping(void)
-{
-	return stopping;
+	} while (running);
 }
 
 /* ---- Inside run() ---- */

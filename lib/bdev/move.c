@@ -46,6 +46,9 @@ struct move {
 	struct message watch;
 };
 
+static bool stopping;
+static struct refcount switches; /* that are made, and not yet stored */
+
 /* ---- Checks ---- */
 
 static int check_health(struct bdev *bdev, struct error *error)
@@ -68,7 +71,7 @@ static int check_still_sound(struct move *move, struct error *error)
 {
 	enum bdev_status failure = write_tracker_failure(move->tracker);
 
-	if (job_is_cancelled(move->job))
+	if (job_is_cancelled(move->job) || stopping)
 		return -ECANCELED;
 	if (failure != BDEV_OK)
 		return fail(error, EIO, "A write to '%s' failed: %s.", move->to->name,
@@ -190,18 +193,17 @@ static int store(struct move *move, struct error *error)
 }
 
 /* There is no way back, as a write that has failed may yet have reached the file. */
-static int store_until_done(struct move *move, struct error *error)
+static void store_until_done(struct move *move)
 {
-	int rc = store(move, error);
+	struct error error;
 
-	if (rc)
-		log_error("%s: its VMs wait until its move can be recorded: %s", move->from->name,
-			  error->text);
-	while (rc && !jobs_are_stopping()) {
+	if (store(move, &error) == 0)
+		return;
+	log_error("%s: its VMs wait until its move can be recorded: %s", move->from->name,
+		  error.text);
+	do
 		control_sleep_ms(RETRY_MS);
-		rc = store(move, error);
-	}
-	return rc;
+	while (store(move, &error));
 }
 
 static void release_both(struct move *move)
@@ -225,19 +227,18 @@ static int check_ready(struct move *move, struct error *error)
 }
 
 /* Just after check_ready(). The pauses keep both devices alive. */
-static int replace_source(struct move *move, struct error *error)
+static void replace_source(struct move *move)
 {
-	int rc;
-
+	refcount_get(&switches);
 	release_both(move);
 	move->switched = true;
 	bdev_replace(move->from, move->to, NULL);
 	WITHOUT_WAITING(move->hooks.follow(move->from, move->to));
-	rc = store_until_done(move, error) ? -EIO : 0;
+	store_until_done(move);
+	refcount_put(&switches);
 	bdev_settle_holders(move->to);
 	write_tracker_stop(move->tracker);
 	move->tracker = NULL;
-	return rc;
 }
 
 /*
@@ -252,7 +253,7 @@ static int switch_over(struct move *move, struct error *error)
 
 	rc = rc ?: check_ready(move, error);
 	if (rc == 0)
-		rc = replace_source(move, error);
+		replace_source(move);
 	else
 		rc = mark_incomplete(move, error) ?: rc;
 	bdev_resume(waiting_room);
@@ -283,6 +284,14 @@ static int try_to_finish(struct move *move, struct error *error)
 		rc = move->pause ? switch_over(move, error) : -EAGAIN;
 	end_pause(move);
 	return rc;
+}
+
+void bdev_moves_stop_switching(void)
+{
+	stopping = true;
+	if (refcount_read(&switches))
+		log_notice("the exit waits until a move is recorded");
+	refcount_drain(&switches);
 }
 
 /* ---- The job ---- */

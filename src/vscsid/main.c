@@ -15,6 +15,7 @@
 #include "options.h"
 #include "service_status.h"
 #include "spdk/replay.h"
+#include "vscsi/bdev/move.h"
 #include "vscsi/vhost.h"
 
 extern const char method_declarations[]; /* see mk/rpc.mk */
@@ -102,6 +103,7 @@ static int serve(struct error *error)
 		control_lock();
 		/* A running call may be waiting for requests that a device holds back. */
 		devices_begin_stop();
+		bdev_moves_stop_switching();
 		control_unlock();
 		rpc_stop();
 		service_status_stop();

@@ -169,6 +169,23 @@ def test_a_kill_at_each_durable_step_leaves_the_disk_whole_in_one_place(kept):
     assert stays[0] and not stays[-1]
 
 
+def test_a_stop_waits_until_a_switch_is_recorded(kept):
+    file_disk(kept, "old")
+    file_disk(kept, "new")
+    after_the_switch = f"-einject={FILE_WRITES}:error=ENOSPC:when=5+"
+    with ScsiFrontend(kept.controller("vm", "old")) as vm:
+        vm.write(0, b"x" * 512)
+        with traced(kept, f"-etrace={FILE_WRITES}", after_the_switch):
+            start_move(kept)
+            wait_until(lambda: "until its move can be recorded" in kept.log())
+            kept.process.terminate()
+            wait_until(lambda: "the exit waits" in kept.log())
+        assert kept.wait() == 0
+    kept.start()
+    assert served_by_kept_file(kept) == ["new"] and not troubles(kept)
+    assert "has moved to 'new'" in kept.bdevs()["old"]["stale"]
+
+
 def test_an_older_configuration_does_not_serve_the_stale_copy(start_daemon, tmp_path):
     def config(served):
         files = [

@@ -65,7 +65,6 @@ int job_set_rate(uint64_t id, uint64_t bytes_per_s, struct error *error);
 void job_wait(uint64_t id);
 void job_stop(uint64_t id); /* cancels it first, as a holder's evict() should */
 void jobs_stop_all(void);
-bool jobs_are_stopping(void); /* during that */
 
 /* ---- Inside run() ---- */
 

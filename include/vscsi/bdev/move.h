@@ -27,3 +27,6 @@ struct bdev_move_config {
 int bdev_move_start(const struct bdev_move_config *config, uint64_t *id, struct error *error);
 
 bool bdev_is_moving(const struct bdev *bdev); /* Control; as either end */
+
+/* Control. At exit, while `save` still works. Waits for switches under way, and bars others. */
+void bdev_moves_stop_switching(void);
