@@ -1,7 +1,9 @@
 """Encryption with volumes, mirrors and moves, across a kill."""
 
+import shutil
+
 import pytest
-from support.jobs import finish
+from support.jobs import finish, move
 from support.kept import KEEP, visit, wait_for_troubles
 from support.keys import QUICK_KDF, cryptsetup, encrypt, unlock
 from support.mirrors import add_member, mirror, wait_whole
@@ -106,3 +108,19 @@ def test_a_move_encrypts_a_disk_and_decrypts_it_only_if_asked(daemon):
         move("crypt", "third", decrypt=True)
         vm.flush()
     assert (daemon.dir / "third").read_bytes() == OLD + bytes(MIB)
+
+
+def test_moving_a_luks_volume_leaves_a_copy_of_its_image_in_use(start_daemon):
+    """Clones of one image have the same UUID in their headers."""
+    daemon = start_daemon(*KEEP)
+    first = daemon.image("first", 3)
+    cryptsetup("luksFormat", "--type=luks1", *QUICK_KDF, "--offset", 4096, first)
+    for name in "first", "second", "third":
+        path = first if name == "first" else shutil.copyfile(first, daemon.dir / name)
+        unlock(daemon, serve(daemon, "uring", path, name, block_size=512), f"{name}-open")
+    daemon.controller("vm", "second-open")
+    move(daemon, "first-open", drive(daemon, "plain", 1), decrypt=True)
+    daemon.restart(kill=True)
+    assert [name for name, disk in daemon.bdevs().items() if "stale" in disk] == ["first-open"]
+    move(daemon, "second-open", "third-open")
+    wait_for_troubles(daemon)

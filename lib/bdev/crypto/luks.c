@@ -188,10 +188,13 @@ static struct bdev *create_unlocked(struct bdev *base, const struct bdev_luks_co
 		.bytes = reply->data_bytes,
 		.passes_unmaps = config->allow_discards || reply->allows_discards,
 	};
+	char header_uuid[UUID_STR_LEN];
 
 	if (check_layout(base, reply, error))
 		return NULL;
-	uuid_copy(volume.storage, reply->uuid);
+	/* Copies and clones of an image have the same header. */
+	uuid_unparse_lower(reply->uuid, header_uuid);
+	bdev_derive_uuid(volume.storage, base->uuid, "luks %s", header_uuid);
 	return crypto_disk_create(base, &volume, config->name, config->uuid, error);
 }
 
