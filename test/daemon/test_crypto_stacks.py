@@ -124,3 +124,11 @@ def test_moving_a_luks_volume_leaves_a_copy_of_its_image_in_use(start_daemon):
     assert [name for name, disk in daemon.bdevs().items() if "stale" in disk] == ["first-open"]
     move(daemon, "second-open", "third-open")
     wait_for_troubles(daemon)
+
+
+def test_a_plain_member_joins_encrypted_ones_only_if_asked(daemon):
+    members = [encrypt(daemon, drive(daemon, name, 2), KEY, name.upper()) for name in "ab"]
+    mirror(daemon, members, labels="overwrite")
+    assert "in clear" in refusal(add_member, daemon, drive(daemon, "plain", 2))
+    add_member(daemon, "plain", decrypt=True)
+    wait_whole(daemon)

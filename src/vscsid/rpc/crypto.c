@@ -79,6 +79,16 @@ static int delete_luks(struct rpc_call *call)
 	return device_delete(call, "luks");
 }
 
+int crypto_check_copy(struct rpc_call *call, struct bdev *from, struct bdev *to)
+{
+	if (!bdev_is_encrypted(from) || bdev_is_encrypted(to) || rpc_bool(call->params, "decrypt"))
+		return 0;
+	return fail(&call->error, EINVAL,
+		    "'%s' is encrypted, and '%s' would hold its data in clear. Encrypt that too, "
+		    "or pass `decrypt`.",
+		    from->name, to->name);
+}
+
 static void describe(struct bdev *bdev, json_object *params, json_object *specific)
 {
 	rpc_add_copies(rpc_add_object(specific, bdev_driver_name(bdev)), params);

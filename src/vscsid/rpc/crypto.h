@@ -13,3 +13,6 @@ bool crypto_keys_exist(void);
 
 /* Adds to a call that lacks it the "tweak_layout" that SPDK would use, if that is known. */
 int crypto_default_layout(struct rpc_call *call);
+
+/* Refuses a call without "decrypt" that would store on `to`, in clear, what `from` encrypts. */
+int crypto_check_copy(struct rpc_call *call, struct bdev *from, struct bdev *to);

@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "config/devices.h"
+#include "crypto.h"
 #include "job.h"
 #include "spdk/saved.h"
 #include "vscsi/bdev/job.h"
@@ -210,6 +211,7 @@ static int add_base(struct rpc_call *call)
 	if (!entry)
 		return fail(&call->error, EBUSY, "'%s' is still being made.", name);
 	rc = redundancy_check_disk(entry, base_name, &call->error)
+		     ?: crypto_check_copy(call, bdev, base)
 		     ?: bdev_mirror_add(bdev, base, consent, &call->error);
 	entry = entry_of_mirror(name);
 	if (rc == 0 && entry && disk_maker(base_name))

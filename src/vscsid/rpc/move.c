@@ -5,8 +5,8 @@
 #include "config/devices.h"
 #include "config/identities.h"
 #include "config/moves.h"
+#include "crypto.h"
 #include "job.h"
-#include "vscsi/bdev/crypto.h"
 
 static int start_move(struct rpc_call *call)
 {
@@ -21,14 +21,10 @@ static int start_move(struct rpc_call *call)
 		return fail(&call->error, EINVAL,
 			    "A configuration cannot start a move, as it would repeat that.");
 	config.to = config.from ? device_named(call, "destination", NULL) : NULL;
-	if (config.to && bdev_is_encrypted(config.from) && !bdev_is_encrypted(config.to) &&
-	    !rpc_bool(call->params, "decrypt"))
-		return fail(
-			&call->error, EINVAL,
-			"'%s' is encrypted, and '%s' would hold its data in clear. Move the device "
-			"under the encryption, or pass `decrypt`.",
-			config.from->name, config.to->name);
-	rc = config.to ? bdev_move_start(&config, &id, &call->error) : -ENODEV;
+	if (!config.to)
+		return -ENODEV;
+	rc = crypto_check_copy(call, config.from, config.to)
+		     ?: bdev_move_start(&config, &id, &call->error);
 	if (rc == 0)
 		call->result = json_object_new_uint64(id);
 	return rc;
