@@ -132,3 +132,10 @@ def test_a_plain_member_joins_encrypted_ones_only_if_asked(daemon):
     assert "in clear" in refusal(add_member, daemon, drive(daemon, "plain", 2))
     add_member(daemon, "plain", decrypt=True)
     wait_whole(daemon)
+
+
+def test_an_encrypted_clone_of_a_plain_image_is_decrypted_only_if_asked(daemon):
+    make_store(daemon, encrypt(daemon, drive(daemon, "drive", 32), KEY))
+    serve(daemon, "uring", daemon.image("image", 4), "image", block_size=512, readonly=True)
+    daemon.rpc("bdev_lvol_clone_bdev", bdev="image", lvs_name="pool", clone_name="clone")
+    assert "in clear" in refusal(move, daemon, "pool/clone", drive(daemon, "plain", 4))

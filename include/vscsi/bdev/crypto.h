@@ -24,6 +24,7 @@ struct bdev *bdev_crypto_create(struct bdev *base, const struct bdev_crypto_conf
 
 /* Control. Whether all that is written to the device is encrypted, by it or on the way down. */
 bool bdev_is_encrypted(struct bdev *bdev);
+bool bdev_has_encrypted_data(struct bdev *bdev); /* Control; whether any is */
 
 /* Tells keys and layouts apart, and gives no key away. Stored: never change it. */
 struct crypto_key_check {

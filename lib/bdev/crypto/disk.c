@@ -223,6 +223,16 @@ bool bdev_is_encrypted(struct bdev *bdev)
 	return count > 0;
 }
 
+bool bdev_has_encrypted_data(struct bdev *bdev)
+{
+	bool found = bdev->driver->submit == crypto_submit;
+	struct bdev *base;
+
+	for (unsigned i = 0; !found && (base = bdev_base(bdev, i)); i++)
+		found = bdev_has_encrypted_data(base);
+	return found;
+}
+
 static int create_queues(struct crypto_disk *disk, const struct crypto_volume *volume,
 			 struct error *error)
 {

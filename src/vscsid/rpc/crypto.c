@@ -81,7 +81,8 @@ static int delete_luks(struct rpc_call *call)
 
 int crypto_check_copy(struct rpc_call *call, struct bdev *from, struct bdev *to)
 {
-	if (!bdev_is_encrypted(from) || bdev_is_encrypted(to) || rpc_bool(call->params, "decrypt"))
+	if (!bdev_has_encrypted_data(from) || bdev_is_encrypted(to) ||
+	    rpc_bool(call->params, "decrypt"))
 		return 0;
 	return fail(&call->error, EINVAL,
 		    "'%s' is encrypted, and '%s' would hold its data in clear. Encrypt that too, "
