@@ -4,7 +4,7 @@ import itertools
 import subprocess
 
 import pytest
-from support.daemon import wait_until
+from support.daemon import BIN, wait_until
 from support.jobs import move
 from support.kept import KEEP, wait_for_troubles
 from support.keys import encrypt
@@ -118,3 +118,28 @@ def test_a_drive_is_emptied_detached_and_attached_again(start_daemon):
         daemon.rpc("bdev_split_create", base_bdev=new, split_count=2)
         assert daemon.bdevs()[f"{new}p1"]["uuid"] == uuid and "stale" in daemon.bdevs()[old]
         daemon.stop()
+
+
+def move_there_and_back(daemon, other, start):
+    """Under writes to the first MiB of `start`, which has 4 MiB. The rest must arrive too."""
+    data = noise(MIB) + bytes(MIB) + noise(MIB, 1)
+    put(daemon, start, data, MIB)
+    put(daemon, other, noise(4 * MIB, 2))
+    with verified_load("--queues", 2, daemon.controller("vm", start)) as load:
+        move(daemon, start, other)
+        move(daemon, other, start)
+        load.finish()
+    daemon.rpc("vhost_delete_controller", ctrlr="vm")
+    assert get(daemon, start)[MIB:] == data
+
+
+@pytest.mark.threads
+def test_a_disk_moves_to_a_pcie_drive_and_back(start_daemon):
+    daemon = start_daemon(*KEEP, program=BIN.parent / "test/vscsid-on-model")
+    (drive,) = daemon.rpc("bdev_nvme_attach_controller", name="N", trtype="PCIe", traddr="01:00.0")
+    move_there_and_back(daemon, drive, *files(daemon, "file", mib=4))
+
+
+def test_a_disk_moves_to_a_kernel_block_device_and_back(host, kept, engine):
+    device = serve(kept, engine, host.loop(mib=4), "device")
+    move_there_and_back(kept, device, *files(kept, "file", mib=4))
