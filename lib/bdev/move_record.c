@@ -52,7 +52,7 @@ static void remember(const struct move_record *fresh)
 
 /* ---- Reading ---- */
 
-static bool parse(const char *line, struct move_record *record)
+bool move_record_parse(const char *line, struct move_record *record)
 {
 	char staleness, own[UUID_STR_LEN], uuid[UUID_STR_LEN], flags;
 	int name_at = 0;
@@ -77,7 +77,7 @@ static void load(const char *name)
 	    uuid_parse_range(name, name + UUID_STR_LEN - 1, record.storage))
 		return;
 	path = xasprintf("%s/%s", state_folder, name);
-	if (!file_read_line(path, line, sizeof(line)) || !parse(line, &record)) {
+	if (!file_read_line(path, line, sizeof(line)) || !move_record_parse(line, &record)) {
 		record.staleness = STALE_DAMAGED_RECORD;
 		uuid_clear(record.own_uuid);
 	}

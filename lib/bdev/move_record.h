@@ -20,6 +20,9 @@ struct move_record {
 	LIST_ENTRY(move_record) link;
 };
 
+/* From the line of a file, without its line break. It leaves `storage` as it is. */
+bool move_record_parse(const char *line, struct move_record *record);
+
 /* Blocks. Before any device is made. `folder` must last. */
 void move_records_load(const char *folder);
 
