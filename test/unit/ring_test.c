@@ -1,9 +1,13 @@
 /* Virtqueues, with the test as both the guest and the device. */
 #include <fcntl.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include "support/trap.h"
 #include "support/unit.h"
 #include "vhost/ring/vq.h"
 #include "vscsi/pinned_map.h"
@@ -346,6 +350,93 @@ static void a_crash_within_a_batch_replays_only_the_unfinished(void)
 	finish();
 }
 
+/* The available ring and the in-flight records, which outlive a process. */
+#define SHARED_BYTES (2 * (size_t)PAGE_BYTES)
+static uint8_t *shared;
+static unsigned stores_until_kill;
+
+static void allow_store(void *address)
+{
+	mprotect(shared, SHARED_BYTES, PROT_READ | PROT_WRITE);
+}
+
+static void trap_next_store_or_die(void)
+{
+	if (stores_until_kill-- == 0)
+		kill(getpid(), SIGKILL);
+	mprotect(shared, SHARED_BYTES, PROT_READ);
+}
+
+/* A copy of this process rewinds the queue. False if it ended before it had made so many stores. */
+static bool kill_during_rewind(unsigned stores)
+{
+	pid_t child = fork();
+	int status = 0;
+
+	if (child == 0) {
+		stores_until_kill = stores;
+		trap_accesses(allow_store, trap_next_store_or_die);
+		trap_next_store_or_die();
+		vq_rewind(bed.vq);
+		_exit(0);
+	}
+	CU_ASSERT_FATAL(child > 0 && waitpid(child, &status, 0) == child);
+	CU_ASSERT(status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
+	bed.vq->put_back_count = 0;
+	vq_free(bed.vq);
+	return status == SIGKILL;
+}
+
+static void put_back_newest_first(void *unused)
+{
+	for (unsigned head = SIZE; head--;) {
+		if (bed.held[head])
+			vq_put_back(bed.held[head]);
+		bed.held[head] = NULL;
+	}
+}
+
+/* Of nine requests across the ring's end, two are answered, five put back and two never taken. */
+static void stop_with_requests_put_back(void)
+{
+	prepare(0);
+	memset(shared, 0, SHARED_BYTES);
+	bed.config.avail = bed.ring.avail = (void *)shared;
+	bed.config.records = (inflight_t *)(shared + PAGE_BYTES);
+	bed.ring.avail->idx = bed.ring.used->idx = UINT16_MAX - 3;
+	start();
+	for (unsigned head = 0; head < 7; head++)
+		post_simple(head);
+	complete(BIT(1) | BIT(4));
+	vq_drain(bed.vq);
+	post_simple(7);
+	post_simple(8);
+	reactor_call(0, put_back_newest_first, NULL);
+	CU_ASSERT(vq_drain(bed.vq));
+}
+
+static void a_kill_while_putting_back_loses_and_repeats_nothing(void)
+{
+	unsigned stores = 0;
+	bool killed;
+
+	shared =
+		mmap(NULL, SHARED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	CU_ASSERT_FATAL(shared != MAP_FAILED);
+	do {
+		stop_with_requests_put_back();
+		killed = kill_during_rewind(stores++);
+		bed.started = 0;
+		start();
+		CU_ASSERT(bed.started == 7 && !bed.vq->broken);
+		for (unsigned head = 0; head < 9; head++)
+			CU_ASSERT(!bed.held[head] == (head == 1 || head == 4));
+		finish();
+	} while (killed);
+	CU_ASSERT(stores > 2 * 5); /* a slot and a record for each */
+	munmap(shared, SHARED_BYTES);
+}
+
 static void written_pages_are_logged_and_read_ones_are_not(void)
 {
 	prepare(0);
@@ -415,6 +506,7 @@ int main(void)
 		TEST(nothing_is_answered_once_memory_is_lost),
 		TEST(records_keep_the_protocols_layout),
 		TEST(a_crash_within_a_batch_replays_only_the_unfinished),
+		TEST(a_kill_while_putting_back_loses_and_repeats_nothing),
 		TEST(written_pages_are_logged_and_read_ones_are_not),
 		CU_TEST_INFO_NULL,
 	};
