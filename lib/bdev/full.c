@@ -180,6 +180,9 @@ enum bdev_result bdev_wait_for_room(struct bdev_io *io)
 
 	if (!(ALLOCATING_OPS & BIT(io->op)))
 		return BDEV_DONE;
+	/* Waiting, it would hold up a pause of its source. It comes back as reads and writes. */
+	if (io->op == BDEV_COPY)
+		return bdev_done(io, BDEV_UNSUPPORTED);
 	note_refusal(io->chan);
 	if (bdev_io_parent(io))
 		return BDEV_DONE; /* its parent fails, and comes here in turn */

@@ -28,7 +28,7 @@ struct disk {
 	} queues[2];
 	_Atomic unsigned started, ended, flushes;
 	atomic_bool stalled;
-	bool fails_flushes;
+	bool fails_flushes, full;
 	uint8_t medium[BLOCKS * BLOCK];
 };
 
@@ -62,6 +62,8 @@ static enum bdev_result submit(void *opaque, struct bdev_io *io)
 	}
 	if (io->op != BDEV_WRITE && io->op != BDEV_COPY)
 		return bdev_done(io, BDEV_UNSUPPORTED);
+	if (disk->full)
+		return bdev_done(io, BDEV_NO_SPACE);
 	disk->started++;
 	STAILQ_INSERT_TAIL(&queue->accepted, io, link);
 	poller_wake(&queue->poller);
@@ -412,6 +414,20 @@ static void a_pause_waits_for_a_copy_from_the_device(void)
 	bdev_delete_all();
 }
 
+/* A pause of its source would last as long, and keep every VM there waiting. */
+static void a_copy_does_not_wait_for_room(void)
+{
+	struct disk *from = create("a"), *to = create("b");
+
+	to->full = true;
+	start_single(&to->bdev,
+		     (struct bdev_io){ .op = BDEV_COPY, .nblocks = 1, .source.bdev = &from->bdev });
+	CU_ASSERT(single_ended && single.status == BDEV_UNSUPPORTED);
+	reactors_call(cancel_single, NULL);
+	control_poll_until(single_ended);
+	bdev_delete_all();
+}
+
 /* ---- What guests see of a replacement ---- */
 
 static const char *folder; /* for state files and sockets */
@@ -710,6 +726,7 @@ int main(void)
 		TEST(an_array_follows_its_member),
 		TEST(a_request_is_cancelled_during_a_pause),
 		TEST(a_pause_waits_for_a_copy_from_the_device),
+		TEST(a_copy_does_not_wait_for_room),
 		TEST(a_logical_unit_follows_unseen),
 		TEST(start_vhost),
 		TEST(a_blk_controller_follows_unseen),
