@@ -344,6 +344,18 @@ def test_a_blk_controller_takes_another_disk_under_its_vm(start_daemon):
     assert controllers(daemon) == {}
 
 
+def test_a_blk_controller_keeps_its_coalescing_with_another_disk(start_daemon):
+    daemon = start_daemon(*KEEP)
+    coalescing = {"delay_base_us": 8, "iops_threshold": 900}
+    daemon.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=daemon.malloc("first"))
+    daemon.rpc("vhost_controller_set_coalescing", ctrlr="vm", **coalescing)
+    daemon.rpc("bdev_malloc_delete", name="first")
+    daemon.rpc("vhost_create_blk_controller", ctrlr="vm", dev_name=daemon.malloc("second"))
+    daemon.restart(kill=True)
+    wait_for_troubles(daemon)
+    assert coalescing.items() <= controllers(daemon)["vm"].items()
+
+
 def test_systemd_hears_what_is_waiting(pair):
     pair.env["NOTIFY_SOCKET"] = str(pair.dir / "manager")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

@@ -191,15 +191,17 @@ static int declare(const struct entry_kind *kind, struct rpc_call *call, json_ob
 		       ?: entry ? run_again(entry, kind, call) : run_new(kind, call, records);
 }
 
-/* A controller that cannot have its socket is deleted again. */
-static int open_socket(struct rpc_call *call)
+/* Its settings and its socket. A controller that cannot have them is deleted again. */
+static int declare_parts(const struct entry_kind *kind, struct rpc_call *call)
 {
 	json_object *calls = json_object_new_array();
 	int rc = 0;
 
+	if (kind->save_settings)
+		kind->save_settings(call->params, calls);
 	config_add_socket_call(call, call->afterwards ?: calls);
-	if (rpc_length(calls)) {
-		struct rpc_call next = config_step_call(json_object_array_get_idx(calls, 0), NULL);
+	for (size_t i = 0; !rc && i < rpc_length(calls); i++) {
+		struct rpc_call next = config_step_call(json_object_array_get_idx(calls, i), NULL);
 
 		rc = config_apply(&next, NULL);
 		call->error = next.error;
@@ -262,7 +264,7 @@ int config_apply(struct rpc_call *call, json_object *records)
 	names = devices_named_in(call->method, call->params);
 	rc = check_not_loading(call, names);
 	if (!rc)
-		rc = kind ? declare(kind, call, records) ?: open_socket(call)
+		rc = kind ? declare(kind, call, records) ?: declare_parts(kind, call)
 			  : run_and_refresh(call, names);
 	json_object_put(names);
 	examiner_after_call();

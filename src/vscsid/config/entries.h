@@ -73,6 +73,9 @@ struct entry_kind {
 	/* Optional. Puts parameters in their saved form. False if they only repeat the defaults. */
 	bool (*tidy)(json_object *params);
 
+	/* Optional, for a controller that can outlive its entry. Appends calls for its settings. */
+	void (*save_settings)(json_object *params, json_object *calls);
+
 	/* Optional, for an entry whose disks come and go while it runs. Offers them again. */
 	void (*rescan)(json_object *params); /* waits */
 

@@ -251,9 +251,9 @@ static int remove_target(struct rpc_call *call)
 
 /* ---- Interrupts ---- */
 
-static void note_undo(struct vhost_ctrlr *ctrlr, struct rpc_call *call)
+static void add_coalescing_call(struct vhost_ctrlr *ctrlr, json_object *calls)
 {
-	json_object *params = rpc_add_call(call->undo, call->method);
+	json_object *params = rpc_add_call(calls, "vhost_controller_set_coalescing");
 	struct vhost_info info;
 
 	vhost_describe(ctrlr, &info);
@@ -269,9 +269,23 @@ static int set_coalescing(struct rpc_call *call)
 	if (!ctrlr)
 		return -ENODEV;
 	if (call->undo)
-		note_undo(ctrlr, call);
+		add_coalescing_call(ctrlr, call->undo);
 	return vhost_set_coalescing(ctrlr, rpc_number(call->params, "delay_base_us"),
 				    rpc_number(call->params, "iops_threshold"), &call->error);
+}
+
+/* A blk controller's entries go with its disk, but it keeps its coalescing for the next. */
+static void save_coalescing(json_object *params, json_object *calls)
+{
+	const char *name = rpc_string(params, "ctrlr");
+	struct vhost_ctrlr *ctrlr = vhost_find(name, NULL);
+	struct vhost_info info = { 0 };
+
+	/* An entry that is still there may be newer than what runs. */
+	if (ctrlr && !entry_named(ENTRY_COALESCING, name))
+		vhost_describe(ctrlr, &info);
+	if (info.coalescing_delay_us || info.coalescing_iops)
+		add_coalescing_call(ctrlr, calls);
 }
 
 static bool tidy_coalescing(json_object *params)
@@ -294,6 +308,7 @@ static const struct entry_kind kinds[] = {
 		.key = "{ctrlr}",
 		.subsystem = "vhost_blk",
 		.prepare = prepare_blk_controller,
+		.save_settings = save_coalescing,
 	},
 	{
 		.method = "vhost_controller_set_coalescing",
