@@ -58,8 +58,10 @@ struct bdev *vhost_blk_device(struct vhost_ctrlr *ctrlr, bool *read_only);
 /*
  * Gives a disk to a blk controller that has lost its own. While a VM is connected, the disk must
  * have the old one's block size, be no smaller, and take writes and discards if the old one did.
+ * `serial` may be NULL, and is otherwise as for vhost_blk_set_serial().
  */
-int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error *error);
+int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, const char *serial,
+		     struct error *error);
 
 /* Before vhost_start(). Until it is set, it reads as NULL, and comes from the device's UUID. */
 int vhost_blk_set_serial(struct vhost_ctrlr *ctrlr, const char *serial, struct error *error);

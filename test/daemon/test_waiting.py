@@ -356,6 +356,20 @@ def test_a_blk_controller_keeps_its_coalescing_with_another_disk(start_daemon):
     assert coalescing.items() <= controllers(daemon)["vm"].items()
 
 
+def test_a_blk_controller_that_refuses_a_disk_keeps_its_serial_number(daemon):
+    create = "vhost_create_blk_controller"
+    daemon.rpc(create, ctrlr="vm", dev_name=daemon.malloc("first"), serial="S")
+    daemon.rpc(create, ctrlr="other", dev_name=daemon.malloc("used"))
+    daemon.rpc("bdev_malloc_delete", name="first")
+    assert "is in use" in daemon.error(create, ctrlr="vm", dev_name="used", serial="T").message
+    assert (
+        "printable"
+        in daemon.error(create, ctrlr="vm", dev_name=daemon.malloc("x"), serial="").message
+    )
+    block = controllers(daemon)["vm"]["backend_specific"]["block"]
+    assert (block["bdev"], block["serial"]) == (None, "S")
+
+
 def test_systemd_hears_what_is_waiting(pair):
     pair.env["NOTIFY_SOCKET"] = str(pair.dir / "manager")
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

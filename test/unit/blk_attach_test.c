@@ -37,7 +37,8 @@ static void lose_the_disk(void)
 	struct bdev *first = make_disk("first", BLOCKS, 4096);
 
 	ctrlr = vhost_blk_create("vm", NULL, first, false, NULL);
-	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, make_disk("spare", BLOCKS, 4096), &error), -EBUSY);
+	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, make_disk("spare", BLOCKS, 4096), NULL, &error),
+			-EBUSY);
 	bdev_delete(first);
 }
 
@@ -51,7 +52,7 @@ static void finish(void)
 
 static void check_refused(struct bdev *bdev, const char *why)
 {
-	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, bdev, &error), -EINVAL);
+	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, bdev, NULL, &error), -EINVAL);
 	CU_ASSERT_PTR_NOT_NULL(strstr(error.text, why));
 	CU_ASSERT_PTR_NULL(bdev->holder);
 	CU_ASSERT_PTR_NULL(vhost_blk_device(ctrlr, NULL));
@@ -74,7 +75,7 @@ static void a_connected_vm_gets_only_a_disk_that_keeps_the_old_promises(void)
 	check_refused(make_disk("smaller", BLOCKS - 1, 4096), "smaller");
 	check_refused(read_only, "is read-only");
 	check_refused(thick, "discard");
-	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, larger, &error), 0);
+	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, larger, NULL, &error), 0);
 	CU_ASSERT_PTR_EQUAL(vhost_blk_device(ctrlr, NULL), larger);
 	CU_ASSERT_EQUAL(read_config().capacity, 8 * (BLOCKS + 1));
 	finish();
@@ -87,7 +88,7 @@ static void with_no_vm_any_disk_will_do(void)
 	lose_the_disk();
 	other = make_disk("other", 1, 512);
 	other->read_only = true;
-	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, other, &error), 0);
+	CU_ASSERT_EQUAL(vhost_blk_attach(ctrlr, other, NULL, &error), 0);
 	CU_ASSERT_EQUAL(read_config().blk_size, 512);
 	CU_ASSERT(ctrlr->type->features(ctrlr) & BIT(VIRTIO_BLK_F_RO));
 	finish();

@@ -240,7 +240,8 @@ static int check_fit(const struct blk_ctrlr *blk, const struct bdev *bdev, struc
 	return 0;
 }
 
-int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error *error)
+int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, const char *serial,
+		     struct error *error)
 {
 	struct blk_ctrlr *blk = blk_ctrlr_of(ctrlr);
 	int rc;
@@ -258,6 +259,8 @@ int vhost_blk_attach(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct error 
 	blk->attaching = true;
 	blk->user = bdev_hold_unfenced(bdev, &blk->holder, error);
 	rc = blk->user ? check_fit(blk, bdev, error) : -EBUSY;
+	if (rc == 0 && serial)
+		rc = vhost_blk_set_serial(ctrlr, serial, error);
 	if (rc && blk->user)
 		bdev_release_unfenced(blk->user);
 	blk->attaching = false;

@@ -115,9 +115,7 @@ static int give_disk(struct vhost_ctrlr *ctrlr, struct bdev *bdev, struct rpc_ca
 	if (serial)
 		rpc_add_format(call->params, "serial", "%s", serial);
 	note_mask(ctrlr, call->params);
-	if (serial && vhost_blk_set_serial(ctrlr, rpc_string(call->params, "serial"), &call->error))
-		return -EINVAL;
-	return vhost_blk_attach(ctrlr, bdev, &call->error);
+	return vhost_blk_attach(ctrlr, bdev, rpc_string(call->params, "serial"), &call->error);
 }
 
 static int create_blk_controller(struct rpc_call *call)
