@@ -45,6 +45,10 @@ struct scsi_lun_config {
 int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config,
 		  struct error *error);
 
+/* Whether it would have the serial number or WWN of a LUN whose device is not there. */
+bool scsi_lun_clashes(const struct scsi_lun_config *config, const struct scsi_lun_config *absent,
+		      const uuid_t absent_uuid);
+
 #define SCSI_ALL_LUNS (-1)
 int scsi_port_remove(struct scsi_port *port, unsigned target, int lun,
 		     struct error *error); /* waits */

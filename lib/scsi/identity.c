@@ -50,10 +50,8 @@ static int choose_wwn(struct scsi_identity *identity, const char *wwn, struct er
 }
 
 int scsi_identity_make(struct scsi_identity *identity, const struct scsi_lun_config *config,
-		       struct error *error)
+		       const uuid_t uuid, struct error *error)
 {
-	const unsigned char *uuid = config->bdev->uuid;
-
 	*identity = (struct scsi_identity){ 0 };
 	if (!config->serial)
 		for (size_t i = 0; i < sizeof(uuid_t); i++)
@@ -68,4 +66,19 @@ int scsi_identity_make(struct scsi_identity *identity, const struct scsi_lun_con
 	put32(identity->naa, NAA_PREFIX | (get32(identity->naa) & ~NAA_PREFIX_MASK));
 	identity->naa_bytes = NAA_BYTES;
 	return 0;
+}
+
+bool scsi_identities_clash(const struct scsi_identity *a, const struct scsi_identity *b)
+{
+	return !strcmp(a->serial, b->serial) || !memcmp(a->naa, b->naa, NAA_BYTES);
+}
+
+bool scsi_lun_clashes(const struct scsi_lun_config *config, const struct scsi_lun_config *absent,
+		      const uuid_t absent_uuid)
+{
+	struct scsi_identity one, other;
+
+	return !scsi_identity_make(&one, config, config->bdev->uuid, NULL) &&
+	       !scsi_identity_make(&other, absent, absent_uuid, NULL) &&
+	       scsi_identities_clash(&one, &other);
 }

@@ -100,8 +100,7 @@ static int check_distinct(struct scsi_port *port, const struct bdev *bdev,
 				    "have a disk only once.",
 				    bdev->name, other->config.target, other->config.lun,
 				    port->name);
-		if (!strcmp(lu->identity.serial, identity->serial) ||
-		    !memcmp(lu->identity.naa, identity->naa, NAA_BYTES))
+		if (scsi_identities_clash(&lu->identity, identity))
 			return fail(error, EEXIST,
 				    "'%s' on '%s' already has that serial number or WWN. Choose "
 				    "another.",
@@ -212,7 +211,7 @@ int scsi_port_add(struct scsi_port *port, const struct scsi_lun_config *config, 
 {
 	struct scsi_identity identity;
 	struct scsi_lu *lu;
-	int rc = scsi_identity_make(&identity, config, error)
+	int rc = scsi_identity_make(&identity, config, config->bdev->uuid, error)
 			 ?: check_room(port, config, &identity, error);
 
 	if (rc)

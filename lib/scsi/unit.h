@@ -176,7 +176,8 @@ static inline bool scsi_is_read_only(const struct scsi_nexus *nexus)
 /* ---- identity.c ---- */
 
 int scsi_identity_make(struct scsi_identity *identity, const struct scsi_lun_config *config,
-		       struct error *error);
+		       const uuid_t uuid, struct error *error);
+bool scsi_identities_clash(const struct scsi_identity *a, const struct scsi_identity *b);
 
 /* ---- unit.c. All Control. ---- */
 

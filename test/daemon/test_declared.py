@@ -1,7 +1,7 @@
 """Whatever calls the daemon has accepted or refused, what it keeps starts again."""
 
 import pytest
-from support.kept import KEEP, kept_calls, troubles, visit, wait_for_troubles
+from support.kept import KEEP, kept_calls, kept_text, troubles, visit, wait_for_troubles
 from support.storage import serve
 
 ADD = "vhost_scsi_controller_add_target"
@@ -47,7 +47,7 @@ def test_what_turns_out_not_to_fit_stops_no_other_vm(start_daemon, misfit):
             latency_us=1,
         )
     elif misfit == "serial":
-        daemon.rpc(ADD, ctrlr="vm", scsi_target_num=1, bdev_name=daemon.malloc("m", 1), serial="S")
+        daemon.rpc(ADD, ctrlr="vm", scsi_target_num=1, bdev_name=daemon.malloc("m", 1), serial="T")
     elif misfit == "fewer parts":
         daemon.image("disk", 2)
         daemon.rpc("bdev_accept_change", name="disk")
@@ -55,6 +55,7 @@ def test_what_turns_out_not_to_fit_stops_no_other_vm(start_daemon, misfit):
     else:
         daemon.socket("vm").touch()
     daemon.kill()
+    (daemon.dir / "kept.json").write_text(kept_text(daemon).replace('"T"', '"S"'))
     if not disk.exists():
         away.rename(disk)
 

@@ -167,6 +167,49 @@ def test_what_waits_keeps_its_name_and_its_place(pair):
     assert troubles(pair) == {"a": "waiting"}
 
 
+def test_what_waits_keeps_its_uuid(pair):
+    uuid = pair.bdevs()["a"]["uuid"]
+    take_away(pair, "a")
+    for method, params in [
+        ("bdev_null_create", {"name": "x", "uuid": uuid, **DISK}),
+        ("bdev_uring_create", {"name": "x", "filename": str(pair.dir / "a.away")}),
+        ("bdev_set_identity", {"name": pair.malloc("ram"), "uuid": uuid}),
+    ]:
+        assert "the same UUID as 'a', which is waiting" in pair.error(method, **params).message
+    bring_back(pair, "a")
+    wait_for_troubles(pair)
+
+
+def test_a_disk_that_was_never_served_keeps_the_uuid_that_it_was_given(new_daemon):
+    uuid = "11111111-2222-3333-4444-555555555555"
+    config = [("bdev_uring_create", {"name": "a", "filename": "absent", "uuid": uuid})]
+    daemon = new_daemon(config=config).start()
+    assert (
+        "same UUID as 'a'" in daemon.error("bdev_null_create", name="x", uuid=uuid, **DISK).message
+    )
+    daemon.rpc("bdev_uring_delete", name="a")
+    daemon.rpc("bdev_null_create", name="x", uuid=uuid, **DISK)
+
+
+def test_a_waiting_lun_keeps_its_serial_number_and_wwn(pair):
+    derived = pair.bdevs()["a"]["uuid"].replace("-", "")
+    pair.rpc(ADD, ctrlr="both", scsi_target_num=2, bdev_name="c")
+    serve(pair, "uring", pair.image("d", 2), "d")
+    pair.rpc(ADD, ctrlr="both", scsi_target_num=3, bdev_name="d", serial="D", wwn="5a" + "0" * 14)
+    take_away(pair, "a", "d")
+    lun = {"scsi_target_num": 4, "bdev_name": pair.malloc("ram")}
+    for owner, identity in [
+        ("a", {"serial": derived}),
+        ("d", {"serial": "D"}),
+        ("d", {"wwn": "0x5A" + "0" * 14}),
+    ]:
+        message = pair.error(ADD, ctrlr="both", **lun, **identity).message
+        assert f"'{owner}' on 'both' is waiting, and has that serial number or WWN" in message
+    pair.rpc(ADD, ctrlr="both", **lun, serial="E")
+    bring_back(pair, "a", "d")
+    wait_for_troubles(pair)
+
+
 def test_storage_that_hangs_at_the_start_holds_up_nothing_else(host, start_daemon):
     daemon = start_daemon(*KEEP)
     hung = [host.fuse() for _ in range(2)]

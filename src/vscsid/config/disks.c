@@ -229,6 +229,42 @@ struct declared_disk *disk_next_waiting(struct declared_disk *previous)
 	return previous;
 }
 
+bool disk_expected_uuid(const struct declared_disk *disk, uuid_t uuid)
+{
+	struct bdev_identity given;
+
+	uuid_clear(uuid);
+	if (disk->record)
+		uuid_copy(uuid, disk->record->uuid);
+	else if (identity_find(disk->name, &given))
+		uuid_copy(uuid, given.uuid);
+	else if (disk->maker && entry_names_its_disk(disk->maker->kind))
+		rpc_uuid(disk->maker->params, "uuid", uuid);
+	return !uuid_is_null(uuid);
+}
+
+int disk_check_uuid(const char *name, const uuid_t uuid, struct error *error)
+{
+	const struct declared_disk *disk = disk_lookup(name);
+	const struct config_entry *maker =
+		(disk ? disk->maker : NULL) ?: find_numbering_entry(name);
+	/* Between two entries of a file that have never run, the first to run has it. */
+	bool is_new = current_attempt && current_attempt->by_operator;
+	uuid_t reserved;
+
+	if (disk && disk->record && uuid_compare(disk->record->uuid, uuid) == 0)
+		return 0;
+	for (struct declared_disk *other = NULL; (other = disk_next_waiting(other));)
+		if (other->maker != maker && (other->record || is_new) &&
+		    disk_expected_uuid(other, reserved) && uuid_compare(reserved, uuid) == 0)
+			return fail(
+				error, EEXIST,
+				"'%s' would have the same UUID as '%s', which is waiting. If it is "
+				"that disk, give it that name. Otherwise give it another UUID.",
+				name, other->name);
+	return 0;
+}
+
 static bool is_withheld(const struct declared_disk *disk)
 {
 	const struct config_entry *maker = disk->maker;

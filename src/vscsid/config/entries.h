@@ -207,6 +207,12 @@ struct declared_disk *disk_next_waiting(struct declared_disk *previous);
 const char *disk_waiting_state(const struct declared_disk *disk); /* "waiting" or "withheld" */
 struct error disk_waiting_reason(const struct declared_disk *disk);
 
+/* The one that it will come back with. False, and `uuid` is null, if that is not known. */
+bool disk_expected_uuid(const struct declared_disk *disk, uuid_t uuid);
+
+/* Fails if a disk that is waiting has this UUID, unless the two have one maker. */
+int disk_check_uuid(const char *name, const uuid_t uuid, struct error *error);
+
 bool disk_name_is_taken(const char *name);
 struct config_entry *disk_maker(const char *name); /* NULL if there is none */
 

@@ -36,7 +36,7 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 	if (attempt && !attempt->entry)
 		return fail(error, ECANCELED, "'%s' was deleted while it was being made.", name);
 	if (!disk || !disk->maker)
-		return 0;
+		return disk_check_uuid(name, bdev->uuid, error);
 	/* Only namespaces and volumes can appear without a call that makes them. */
 	if (attempt ? disk->maker != attempt->entry : entry_names_its_disk(disk->maker->kind))
 		return fail(error, EEXIST,
@@ -46,7 +46,8 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 	/* Its storage says what it is, and no VM can be surprised. */
 	if (disk->maker->kind->finds_disks && !disk_first_user(name))
 		return 0;
-	return record_check(disk, bdev, error) ? refuse_changed(disk, error) : 0;
+	return record_check(disk, bdev, error) ? refuse_changed(disk, error)
+					       : disk_check_uuid(name, bdev->uuid, error);
 }
 
 bool disk_take_over_uses(struct declared_disk *disk, const char *alias)

@@ -60,7 +60,8 @@ static int set_identity(struct rpc_call *call)
 		return rc;
 	current = bdev_get_identity(bdev);
 	if (memcmp(&current, &wanted, sizeof(wanted)) != 0)
-		rc = bdev_set_identity(bdev, &wanted, &call->error);
+		rc = disk_check_uuid(name, wanted.uuid, &call->error)
+			     ?: bdev_set_identity(bdev, &wanted, &call->error);
 	identity_note_change(bdev);
 	return rc;
 }

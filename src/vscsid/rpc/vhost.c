@@ -199,6 +199,30 @@ static bool tidy_lun(json_object *params)
 	return true;
 }
 
+/* The port knows only the LUNs that are running. */
+static int check_waiting_luns(struct rpc_call *call, const struct scsi_lun_config *config)
+{
+	const struct config_entry *controller = declared_controller(call), *part;
+
+	if (!controller || entry_find(call->method, call->params))
+		return 0; /* it is one of them */
+	TAILQ_FOREACH(part, &controller->children, sibling_link) {
+		struct scsi_lun_config waiting = { .serial = rpc_string(part->params, "serial"),
+						   .wwn = rpc_string(part->params, "wwn") };
+		uuid_t uuid;
+
+		if (part->kind->role != ENTRY_LUN || part->state != ENTRY_WAITING)
+			continue;
+		disk_expected_uuid(part->uses->disk, uuid);
+		if (scsi_lun_clashes(config, &waiting, uuid))
+			return fail(&call->error, EEXIST,
+				    "'%s' on '%s' is waiting, and has that serial number or WWN. "
+				    "Choose another.",
+				    part->uses->disk->name, controller->key);
+	}
+	return 0;
+}
+
 static int add_target(struct rpc_call *call)
 {
 	struct scsi_port *port = port_named(call);
@@ -214,7 +238,7 @@ static int add_target(struct rpc_call *call)
 	if (!config.bdev)
 		return port ? -ENODEV : -call->error.errnum;
 	call->result = json_object_new_int(config.target);
-	return scsi_port_add(port, &config, &call->error);
+	return check_waiting_luns(call, &config) ?: scsi_port_add(port, &config, &call->error);
 }
 
 /* Returns how many of them were waiting. */
