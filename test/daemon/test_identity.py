@@ -6,7 +6,7 @@ import random
 import shutil
 
 import pytest
-from support.daemon import wait_until
+from support.daemon import BIN, wait_until
 from support.frontend import BlkFrontend
 from support.kept import KEEP, config_of, kept_calls, kept_text, troubles, visit, wait_for_troubles
 from support.storage import MIB, array, content, image, noise, overwrite, refusal, run, serve
@@ -73,6 +73,32 @@ def test_a_copy_is_served_once_it_is_accepted(kept):
     with visit(kept, "vm") as vm:
         assert vm.read(0, 1) == noise(512)
     assert "nothing to accept" in kept.error("bdev_accept_change", name="disk").message
+
+
+def test_a_drive_with_none_of_the_recorded_namespaces_is_withheld(start_daemon):
+    def restart_with(nsids):
+        daemon.env["MODEL_NSIDS"] = nsids
+        daemon.restart()
+
+    def attach(method, address):
+        return method("bdev_nvme_attach_controller", name="D", trtype="pcie", traddr=address)
+
+    program = BIN.parent / "test/vscsid-on-model"
+    daemon = start_daemon(*KEEP, program=program, env={"MODEL_NSIDS": "2"})
+    attach(daemon.rpc, "01:00.0")
+    before = kept_text(daemon)
+    restart_with("3")
+    wait_for_troubles(daemon, Dn2="withheld")
+    assert "none of the namespaces" in daemon.bdevs()["Dn2"]["reason"]
+    assert "none of the namespaces" in attach(daemon.error, "02:00.0").message
+    assert (list(daemon.bdevs()), kept_text(daemon)) == (["Dn2"], before)
+
+    restart_with("12")
+    wait_until(lambda: (sorted(daemon.bdevs()), troubles(daemon)) == (["Dn1", "Dn2"], {}))
+
+    restart_with("3")
+    daemon.rpc("bdev_accept_change", name="Dn1")
+    assert daemon.bdevs()["Dn3"]["state"] == "online"
 
 
 def test_a_backup_elsewhere_is_accepted_with_its_path(kept):

@@ -28,6 +28,41 @@ static int refuse_changed(struct declared_disk *disk, struct error *error)
 	return error_set_errnum(error, EMEDIUMTYPE);
 }
 
+/* One of the recorded disks of a drive that is being attached again, if none of them has come. */
+static struct declared_disk *find_missed_disk(const struct config_entry *drive)
+{
+	struct declared_disk *disk, *missed = NULL;
+
+	if (drive->state == ENTRY_RUNNING || !drive->kind->opens_storage ||
+	    !entry_numbers_its_disks(drive->kind))
+		return NULL;
+	TAILQ_FOREACH(disk, &drive->disks, link) {
+		if (disk->bdev)
+			return NULL;
+		if (disk->record && !missed)
+			missed = disk;
+	}
+	return missed;
+}
+
+/*
+ * Only its recorded disks show that a drive is the same. So the others wait for one of those, and
+ * the drive offers them again once it is attached.
+ */
+static int admit_unrecorded(const struct bdev *bdev, struct error *error)
+{
+	const struct attempt *attempt = current_attempt;
+	struct declared_disk *missed =
+		attempt && !attempt->accepted ? find_missed_disk(attempt->entry) : NULL;
+
+	if (!missed)
+		return disk_check_uuid(bdev->name, bdev->uuid, error);
+	if (missed->mismatch && !attempt->by_operator)
+		return fail(error, EMEDIUMTYPE, "%s", missed->mismatch);
+	error_set(error, "the drive in its place has none of the namespaces that it had.");
+	return refuse_changed(missed, error);
+}
+
 static int admit(const struct bdev *bdev, const char *name, struct error *error)
 {
 	const struct attempt *attempt = current_attempt;
@@ -36,7 +71,7 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 	if (attempt && !attempt->entry)
 		return fail(error, ECANCELED, "'%s' was deleted while it was being made.", name);
 	if (!disk || !disk->maker)
-		return disk_check_uuid(name, bdev->uuid, error);
+		return admit_unrecorded(bdev, error);
 	/* Only namespaces and volumes can appear without a call that makes them. */
 	if (attempt ? disk->maker != attempt->entry : entry_names_its_disk(disk->maker->kind))
 		return fail(error, EEXIST,
@@ -46,8 +81,9 @@ static int admit(const struct bdev *bdev, const char *name, struct error *error)
 	/* Its storage says what it is, and no VM can be surprised. */
 	if (disk->maker->kind->finds_disks && !disk_first_user(name))
 		return 0;
-	return record_check(disk, bdev, error) ? refuse_changed(disk, error)
-					       : disk_check_uuid(name, bdev->uuid, error);
+	if (!disk->record)
+		return admit_unrecorded(bdev, error);
+	return record_check(disk, bdev, error) ? refuse_changed(disk, error) : 0;
 }
 
 bool disk_take_over_uses(struct declared_disk *disk, const char *alias)
