@@ -9,6 +9,7 @@ import pytest
 from support.daemon import BIN, wait_until
 from support.frontend import BlkFrontend
 from support.kept import KEEP, config_of, kept_calls, kept_text, troubles, visit, wait_for_troubles
+from support.mirrors import mirror, wait_whole
 from support.storage import MIB, array, content, image, noise, overwrite, refusal, run, serve
 
 SOAK = bool(os.environ.get("VSCSI_SOAK"))
@@ -73,6 +74,23 @@ def test_a_copy_is_served_once_it_is_accepted(kept):
     with visit(kept, "vm") as vm:
         assert vm.read(0, 1) == noise(512)
     assert "nothing to accept" in kept.error("bdev_accept_change", name="disk").message
+
+
+def test_accepting_a_member_leaves_the_record_of_its_running_mirror(start_daemon):
+    daemon = start_daemon(*KEEP)
+    mirror(daemon, [serve(daemon, "uring", daemon.image(name, 8), name) for name in "ab"])
+    wait_whole(daemon)
+    daemon.rpc("bdev_split_create", base_bdev="mirror", split_count=2)
+    daemon.stop()
+    shutil.copy(daemon.dir / "b", daemon.dir / "copy")
+    (daemon.dir / "copy").replace(daemon.dir / "b")
+    daemon.start()
+    wait_until(lambda: troubles(daemon).get("mirrorp1") == "degraded")
+    daemon.rpc("bdev_accept_change", name="b")
+    recorded = {
+        disk["name"] for call in kept_calls(daemon) for disk in call.get("vscsid_disks", [])
+    }
+    assert recorded == {"a", "b", "mirror", "mirrorp0", "mirrorp1"}
 
 
 def test_a_drive_with_none_of_the_recorded_namespaces_is_withheld(start_daemon):

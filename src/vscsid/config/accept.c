@@ -4,7 +4,10 @@
 #include "private.h"
 #include "vscsi/bdev/identity.h"
 
-/* The records of stacked disks describe the old storage. Their parameters keep their layouts. */
+/*
+ * The records of stacked disks describe the old storage. Their parameters keep their layouts. One
+ * that is running, as a mirror may be, has not changed.
+ */
 static void forget_records_above(struct declared_disk *base)
 {
 	struct declared_disk *disk, *next;
@@ -13,6 +16,8 @@ static void forget_records_above(struct declared_disk *base)
 	TAILQ_FOREACH(use, &base->uses, link) {
 		for (disk = TAILQ_FIRST(&use->user->disks); disk; disk = next) {
 			next = TAILQ_NEXT(disk, link);
+			if (disk->bdev)
+				continue;
 			forget_records_above(disk);
 			record_forget(disk);
 			disk_free_if_unused(disk);
