@@ -198,7 +198,7 @@ static void long_chains_wait_their_turn(void)
 	}
 	CU_ASSERT(bed.started == 8 && !bed.vq->broken);
 	complete(0xff);
-	vq_catch_up(bed.vq);
+	control_poll_until(!vq_has_work(bed.vq));
 	CU_ASSERT_FATAL(bed.started == 10);
 	CU_ASSERT(bed.held[9]->writable_bytes == 4096 &&
 		  bed.held[9]->end[-1].iov_base == bed.low + DATA + 4095);
@@ -490,10 +490,57 @@ static void bytes_end_a_turn_unless_they_go_by_dma(void)
 	finish();
 }
 
+static unsigned started_before_pass, most_in_a_pass;
+
+static enum poll_result count_pass(struct poller *poller)
+{
+	most_in_a_pass = MAX(most_in_a_pass, bed.started - started_before_pass);
+	started_before_pass = bed.started;
+	return POLL_DONE;
+}
+
+static void hold_and_count(struct vq *vq, struct vq_request *const *requests, unsigned count)
+{
+	static struct poller counter = { .poll = count_pass };
+
+	hold(vq, requests, count);
+	poller_wake(&counter);
+}
+
+static bool reactor_sleeps(void)
+{
+	struct reactor_info info;
+
+	reactor_describe(0, &info);
+	return info.asleep;
+}
+
+/* Each task management function catches up, and a guest can send as many as it likes. */
+static void catching_up_gives_a_queue_only_one_more_turn(void)
+{
+	static const struct vq_handler handler = { .request_bytes = sizeof(struct vq_request),
+						   .start = hold_and_count };
+
+	prepare(0);
+	bed.config.handler = &handler;
+	start();
+	control_poll_until(reactor_sleeps());
+	for (uint16_t head = 0; head < SIZE; head++) {
+		bed.ring.desc[head] = (struct vring_desc){ DATA, 64 * KiB, WRITE, 0 };
+		bed.ring.avail->ring[head] = head;
+	}
+	ring_store(bed.ring.avail->idx, SIZE);
+	CU_ASSERT_EQUAL(vq_catch_up(bed.vq), SIZE);
+	control_poll_until(!vq_has_work(bed.vq));
+	finish();
+	CU_ASSERT(bed.started == SIZE && most_in_a_pass <= 2 * 2);
+}
+
 int main(void)
 {
 	CU_TestInfo tests[] = {
 		TEST(bytes_end_a_turn_unless_they_go_by_dma),
+		TEST(catching_up_gives_a_queue_only_one_more_turn),
 		TEST(a_buffer_across_regions_becomes_two_segments),
 		TEST(parts_are_taken_by_offset_and_not_by_descriptor),
 		TEST(long_chains_wait_their_turn),

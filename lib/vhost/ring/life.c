@@ -284,9 +284,7 @@ static void catch_up(void *arg)
 	change->posted = counter_read(started) + (vq->replay_count - vq->replay_next) + posted;
 	if (is_polled(vq) && vq_source_ops.has_work(&vq->source)) {
 		source_activate(&vq->source);
-		do
-			source_serve(&vq->source);
-		while (vq->batch.count && counter_read(started) < change->posted);
+		source_serve(&vq->source);
 	}
 	vq_publish(vq);
 }

@@ -168,8 +168,8 @@ void vq_set_eventfds(struct vq *vq, int call_fd, int error_fd);
 void vq_set_coalescing(struct vq *vq, struct vq_coalescing coalescing);
 
 /*
- * Starts what the guest has posted, and shows it what has finished. Some requests may have to wait
- * for room: all have started once the `started` counter has reached what this returns.
+ * Gives the queue a turn, and shows the guest what has finished. All that it has posted by now has
+ * started once the `started` counter has reached what this returns.
  */
 uint64_t vq_catch_up(struct vq *vq);
 
