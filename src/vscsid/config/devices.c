@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "examine.h"
 #include "private.h"
 #include "vscsi/bdev/identity.h"
 #include "vscsi/bdev/job.h"

@@ -52,6 +52,17 @@ struct config_entry *disk_maker(const char *name)
 	return disk && disk->maker && disk->maker->state != ENTRY_NEW ? disk->maker : NULL;
 }
 
+struct config_entry *disk_first_user(const char *name)
+{
+	const struct declared_disk *disk = disk_lookup(name);
+	const struct disk_use *use;
+
+	for (use = disk ? TAILQ_FIRST(&disk->uses) : NULL; use; use = TAILQ_NEXT(use, link))
+		if (use->user->kind->role != ENTRY_SETTINGS)
+			return use->user;
+	return NULL;
+}
+
 bool disk_name_is_taken(const char *name)
 {
 	struct declared_disk *disk = disk_lookup(name);

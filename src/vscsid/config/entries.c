@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "devices.h"
-#include "examine.h"
 #include "private.h"
 #include "redundancy.h"
 

@@ -216,6 +216,12 @@ int disk_check_uuid(const char *name, const uuid_t uuid, struct error *error);
 bool disk_name_is_taken(const char *name);
 struct config_entry *disk_maker(const char *name); /* NULL if there is none */
 
+/* The first entry that uses the disk, apart from its settings, or NULL. */
+struct config_entry *disk_first_user(const char *name);
+
+/* Fails if an entry on this disk would be stacked too deep. */
+int disk_check_stackable(const char *name, struct error *error);
+
 /* Copies `changes` into each setting of a waiting disk whose parameter `key` has this value. */
 void disks_change_waiting_settings(const char *key, const char *value, json_object *changes);
 

@@ -240,14 +240,3 @@ void disk_disown(const char *name)
 	if (disk)
 		disk_remove(disk);
 }
-
-const struct config_entry *disk_first_user(const char *name)
-{
-	const struct declared_disk *disk = disk_lookup(name);
-	const struct disk_use *use;
-
-	for (use = disk ? TAILQ_FIRST(&disk->uses) : NULL; use; use = TAILQ_NEXT(use, link))
-		if (use->user->kind->role != ENTRY_SETTINGS)
-			return use->user;
-	return NULL;
-}

@@ -37,11 +37,5 @@ void entry_amend(struct config_entry *entry, json_object *params);
 /* Makes a disk the entry's, whether or not it is running. Call it again when either changes. */
 void disk_adopt(struct config_entry *entry, const char *name, const char *alias);
 
-/* Fails if an entry on this disk would be stacked too deep. */
-int disk_check_stackable(const char *name, struct error *error);
-
 /* As entry_remove(), for one disk of such an entry. There need be none of that name. */
 void disk_disown(const char *name);
-
-/* The first entry that uses the disk, apart from its settings, or NULL. */
-const struct config_entry *disk_first_user(const char *name);

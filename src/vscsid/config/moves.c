@@ -150,21 +150,11 @@ static void redirect(struct config_entry *user, json_object *params)
 			device_set_params(made->bdev, user->params);
 }
 
-static struct config_entry *first_user(const struct declared_disk *disk)
-{
-	const struct disk_use *use;
-
-	TAILQ_FOREACH(use, &disk->uses, link)
-		if (use->user->kind->role != ENTRY_SETTINGS)
-			return use->user;
-	return NULL;
-}
-
 static void redirect_users(struct declared_disk *disk, const char *new_name)
 {
 	struct config_entry *user;
 
-	while ((user = first_user(disk))) {
+	while ((user = disk_first_user(disk->name))) {
 		json_object *params = params_with(user, disk, new_name);
 
 		redirect(user, params);

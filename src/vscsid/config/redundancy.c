@@ -1,7 +1,6 @@
 #include "redundancy.h"
 
 #include "devices.h"
-#include "examine.h"
 #include "private.h"
 
 #define PATIENCE_NS (10 * NS_PER_S)

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "devices.h"
-#include "examine.h"
 #include "identities.h"
 #include "private.h"
 #include "redundancy.h"
