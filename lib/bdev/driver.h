@@ -68,10 +68,7 @@ struct bdev_driver {
 	/* Control. For a stacked device: its `index`th base, or NULL after the last. */
 	struct bdev *(*base)(struct bdev *bdev, unsigned index);
 
-	/*
-	 * Its bases come and go while it is in use. So its users leave no marks on them, and it
-	 * must keep other daemons away itself.
-	 */
+	/* Its bases come and go while it is in use, so it must set `guards_bases` too. */
 	bool changes_bases;
 
 	/*

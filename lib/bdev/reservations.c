@@ -6,7 +6,7 @@
 /* Cutting a host off from one base of several, or from a store of volumes, fences no one unit. */
 static struct bdev *only_base(struct bdev *bdev)
 {
-	if (bdev->driver->changes_bases || bdev->driver->guards_bases || !bdev_base(bdev, 0))
+	if (bdev->driver->guards_bases || !bdev_base(bdev, 0))
 		return NULL;
 	return bdev_base(bdev, 1) ? NULL : bdev_base(bdev, 0);
 }

@@ -49,7 +49,7 @@ static unsigned find_extents(struct extent here, struct extent *found)
 	count += driver->marks != NULL;
 	if (driver->guards_bases)
 		return count;
-	for (unsigned i = 0; !driver->changes_bases && (base = bdev_base(here.bdev, i)); i++)
+	for (unsigned i = 0; (base = bdev_base(here.bdev, i)); i++)
 		count += find_extents((struct extent){ base, 0, TO_THE_END },
 				      found ? found + count : NULL);
 	return count;

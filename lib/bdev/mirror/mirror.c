@@ -171,6 +171,7 @@ static const struct bdev_driver mirror_driver = {
 	.tick = mirror_tick,
 	.base = attached_member,
 	.changes_bases = true,
+	.guards_bases = true,
 	.stop_holding = begin_closing,
 	.destroy = destroy,
 };
