@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/lvol/format.h"
+#include "bdev/lvol/map.h"
 #include "support/initiator.h"
 #include "support/lvol_rig.h"
 #include "support/unit.h"
@@ -334,6 +334,22 @@ static void test_what_cannot_be_opened(void)
 	MUST(lvol_store_destroy(rig_create_store(&disk->bdev, CLUSTER), &rig_error));
 	CU_ASSERT_EQUAL(open_errno(), ENOENT);
 	CU_ASSERT_PTR_NULL(disk->bdev.holder);
+}
+
+/* A million forged records in one hash chain would keep the loader busy for hours. */
+static void test_records_cannot_be_aimed_at_one_bucket(void)
+{
+	static struct map maps[2];
+	size_t moved = 0;
+
+	set_up();
+	MUST(map_open(&maps[0], &super, &rig_error) ?: map_open(&maps[1], &super, &rig_error));
+	for (uint32_t index = 0; index < MAX_CLUSTERS; index += maps[0].bucket_mask + 1)
+		moved += map_bucket(&maps[0], 1, index) - map_bucket(&maps[0], 1, 0) !=
+			 map_bucket(&maps[1], 1, index) - map_bucket(&maps[1], 1, 0);
+	CU_ASSERT(moved > 0);
+	map_close(&maps[0]);
+	map_close(&maps[1]);
 }
 
 /* ---- Failing writes ---- */
@@ -689,6 +705,7 @@ int main(void)
 		TEST(test_a_lost_map_sector_allows_only_salvage),
 		TEST(test_an_earlier_stores_metadata_is_damage),
 		TEST(test_what_cannot_be_opened),
+		TEST(test_records_cannot_be_aimed_at_one_bucket),
 		TEST(test_unwritable_metadata),
 		TEST(test_an_unwritable_block_stops_no_other_volume),
 		TEST(test_nothing_is_written_before_the_claim),

@@ -1,3 +1,4 @@
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -31,6 +32,7 @@ int map_open(struct map *map, const struct superblock *super, struct error *erro
 	map->subcluster_shift = __builtin_ctz(subcluster_bytes);
 	map->subclusters_shift = __builtin_ctz(super->cluster_bytes / subcluster_bytes);
 	map->all_subclusters = subcluster_run(0, BIT(map->subclusters_shift));
+	arc4random_buf(&map->hash_seed, sizeof(map->hash_seed));
 	map->bucket_mask = MAX(rte_align32pow2(super->clusters), FEWEST_BUCKETS) - 1;
 	map->buckets = mem_reserve(bucket_bytes(map), error);
 	return map->buckets ? map_grow(map, format_records(super), error) : -ENOMEM;

@@ -9,6 +9,8 @@
 #include "format.h"
 
 #define MAP_CHUNK_SLOTS (1U << 18)
+#define HASH_RUN	4096 /* indexes that get adjacent buckets */
+#define HASH_FACTOR	UINT64_C(0x9e3779b97f4a7c15)
 #define NO_SLOT		0 /* records are numbered from 1 */
 #define NO_CLUSTER	0 /* that one holds a superblock */
 
@@ -29,6 +31,7 @@ struct map {
 	unsigned subclusters_shift; /* of their number in a cluster */
 	unsigned subcluster_shift;  /* of its bytes */
 	uint64_t all_subclusters;
+	uint64_t hash_seed; /* random, so that no forged store can fill one chain */
 	uint32_t bucket_mask;
 	_Atomic uint32_t *buckets;
 	struct record *chunks[MAX_RECORDS / MAP_CHUNK_SLOTS];
@@ -77,7 +80,10 @@ static inline struct record *map_record(const struct map *map, uint32_t slot)
 /* A layer's neighbouring indexes share cache lines. */
 static inline _Atomic uint32_t *map_bucket(const struct map *map, uint32_t layer, uint32_t index)
 {
-	return &map->buckets[(layer * 0x9e3779b1U + index) & map->bucket_mask];
+	uint64_t hash = (((uint64_t)layer << 32 | index / HASH_RUN) ^ map->hash_seed) * HASH_FACTOR;
+
+	hash = (hash ^ hash >> 32) * HASH_FACTOR >> 32;
+	return &map->buckets[(hash + index) & map->bucket_mask];
 }
 
 /* In the reverse of map_update()'s order, so that no mixture of old and new misleads. */
