@@ -254,21 +254,31 @@ static const struct stored_record *record_at(const struct table_block *block, un
 	return record && record->present ? record : NULL;
 }
 
-/* An old store's records are in no order, so each would miss the cache twice in turn. */
+/* An old store's records are in no order, so it pays to walk a block's chains side by side. */
 static void prefetch_chains(const struct map *map, const struct table_block *block)
 {
-	const _Atomic uint32_t *buckets[RECORDS_PER_BLOCK];
+	const _Atomic uint32_t *links[RECORDS_PER_BLOCK];
 	unsigned count = 0;
 
 	for (unsigned place = 0; place < RECORDS_PER_BLOCK; place++) {
 		const struct stored_record *record = record_at(block, place);
 
 		if (record)
-			prefetch_to_read(buckets[count++] =
+			prefetch_to_read(links[count++] =
 						 map_bucket(map, record->layer, record->index));
 	}
-	for (unsigned i = 0; i < count; i++)
-		prefetch_to_read(map_record(map, *buckets[i]));
+	while (count) {
+		unsigned longer = 0;
+
+		for (unsigned i = 0; i < count; i++) {
+			uint32_t slot = *links[i];
+
+			links[longer] = &map_record(map, slot)->next;
+			prefetch_to_read(links[longer]);
+			longer += slot != NO_SLOT;
+		}
+		count = longer;
+	}
 }
 
 static void load_map_block(struct table_reader *reader, const struct table_block *block)
@@ -329,9 +339,11 @@ int store_load(struct lvol_store *store, struct findings *findings, struct error
 	findings_add_superblocks(findings, store->stale_superblocks);
 	link_layers(store);
 	loader.reader.visit = load_map_block;
+	map_set_loading(&store->map, true);
 	rc = open_layers(store, findings, error)
 		     ?: tables_read(store, super->catalog_blocks, format_table_blocks(super),
 				    &loader.reader, error);
+	map_set_loading(&store->map, false);
 	TAILQ_FOREACH(layer, &store->used_layers, link)
 		space_reserve(layer, entry_reserved_clusters(store, &layer->entry), true);
 	/* A copy that could not be read may be a little ahead, and readable another day. */

@@ -38,6 +38,18 @@ int map_open(struct map *map, const struct superblock *super, struct error *erro
 	return map->buckets ? map_grow(map, format_records(super), error) : -ENOMEM;
 }
 
+/* Huge pages speed up loading a large store. Later, faulting one in would hold up a reactor. */
+void map_set_loading(struct map *map, bool loading)
+{
+	int advice = loading ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;
+
+	if (map->bucket_mask < FEWEST_BUCKETS)
+		return;
+	madvise(map->buckets, bucket_bytes(map), advice);
+	for (unsigned i = 0; i < ARRAY_SIZE(map->chunks) && map->chunks[i]; i++)
+		madvise(map->chunks[i], CHUNK_BYTES, advice);
+}
+
 void map_close(struct map *map)
 {
 	for (unsigned i = 0; i < ARRAY_SIZE(map->chunks) && map->chunks[i]; i++)

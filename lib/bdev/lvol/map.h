@@ -64,6 +64,7 @@ struct layer;
 
 int map_open(struct map *map, const struct superblock *super, struct error *error);
 int map_grow(struct map *map, uint32_t records, struct error *error);
+void map_set_loading(struct map *map, bool loading);
 void map_close(struct map *map); /* also if it is zeroed, or opening failed */
 
 int cache_open(struct cache *cache, const struct map *map, uint64_t bytes, struct error *error);
