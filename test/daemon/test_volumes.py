@@ -8,7 +8,7 @@ import struct
 
 import pytest
 from support import jobs, scsi, storage
-from support.calls import iostat
+from support.calls import iostat, limit
 from support.daemon import wait_until
 from support.frontend import BlkFrontend, BlkType
 from support.kept import KEEP, controllers, visit
@@ -374,6 +374,26 @@ def test_a_chain_is_rebuilt_by_shallow_copies(pool):
     assert get(pool, "pool/b")[MIB:] == bytes(3 * MIB)
     pool.rpc("bdev_lvol_set_parent", lvol_name="pool/b", parent_name="pool/s0")
     assert get(pool, "pool/b") == patched(patched(DATA, 4096, PATCH), 2 * MIB, bytes(MIB))
+
+
+def test_a_shallow_copy_fails_if_its_source_loses_its_parent(pool):
+    """It would lack that parent's data in the clusters that it has passed."""
+
+    def status():
+        return pool.rpc("bdev_lvol_check_shallow_copy", **started)
+
+    snapshot(pool, volume(pool, "a", 24), "s0")
+    put(pool, "pool/a", bytes([1]) * 24 * MIB)
+    snapshot(pool, "pool/a", "s1")
+    pool.malloc("copy", 24)
+    limit(pool, "copy", w_mbytes_per_sec=1)
+    started = pool.rpc(
+        "bdev_lvol_start_shallow_copy", src_lvol_name="pool/s1", dst_bdev_name="copy"
+    )
+    pool.rpc("bdev_lvol_delete", name="pool/s0")
+    limit(pool, "copy", w_mbytes_per_sec=0)
+    wait_until(lambda: status()["state"] != "in progress")
+    assert "parent" in status().get("error", "")
 
 
 # ---- Commands ----

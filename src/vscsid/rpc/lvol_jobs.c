@@ -97,6 +97,7 @@ struct shallow_copy {
 	} from, to;
 	struct bdev_user *user; /* of `to` */
 	char source[NAME_BYTES];
+	struct uuid_text parent; /* of the source, at the start */
 	LIST_ENTRY(shallow_copy) link;
 };
 
@@ -105,6 +106,26 @@ static LIST_HEAD(, shallow_copy) copies;
 static uint64_t size_of(const struct bdev *bdev)
 {
 	return bdev->nblocks * bdev->block_size;
+}
+
+/* Empty if it has none. */
+static struct uuid_text parent_of(struct bdev *bdev)
+{
+	struct lvol_info info = volume_info(lvol_of_bdev(bdev));
+	const unsigned char *uuid =
+		info.parent ? volume_info(info.parent).uuid : info.external_uuid;
+
+	return uuid ? uuid_text(uuid) : (struct uuid_text){ "" };
+}
+
+/* With another parent, other data counts as its own. */
+static int check_same_parent(const struct shallow_copy *copy, struct error *error)
+{
+	if (strcmp(parent_of(copy->from.bdev).text, copy->parent.text) != 0)
+		return fail(
+			error, ESTALE,
+			"The source's parent has changed, so the copy may lack data. Start again.");
+	return 0;
 }
 
 /* Where the next cluster starts in which the source has anything of its own, or else its end. */
@@ -168,6 +189,7 @@ static int run_shallow_copy(struct job *job, void *arg, struct error *error)
 	     !rc && (offset = next_own_cluster(copy, offset)) < size_of(copy->from.bdev);
 	     offset += copy->cluster_bytes)
 		rc = copy_cluster(job, copy, offset, &buffer, error);
+	rc = rc ?: check_same_parent(copy, error);
 	rc = rc ?: job_submit_op(job, copy->to.bdev, BDEV_FLUSH, 0, NO_BLOCKS, error);
 	io_buffer_close(&buffer);
 	bdev_release_holder(copy->from.bdev, &copy->from.holder);
@@ -245,6 +267,7 @@ static void start_job(struct shallow_copy *copy)
 		copy->total_clusters++;
 		spec.total_bytes += MIN(copy->cluster_bytes, size - offset);
 	}
+	copy->parent = parent_of(copy->from.bdev);
 	forget_old_copies();
 	copy->id = job_start(&spec);
 	LIST_INSERT_HEAD(&copies, copy, link);
