@@ -86,6 +86,8 @@ static int decouple(struct rpc_call *call)
  * volume that gets a parent afterwards, which would show through any hole.
  */
 
+#define CLUSTERS_PER_TURN 64 /* that are counted under the control lock */
+
 struct shallow_copy {
 	uint64_t id; /* of its job */
 	uint64_t copied_clusters, total_clusters;
@@ -253,24 +255,35 @@ static void forget_old_copies(void)
 	}
 }
 
-static void start_job(struct shallow_copy *copy)
+/* Waits. A large volume takes seconds, for which it must not keep the control lock. */
+static void count_own_clusters(struct shallow_copy *copy, uint64_t *bytes)
 {
 	uint64_t size = size_of(copy->from.bdev);
+
+	for (uint64_t offset = 0; (offset = next_own_cluster(copy, offset)) < size;
+	     offset += copy->cluster_bytes) {
+		*bytes += MIN(copy->cluster_bytes, size - offset);
+		if (++copy->total_clusters % CLUSTERS_PER_TURN == 0)
+			control_pause(&(unsigned){ 0 });
+	}
+}
+
+/* Waits. */
+static void start_job(struct shallow_copy *copy)
+{
 	struct job_spec spec = { .kind = "shallow_copy",
 				 .device = copy->from.bdev->name,
 				 .destination = copy->to.bdev->name,
 				 .run = run_shallow_copy,
 				 .arg = copy };
 
-	for (uint64_t offset = 0; (offset = next_own_cluster(copy, offset)) < size;
-	     offset += copy->cluster_bytes) {
-		copy->total_clusters++;
-		spec.total_bytes += MIN(copy->cluster_bytes, size - offset);
-	}
 	copy->parent = parent_of(copy->from.bdev);
+	count_own_clusters(copy, &spec.total_bytes);
 	forget_old_copies();
 	copy->id = job_start(&spec);
 	LIST_INSERT_HEAD(&copies, copy, link);
+	if (copy->from.holder.evicted || copy->to.holder.evicted)
+		job_cancel(copy->id, NULL);
 }
 
 static int start_shallow_copy(struct rpc_call *call)
