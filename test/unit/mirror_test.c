@@ -396,7 +396,7 @@ static void a_buffer_that_changes_in_flight_is_stored_the_same_on_all(void)
 static struct bdev_scrub_report scrub(bool repair)
 {
 	struct bdev_mirror_info info;
-	uint64_t job;
+	uint64_t job = 0;
 
 	CU_ASSERT(bdev_mirror_scrub(bed.bdev, repair, &job, NULL) == 0);
 	job_wait(job);
