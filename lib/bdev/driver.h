@@ -102,7 +102,7 @@ struct bdev_driver {
 	const struct bdev_mark_ops *marks;
 
 	/* For storage that keeps reservations for all hosts: see vscsi/bdev/reservations.h. */
-	const struct bdev_reservation_ops *reservations;
+	const struct bdev_record_ops *records;
 
 	/* Its driver keeps other daemons off its bases, so its users leave no marks on them. */
 	bool guards_bases;

@@ -13,14 +13,12 @@ static struct bdev *only_base(struct bdev *bdev)
 
 struct bdev *bdev_reservation_keeper(struct bdev *bdev)
 {
-	bool is_part = false;
-
-	for (; bdev && !bdev->driver->reservations; bdev = only_base(bdev))
-		is_part |= bdev_partition_base(bdev, NULL) != NULL;
-	return bdev && is_part && bdev->driver->reservations->whole_device ? NULL : bdev;
+	while (bdev && !bdev->driver->records)
+		bdev = only_base(bdev);
+	return bdev;
 }
 
-const struct bdev_reservation_ops *bdev_reservation_ops(const struct bdev *keeper)
+const struct bdev_record_ops *bdev_record_ops(const struct bdev *keeper)
 {
-	return keeper->driver->reservations;
+	return keeper->driver->records;
 }

@@ -225,7 +225,7 @@ def test_a_predecessor_cannot_write_after_its_successor(ceph, new_daemon, tmp_pa
         machine = Path("/etc/machine-id")
         instance = (machine.exists() and machine.read_text().strip()) or socket.gethostname()
         writer = uuid.uuid5(NAMESPACE, f"writer {instance}:{run}/rpc on {socket.gethostname()}")
-        assert ceph.admin.lock_cookies(image, "vscsid.writers") == [f"1 {writer}"]
+        assert ceph.admin.lock_cookies(image, "vscsid.writers.2") == [f"1 {writer}"]
 
         run.rename(run.with_name("before"))
         new = start()
@@ -244,7 +244,7 @@ def test_a_predecessor_cannot_write_after_its_successor(ceph, new_daemon, tmp_pa
     new.stop()
     old.stop()
     assert "blocklisted this disk's connection" in old.log()
-    assert ceph.admin.lock_cookies(image, "vscsid.writers") == []
+    assert ceph.admin.lock_cookies(image, "vscsid.writers.2") == []
 
 
 @pytest.mark.soak

@@ -172,6 +172,13 @@ class Cluster:
         self.start_osd()
         self.admin.use_pool(POOL)
 
+    @contextlib.contextmanager
+    def client(self):
+        """Another connection, with an address of its own."""
+        with contextlib.closing(Client(self.config_file)) as client:
+            client.use_pool(POOL)
+            yield client
+
     def _osd_is_up(self):
         assert self.osd.poll() is None, (self.dir / "output").read_text()
         return self.admin.command("osd dump")["osds"][0]["up"]

@@ -126,7 +126,7 @@ class Client:
         with self._opened(name) as image:
             self._call("rbd_watchers_list", image, found, byref(count))
         us = self._library.rados_get_instance_id(self._cluster)
-        return [each.address.decode() for each in found[: count.value] if each.id != us]
+        return list({each.address.decode() for each in found[: count.value] if each.id != us})
 
     def catch_up(self):
         self._call("rados_wait_for_latest_osdmap", self._cluster)
@@ -141,10 +141,33 @@ class Client:
                 self._call("rados_nobjects_list_next", listing, byref(name), None, None)
         self._library.rados_nobjects_list_close(listing)
 
+    def _header(self, name):
+        return f"rbd_header.{self.image_id(name)}"
+
+    def attribute(self, name, attribute):
+        """Of the image's header."""
+        value = ctypes.create_string_buffer(4096)
+        place = self._pool, self._header(name), attribute
+        length = self._call("rados_getxattr", *place, value, c_size_t(len(value)))
+        return value.raw[:length]
+
+    def set_attribute(self, name, attribute, value):
+        place = self._pool, self._header(name), attribute
+        self._call("rados_setxattr", *place, value, c_size_t(len(value)))
+
+    def lock(self, name, lock, cookie):
+        """Takes a shared advisory lock on the image's header, with an empty tag."""
+        self._call(
+            "rados_lock_shared", self._pool, self._header(name), lock, cookie, "", "", None, 0
+        )
+
+    def unlock(self, name, lock, cookie):
+        self._call("rados_unlock", self._pool, self._header(name), lock, cookie)
+
     def lock_cookies(self, name, lock):
         """Of those who hold an advisory lock on the image's header."""
         lists = [(ctypes.create_string_buffer(4096), byref(c_size_t(4096))) for _ in range(4)]
-        header = f"rbd_header.{self.image_id(name)}"
+        header = self._header(name)
         count = self._call(
             "rados_list_lockers", self._pool, header, lock, byref(c_int()), *sum(lists, ())
         )

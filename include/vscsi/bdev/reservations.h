@@ -1,7 +1,6 @@
 /*
- * Storage that keeps a logical unit's reservations for every host that serves the unit. There are
- * two kinds. One only stores a record, and the daemons enforce what it says. The other holds and
- * enforces the reservations itself, and has no `records`.
+ * Storage that keeps a record of a logical unit's reservations for every host that serves the
+ * unit. The daemons enforce what it says.
  */
 #pragma once
 
@@ -15,9 +14,9 @@ struct bdev_member {
 
 	/*
 	 * Control, waits. Loads the record and enforces it. If the daemon `was_cut_off`, the device
-	 * holds its requests back meanwhile, and ends those that are cancelled. False on failure.
+	 * holds its requests back meanwhile, and ends those that are cancelled.
 	 */
-	bool (*reload)(struct bdev_member *member, bool was_cut_off);
+	void (*reload)(struct bdev_member *member, bool was_cut_off);
 	uint32_t (*answer)(struct bdev_member *member, const char *question); /* Control */
 
 	void *driver;
@@ -54,15 +53,10 @@ struct bdev_record_ops {
 		   unsigned most, struct error *error);
 };
 
-struct bdev_reservation_ops {
-	bool whole_device; /* a reservation covers all of it, so a partition can have none */
-	const struct bdev_record_ops *records;
-};
-
 /*
  * Control. The device that keeps the reservations of a unit on `bdev`: itself, or one under
  * partitions, encryption and other devices with one fixed base. NULL if there is none.
  */
 struct bdev *bdev_reservation_keeper(struct bdev *bdev);
 
-const struct bdev_reservation_ops *bdev_reservation_ops(const struct bdev *keeper);
+const struct bdev_record_ops *bdev_record_ops(const struct bdev *keeper);

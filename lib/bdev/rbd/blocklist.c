@@ -1,4 +1,4 @@
-/* Whether a connection has been blocklisted lately. Only the monitors' old OSD maps can tell. */
+/* Blocklisting, and whether a connection has been lately, which only old OSD maps can tell. */
 #include <arpa/inet.h>
 #include <inttypes.h>
 #include <json-c/json.h>
@@ -114,6 +114,20 @@ static int our_address(rados_t cluster, struct address *address)
 	*address = parse_address(text);
 	free(text);
 	return address->family ? 0 : -EPROTO;
+}
+
+int ceph_blocklist(struct ceph_disk *disk, const char *address, uint32_t seconds)
+{
+	return libceph.rados_blocklist_add(disk->cluster, (char *)address, seconds)
+		       ?: libceph.rados_wait_for_latest_osdmap(disk->cluster);
+}
+
+int ceph_is_blocklisted(struct ceph_disk *disk, const char *address)
+{
+	struct address parsed = parse_address(address);
+	struct map map = { 0 };
+
+	return read_map(disk->cluster, 0, &parsed, &map) ?: map.lists_us;
 }
 
 int ceph_skip_old_blocklists(struct ceph_disk *disk, struct error *error)

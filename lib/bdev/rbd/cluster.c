@@ -140,6 +140,34 @@ int ceph_connect(const struct ceph_access *access, rados_t *cluster, struct erro
 	return rc;
 }
 
+struct ceph_access *ceph_copy_access(const struct ceph_access *access)
+{
+	struct ceph_access *copy = xalloc(sizeof(*copy));
+
+	*copy = *access;
+	copy->user = xstrdup(access->user);
+	copy->config_file = access->config_file ? xstrdup(access->config_file) : NULL;
+	copy->keyring = access->keyring ? xstrdup(access->keyring) : NULL;
+	copy->options = xalloc((access->option_count + 1) * sizeof(*copy->options));
+	for (size_t i = 0; i < access->option_count; i++)
+		copy->options[i] = (struct ceph_option){ xstrdup(access->options[i].name),
+							 xstrdup(access->options[i].value) };
+	return copy;
+}
+
+void ceph_free_access(struct ceph_access *access)
+{
+	for (size_t i = 0; i < access->option_count; i++) {
+		free((void *)access->options[i].name);
+		free((void *)access->options[i].value);
+	}
+	free(access->options);
+	free((void *)access->user);
+	free((void *)access->config_file);
+	free((void *)access->keyring);
+	free(access);
+}
+
 int ceph_check_access(const struct ceph_access *access, struct error *error)
 {
 	rados_t cluster;

@@ -21,7 +21,7 @@ static uint64_t boottime_ns(void)
 	return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
-static uint64_t lease_ns(const struct ceph_disk *disk)
+uint64_t ceph_lease_ns(const struct ceph_disk *disk)
 {
 	return MIN(disk->timeout_s, LONGEST_LEASE_S) * NS_PER_S;
 }
@@ -35,7 +35,7 @@ static uint64_t age_ns(const struct ceph_disk *disk)
 
 static bool has_lapsed(const struct ceph_disk *disk)
 {
-	return age_ns(disk) > lease_ns(disk);
+	return age_ns(disk) > ceph_lease_ns(disk);
 }
 
 /* ---- Losing the image ---- */
@@ -64,6 +64,31 @@ void ceph_lose_image(struct ceph_disk *disk, int cause)
 		workqueue_post(&disk->events, &disk->lease.loss_message, announce_loss);
 }
 
+/*
+ * ---- Taking the image over ----
+ *
+ * For a write, librbd breaks the exclusive lock of an owner that has been silent for 20 to 30 s,
+ * and blocklists it for only an hour. If that owner is frozen, the writes that it has would land
+ * when it thaws after that. So a disk that writes blocklists it sooner, and for longer.
+ */
+
+static void check_owner(struct ceph_disk *disk)
+{
+	ceph_use(disk);
+	ceph_end_use(disk, ceph_check_owner(disk, ceph_lease_ns(disk) / 2 / NS_PER_MS));
+	disk->lease.owner_checked_ns = boottime_ns();
+}
+
+/* Control. A write may be waiting for the lock until a later tick has found the disk idle. */
+static bool may_want_lock(struct ceph_lease *lease)
+{
+	if (atomic_exchange(&lease->has_written, false))
+		lease->checks_owed = RENEWALS_PER_LEASE + 1;
+	else if (lease->checks_owed && !lease->was_busy)
+		lease->checks_owed--;
+	return lease->checks_owed && (lease->was_busy || lease->checks_owed > RENEWALS_PER_LEASE);
+}
+
 /* ---- Renewal, on a thread of its own ---- */
 
 /* Asynchronous, as the connection has no time-out and the disk's deletion must not wait. */
@@ -88,31 +113,41 @@ static int stat_header(struct ceph_disk *disk)
 static int renew_once(struct ceph_disk *disk)
 {
 	uint64_t start_ns = boottime_ns();
-	int rc = stat_header(disk);
+	int rc;
 
-	if (rc == 0 && has_lapsed(disk) && !disk->bdev.read_only)
+	ceph_use(disk);
+	rc = stat_header(disk);
+	if (rc == 0 && has_lapsed(disk) && !disk->unheld)
 		rc = ceph_search_blocklists(disk,
 					    time(NULL) - (time_t)(age_ns(disk) / NS_PER_S) - 1);
 	if (rc == 0)
 		disk->lease.renewed_ns = start_ns;
-	return rc;
+	if (rc == -ENODATA)
+		ceph_suspend(disk, disk->resumptions, rc);
+	return ceph_end_use(disk, rc);
 }
 
 static void renew(void *arg)
 {
 	struct ceph_disk *disk = arg;
+	bool writes;
 	int rc;
 
-	if (disk->lease.loss)
+	if (disk->lease.loss || disk->lease.suspended)
 		return;
+	writes = may_want_lock(&disk->lease);
 	control_unlock();
 	do
 		rc = renew_once(disk);
 	while (rc == 0 && has_lapsed(disk) && !disk->lease.ending);
+	if (rc == 0 && writes)
+		check_owner(disk);
+	if (rc == 0)
+		ceph_tend_members(disk);
 	control_lock();
-	if (rc == -EBLOCKLISTED || rc == -ENOENT || rc == -ENODATA)
+	if (rc == -ENOENT)
 		ceph_lose_image(disk, rc);
-	else if (rc && !disk->lease.ending)
+	else if (rc && !disk->lease.ending && !disk->lease.suspended && !disk->lease.loss)
 		log_error("%s: cannot check that %s is still this disk's, so I/O may have to wait: "
 			  "%s",
 			  disk->bdev.name, disk->spec, strerror(-rc));
@@ -128,7 +163,7 @@ void ceph_lease_init(struct ceph_disk *disk)
 int ceph_lease_start(struct ceph_disk *disk, struct error *error)
 {
 	disk->lease.renewer = periodic_start(
-		"ceph-lease", lease_ns(disk) / NS_PER_MS / RENEWALS_PER_LEASE, renew, disk);
+		"ceph-lease", ceph_lease_ns(disk) / NS_PER_MS / RENEWALS_PER_LEASE, renew, disk);
 	if (!disk->lease.renewer)
 		return fail(error, EAGAIN,
 			    "Cannot start a thread. Raise this user's process limit.");
@@ -142,9 +177,31 @@ void ceph_lease_stop(struct ceph_disk *disk)
 		periodic_stop(disk->lease.renewer);
 }
 
+bool ceph_lease_holds(const struct ceph_disk *disk)
+{
+	return !has_lapsed(disk) && !disk->lease.suspended && !disk->lease.loss;
+}
+
 int ceph_lease_await(struct ceph_disk *disk)
 {
-	while (!disk->lease.loss && has_lapsed(disk))
+	while (!ceph_lease_holds(disk)) {
+		if (disk->lease.loss || disk->lease.suspended)
+			return disk->lease.loss ?: -ESUSPENDED;
 		usleep(POLL_US);
-	return disk->lease.loss;
+	}
+	return 0;
+}
+
+/* While writes keep coming, the renewals make the checks. */
+int ceph_lease_await_write(struct ceph_disk *disk)
+{
+	uint64_t checked_ns = disk->lease.owner_checked_ns;
+	int rc = ceph_lease_await(disk);
+
+	if (!disk->lease.has_written)
+		disk->lease.has_written = true;
+	if (rc || boottime_ns() - checked_ns < ceph_lease_ns(disk) / 2)
+		return rc;
+	check_owner(disk);
+	return ceph_lease_await(disk);
 }

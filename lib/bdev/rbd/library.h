@@ -18,6 +18,8 @@
 	X(rados_aio_release) \
 	X(rados_aio_rmxattr) \
 	X(rados_aio_stat) \
+	X(rados_aio_unlock) \
+	X(rados_aio_unwatch) \
 	X(rados_blocklist_add) \
 	X(rados_break_lock) \
 	X(rados_buffer_free) \
@@ -28,8 +30,10 @@
 	X(rados_connect) \
 	X(rados_create2) \
 	X(rados_create_read_op) \
+	X(rados_create_write_op) \
 	X(rados_decode_notify_response) \
 	X(rados_free_notify_response) \
+	X(rados_get_instance_id) \
 	X(rados_getaddrs) \
 	X(rados_getxattr) \
 	X(rados_getxattrs) \
@@ -43,13 +47,25 @@
 	X(rados_lock_shared) \
 	X(rados_mon_command) \
 	X(rados_notify2) \
+	X(rados_notify_ack) \
+	X(rados_read_op_cmpxattr) \
 	X(rados_read_op_omap_cmp) \
 	X(rados_release_read_op) \
+	X(rados_release_write_op) \
+	X(rados_rmxattr) \
 	X(rados_set_pool_full_try) \
 	X(rados_setxattr) \
 	X(rados_shutdown) \
 	X(rados_unlock) \
+	X(rados_unwatch2) \
 	X(rados_wait_for_latest_osdmap) \
+	X(rados_watch2) \
+	X(rados_watch_check) \
+	X(rados_watch_flush) \
+	X(rados_write_op_assert_exists) \
+	X(rados_write_op_cmpxattr) \
+	X(rados_write_op_operate) \
+	X(rados_write_op_setxattr) \
 	X(rbd_aio_compare_and_write) \
 	X(rbd_aio_create_completion) \
 	X(rbd_aio_flush) \
@@ -62,10 +78,12 @@
 	X(rbd_close) \
 	X(rbd_config_image_list) \
 	X(rbd_config_image_list_cleanup) \
+	X(rbd_get_features) \
 	X(rbd_get_id) \
 	X(rbd_get_size) \
 	X(rbd_get_stripe_unit) \
 	X(rbd_open) \
+	X(rbd_open_by_id) \
 	X(rbd_open_read_only) \
 	X(rbd_resize2) \
 	X(rbd_update_unwatch) \

@@ -22,7 +22,8 @@ static int follow_size(struct ceph_disk *disk, struct error *error)
 	uint64_t blocks_before = bdev->nblocks, bytes, nblocks;
 	int rc;
 
-	WITHOUT_CONTROL_LOCK(rc = libceph.rbd_get_size(disk->image, &bytes));
+	WITHOUT_CONTROL_LOCK(ceph_use(disk);
+			     rc = ceph_end_use(disk, libceph.rbd_get_size(disk->image, &bytes)));
 	if (rc)
 		return ceph_failure(disk, "find the size of", rc, error);
 	nblocks = bytes / bdev->block_size;
@@ -55,6 +56,17 @@ static void note_change(void *arg)
 		workqueue_post(&disk->events, &disk->change, follow_change);
 }
 
+static void watch_size(struct ceph_disk *disk)
+{
+	disk->watched = libceph.rbd_update_watch(disk->image, &disk->watch, note_change, disk) == 0;
+}
+
+void ceph_follow_image(struct ceph_disk *disk)
+{
+	watch_size(disk);
+	note_change(disk);
+}
+
 static int ignore_progress(uint64_t done, uint64_t total, void *arg)
 {
 	return 0;
@@ -69,8 +81,11 @@ int bdev_rbd_resize(struct bdev *bdev, uint64_t bytes, struct error *error)
 		return fail(error, EROFS, "'%s' is read-only, so it cannot resize its image.",
 			    bdev->name);
 	refcount_get(&disk->refs);
-	WITHOUT_CONTROL_LOCK(
-		rc = libceph.rbd_resize2(disk->image, bytes, false, ignore_progress, NULL));
+	control_unlock();
+	ceph_use(disk);
+	rc = ceph_end_use(disk,
+			  libceph.rbd_resize2(disk->image, bytes, false, ignore_progress, NULL));
+	control_lock();
 	if (rc == -EINVAL)
 		error_set(error,
 			  "%s cannot have %" PRIu64
@@ -85,8 +100,18 @@ int bdev_rbd_resize(struct bdev *bdev, uint64_t bytes, struct error *error)
 
 /* ---- Closing ---- */
 
-static void close_image(struct ceph_disk *disk)
+static void stop_following(struct ceph_disk *disk)
 {
+	if (disk->watched)
+		libceph.rbd_update_unwatch(disk->image, disk->watch);
+	disk->watched = false;
+}
+
+void ceph_disconnect(struct ceph_disk *disk)
+{
+	if (!disk->cluster)
+		return;
+	stop_following(disk);
 	ceph_set_timeout(disk->cluster, disk->timeout_s);
 	if (disk->image)
 		libceph.rbd_close(disk->image);
@@ -102,15 +127,17 @@ static void destroy(struct bdev *bdev)
 	struct ceph_disk *disk = ceph_disk_of(bdev);
 
 	ceph_lease_stop(disk);
-	WITHOUT_CONTROL_LOCK(if (disk->watched)
-				     libceph.rbd_update_unwatch(disk->image, disk->watch));
 	refcount_drain(&disk->refs);
+	if (disk->lease.suspended) /* it may be replacing the connection */
+		workqueue_drain(&disk->events);
+	WITHOUT_CONTROL_LOCK(stop_following(disk));
 	/* In this order, as the first may post to the second. */
 	workqueue_drain(&disk->submitter);
 	workqueue_drain(&disk->events);
-	WITHOUT_CONTROL_LOCK(if (disk->cluster) close_image(disk));
+	WITHOUT_CONTROL_LOCK(ceph_disconnect(disk));
 	if (disk->claimed)
 		LIST_REMOVE(disk, claims);
+	ceph_free_access(disk->access);
 	free(disk->header);
 	free(disk->spec);
 	free(disk);
@@ -123,8 +150,10 @@ static const struct bdev_driver driver = {
 	.open_queue = ceph_open_queue,
 	.close_queue = free,
 	.progress = ceph_progress,
+	.tick = ceph_tick,
 	.full_timeout_s = BDEV_FULL_FOREVER, /* as Ceph's own clients wait */
 	.marks = &ceph_mark_ops,
+	.records = &ceph_record_ops,
 	.destroy = destroy,
 };
 
@@ -177,13 +206,15 @@ static int identify(struct ceph_disk *disk, struct error *error)
 static int describe(struct ceph_disk *disk, struct error *error)
 {
 	struct bdev *bdev = &disk->bdev;
-	uint64_t bytes = 0, stripe_bytes = 0;
+	uint64_t bytes = 0, stripe_bytes = 0, features = 0;
 	int rc = libceph.rbd_get_size(disk->image, &bytes)
-			 ?: libceph.rbd_get_stripe_unit(disk->image, &stripe_bytes);
+			 ?: libceph.rbd_get_stripe_unit(disk->image, &stripe_bytes)
+ ?: libceph.rbd_get_features(disk->image, &features);
 
 	if (rc)
 		return ceph_failure(disk, "find the size of", rc, error);
 	bdev->nblocks = bytes / bdev->block_size;
+	disk->has_exclusive_lock = features & RBD_FEATURE_EXCLUSIVE_LOCK;
 	bdev->numa_node = -1;
 	bdev->can_unmap = bdev->unmap_zeroes = bdev->can_write_same = true;
 	/* librbd aborts if a block's length from a mismatch reaches the next stripe unit. */
@@ -208,6 +239,8 @@ static int open_disk(struct ceph_disk *disk, const struct bdev_rbd_config *confi
 	rc = rc ?: identify(disk, error);
 	rc = rc ?: describe(disk, error);
 	rc = rc ?: ceph_check_overrides(disk, error);
+	if (rc == 0 && !disk->unheld)
+		rc = ceph_skip_old_blocklists(disk, error);
 	control_lock();
 	uuid_copy(disk->bdev.uuid, uuid_is_null(config->uuid) ? disk->image_uuid : config->uuid);
 	return rc;
@@ -229,10 +262,9 @@ static int become_writer(struct ceph_disk *disk, struct error *error)
 	LIST_INSERT_HEAD(&writers, disk, claims);
 	disk->claimed = true;
 	control_unlock();
-	rc = ceph_skip_old_blocklists(disk, error) ?: ceph_enrol_writer(disk, error);
+	rc = ceph_enrol_writer(disk, error);
 	if (rc == 0)
-		disk->watched =
-			libceph.rbd_update_watch(disk->image, &disk->watch, note_change, disk) == 0;
+		watch_size(disk);
 	control_lock();
 	return rc;
 }
@@ -253,6 +285,9 @@ struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error 
 	memccpy(disk->bdev.name, config->name, 0, NAME_BYTES);
 	disk->spec = xasprintf("%s/%s", config->pool, config->image);
 	disk->timeout_s = config->access->timeout_s;
+	disk->access = ceph_copy_access(config->access);
+	pthread_rwlock_init(&disk->connection_lock, NULL);
+	pthread_mutex_init(&disk->members_mutex, NULL);
 
 	rc = open_disk(disk, config, error);
 	if (rc == 0 && !config->read_only)
