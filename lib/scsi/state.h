@@ -103,6 +103,7 @@ int scsi_state_check_alone(const uuid_t disk, struct error *error);
 
 /* ---- stop.c ---- */
 
+uint64_t scsi_stop_entry(const char *initiator); /* in `stopped_for` */
 unsigned scsi_stopped_count(const struct scsi_state *state);
 bool scsi_is_stopped(const struct scsi_state *state, const char *initiator);
 void scsi_forget_stop(struct scsi_state *state, const char *initiator);

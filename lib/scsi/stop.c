@@ -9,7 +9,7 @@
 #define POWER_CONDITION 0xf0
 
 /* Stored. Never 0, which ends the list. */
-static uint64_t entry_for(const char *initiator)
+uint64_t scsi_stop_entry(const char *initiator)
 {
 	return crc64_ecma_refl(0, (const uint8_t *)initiator, strlen(initiator)) ?: 1;
 }
@@ -33,12 +33,12 @@ unsigned scsi_stopped_count(const struct scsi_state *state)
 bool scsi_is_stopped(const struct scsi_state *state, const char *initiator)
 {
 	return state->settings.stopped ||
-	       find(state, entry_for(initiator)) < scsi_stopped_count(state);
+	       find(state, scsi_stop_entry(initiator)) < scsi_stopped_count(state);
 }
 
 void scsi_forget_stop(struct scsi_state *state, const char *initiator)
 {
-	unsigned index = find(state, entry_for(initiator)), count = scsi_stopped_count(state);
+	unsigned index = find(state, scsi_stop_entry(initiator)), count = scsi_stopped_count(state);
 
 	if (index < count) {
 		state->stopped_for[index] = state->stopped_for[count - 1];
@@ -55,7 +55,7 @@ static enum scsi_verdict start(struct scsi_change *change)
 
 static enum scsi_verdict stop(struct scsi_change *change)
 {
-	uint64_t entry = entry_for(change->initiator);
+	uint64_t entry = scsi_stop_entry(change->initiator);
 	unsigned index = find(change->state, entry);
 
 	if (index == MAX_STOPPED)
