@@ -1,7 +1,7 @@
 /* Unit attentions: each is a bit in the nexus. COND_ATTENTION tells reactors to look. */
 #include "unit.h"
 
-/* In the order that they are reported. */
+/* In the order that they are reported. Daemons exchange their bits, so add only at the end. */
 static const enum scsi_verdict attentions[] = {
 	DEVICE_RESET_OCCURRED,	 NEXUS_LOSS_OCCURRED,	RESERVATIONS_PREEMPTED,
 	REGISTRATIONS_PREEMPTED, RESERVATIONS_RELEASED, MODE_PARAMETERS_CHANGED,
@@ -19,6 +19,11 @@ static unsigned bit_of(enum scsi_verdict attention)
 void scsi_raise_attention(struct scsi_nexus *nexus, enum scsi_verdict attention)
 {
 	atomic_fetch_or(&nexus->attentions, bit_of(attention));
+}
+
+void scsi_raise_attentions(struct scsi_nexus *nexus, unsigned bits)
+{
+	atomic_fetch_or(&nexus->attentions, bits & (BIT(ARRAY_SIZE(attentions)) - 1));
 }
 
 void scsi_drop_attention(struct scsi_nexus *nexus, enum scsi_verdict attention)

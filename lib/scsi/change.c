@@ -1,6 +1,7 @@
 /* Every change to a unit's state: read the file, edit it, save it, then tell the reactors. */
 #include <stdlib.h>
 
+#include "cluster.h"
 #include "journal.h"
 #include "sequence.h"
 
@@ -19,46 +20,51 @@ static bool has_changed(const struct draft *draft)
 	return memcmp(&draft->before, draft->change->state, sizeof(draft->before)) != 0;
 }
 
+enum scsi_verdict scsi_edit(const struct scsi_lu *lu, struct scsi_change *change,
+			    const struct scsi_state *before)
+{
+	/* Another change may have been made since the command's conditions were checked. */
+	enum scsi_verdict verdict = scsi_condition_verdict(
+		(scsi_reservation_conditions(before, change->initiator) | lu->storage_conditions) &
+		change->checks);
+
+	*change->state = *before;
+	change->notices = (struct scsi_notices){ 0 };
+	if (verdict == GOOD)
+		verdict = change->edit(change);
+	if (verdict == GOOD && change->read_only &&
+	    memcmp(before, change->state, sizeof(*before)) != 0)
+		return WRITE_PROTECTED;
+	return verdict;
+}
+
 static enum scsi_verdict load_and_edit(struct draft *draft)
 {
-	struct scsi_change *change = draft->change;
 	int rc = scsi_state_load(draft->lu->shown.uuid, &draft->before, &draft->error);
-	enum scsi_verdict verdict;
 
 	draft->has_file = rc == 0;
 	draft->unreadable = rc && rc != -ENOENT;
-	*change->state = draft->before;
-	change->notices = (struct scsi_notices){ 0 };
-	if (draft->unreadable)
-		return INTERNAL_TARGET_FAILURE;
-	/* Another change may have been made since the command's conditions were checked. */
-	verdict = scsi_condition_verdict(
-		(scsi_reservation_conditions(change->state, change->initiator) |
-		 draft->lu->storage_conditions) &
-		change->checks);
-	if (verdict == GOOD)
-		verdict = change->edit(change);
-	return verdict == GOOD && change->read_only && has_changed(draft) ? WRITE_PROTECTED
-									  : verdict;
+	return draft->unreadable ? INTERNAL_TARGET_FAILURE
+				 : scsi_edit(draft->lu, draft->change, &draft->before);
 }
 
-static bool loses_access(const struct draft *draft, const char *initiator)
+static bool loses_access(const struct scsi_change *change, const struct scsi_state *before,
+			 const char *initiator)
 {
-	return strcmp(initiator, draft->change->initiator) != 0 &&
-	       (scsi_reservation_conditions(draft->change->state, initiator) &
-		~scsi_reservation_conditions(&draft->before, initiator));
+	return strcmp(initiator, change->initiator) != 0 &&
+	       (scsi_reservation_conditions(change->state, initiator) &
+		~scsi_reservation_conditions(before, initiator));
 }
 
-static bool is_fence(const struct draft *draft)
+bool scsi_is_fence(const struct scsi_change *change, const struct scsi_state *before)
 {
-	const struct scsi_state *before = &draft->before, *after = draft->change->state;
 	const char *any_stranger = "";
-	bool fences = draft->change->notices.abort_unregistered ||
-		      after->settings.write_protect > before->settings.write_protect ||
-		      loses_access(draft, any_stranger);
+	bool fences = change->notices.abort_unregistered ||
+		      change->state->settings.write_protect > before->settings.write_protect ||
+		      loses_access(change, before, any_stranger);
 
 	for (unsigned i = 0; i < before->registrant_count; i++)
-		fences |= loses_access(draft, before->registrants[i].initiator);
+		fences |= loses_access(change, before, before->registrants[i].initiator);
 	return fences;
 }
 
@@ -92,7 +98,7 @@ static int replace_file(struct draft *draft)
 static int save(struct draft *draft)
 {
 	struct scsi_state *after = draft->change->state;
-	bool fences = is_fence(draft);
+	bool fences = scsi_is_fence(draft->change, &draft->before);
 	int rc = fences ? prepare_fence(draft) : 0;
 
 	uuid_copy(after->server, scsi_this_server());
@@ -190,7 +196,7 @@ static void set_stale(struct scsi_lu *lu, bool stale)
 	scsi_lu_keep_retrying(lu);
 }
 
-enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
+static enum scsi_verdict change_file(struct scsi_lu *lu, struct scsi_change *change)
 {
 	struct draft draft = { .lu = lu, .change = change };
 	enum scsi_verdict verdict;
@@ -223,6 +229,18 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 		abort_preempted(lu, &draft);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .skip_workqueue = true });
 	}
+	return verdict;
+}
+
+enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
+{
+	enum scsi_verdict verdict;
+
+	if (!lu->cluster)
+		return change_file(lu, change);
+	object_lock(&lu->change_lock);
+	verdict = lu->cluster ? scsi_cluster_change(lu->cluster, change) : change_file(lu, change);
+	object_unlock(&lu->change_lock);
 	return verdict;
 }
 
@@ -276,4 +294,9 @@ void scsi_sequence_change(struct scsi_sequence *seq,
 		.next = next,
 	};
 	scsi_sequence_on_workqueue(seq, make_change, change_made);
+}
+
+void scsi_sequence_reload(struct scsi_sequence *seq, scsi_step *next)
+{
+	scsi_sequence_change(seq, leave_as_it_is, 0, next);
 }

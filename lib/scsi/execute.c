@@ -16,7 +16,7 @@ enum scsi_verdict scsi_condition_verdict(unsigned conditions)
 		return WRITE_PROTECTED;
 	if (conditions & COND_WRITE_PROTECT)
 		return SOFTWARE_WRITE_PROTECTED;
-	return conditions & COND_UNSURE ? BUSY : GOOD;
+	return conditions & (COND_UNSURE | COND_OUT_OF_TOUCH) ? BUSY : GOOD;
 }
 
 static bool sets_reserved_bits(const struct scsi_command *command, const uint8_t *cdb)

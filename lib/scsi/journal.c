@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "cluster.h"
 #include "sequence.h"
 
 /* ---- Stored: the notes, and /dev/shm/vscsid-<the unit's local ID> ---- */
@@ -121,6 +122,9 @@ enum scsi_effect scsi_earlier_effect(struct scsi_task *task)
 	effect = entry->state == LANDED ? EFFECT_LANDED
 		 : entry->state == LOST ? EFFECT_NONE
 					: EFFECT_UNKNOWN;
+	if (effect == EFFECT_LANDED && note % INTENT_KINDS == INTENT_CHANGE &&
+	    task->chan->nexus->lu->unconfirmed)
+		effect = EFFECT_UNKNOWN;
 	*place = effect;
 	entry->state = FREE;
 	return effect;
@@ -156,11 +160,24 @@ static enum entry_state settle_write(struct scsi_lu *lu, const struct scsi_inten
 	return state == LANDED && bdev_submit_and_wait(lu->bdev, &io) != BDEV_OK ? UNKNOWN : state;
 }
 
+/* Other daemons may have changed the record since, so it holds each one's last token. */
+static enum entry_state settle_in_cluster(const struct scsi_cluster *cluster,
+					  const struct scsi_intent *intent)
+{
+	uint64_t token = scsi_record_receipt(cluster->record, cluster->member.daemon);
+
+	if (intent->before || (!token && cluster->record->receipt_count == MAX_RECEIPTS))
+		return UNKNOWN;
+	return token == intent->after ? LANDED : LOST;
+}
+
 /* The file may have been renamed into place and not yet made durable. */
 static enum entry_state settle_change(struct scsi_lu *lu, const struct scsi_intent *intent)
 {
 	enum entry_state state = judge(intent, lu->state, sizeof(*lu->state));
 
+	if (lu->cluster)
+		return settle_in_cluster(lu->cluster, intent);
 	return state == LANDED && scsi_state_sync() ? UNKNOWN : state;
 }
 

@@ -24,7 +24,7 @@ enum scsi_effect {
 	EFFECT_UNKNOWN,
 };
 
-/* The contents are given by their scsi_checksum(). */
+/* The contents are given by their scsi_checksum(). In a cluster, `after` is a receipt's token. */
 struct scsi_intent {
 	struct block_range range;
 	uint64_t before, after;

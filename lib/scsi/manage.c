@@ -77,8 +77,12 @@ static enum scsi_verdict take_over(struct scsi_change *change)
 
 void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port)
 {
-	scsi_lu_change(lu, &(struct scsi_change){
-				   .edit = take_over, .initiator = port->name, .arrives = true });
+	if (lu->cluster)
+		scsi_cluster_arrive(lu, port->name);
+	else
+		scsi_lu_change(lu, &(struct scsi_change){ .edit = take_over,
+							  .initiator = port->name,
+							  .arrives = true });
 }
 
 static void resume(const struct visit *visit)
@@ -98,8 +102,11 @@ static void set_running(struct scsi_port *port, bool running)
 void scsi_port_resume(struct scsi_port *port)
 {
 	port->connected = true;
+	port->migrating = false;
+	port->arriving = true;
 	set_running(port, true);
 	visit_port(port, resume);
+	port->arriving = false;
 }
 
 static bool has_departed(const struct scsi_port *port)
@@ -125,10 +132,12 @@ void scsi_port_migrating(struct scsi_port *port)
 {
 	const struct scsi_nexus *nexus;
 
+	port->migrating = true;
 	TAILQ_FOREACH(nexus, &port->nexuses, port_link) {
 		const struct scsi_state *state = nexus->lu->state;
 
-		if (state->registrant_count || state->reserver[0] || has_settings(state))
+		if (!nexus->lu->cluster &&
+		    (state->registrant_count || state->reserver[0] || has_settings(state)))
 			log_warning(
 				"%s is migrating, and its disk %s has reservations or mode "
 				"settings. They follow it only to a controller of the same name "
@@ -162,6 +171,8 @@ void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port)
 
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
 		last &= !nexus->port->connected;
+	if (last && lu->cluster && has_settings(lu->state))
+		last = !scsi_cluster_has_other_vms(lu);
 	change_if_needed(lu, port, last ? leave_last : leave);
 }
 
@@ -183,9 +194,9 @@ static void disconnect(const struct visit *visit)
 			"gone or been reset. If it migrated while paused, it must set them again",
 			vm, disk);
 	if (scsi_find_registrant(after, vm))
-		log_notice("%s: the VM has gone or been reset, and stays registered on disk %s for "
-			   "daemons with this state folder",
-			   vm, disk);
+		log_notice("%s: the VM has gone or been reset, and stays registered on disk %s%s",
+			   vm, disk,
+			   visit->lu->cluster ? "" : " for daemons with this state folder");
 }
 
 void scsi_port_disconnect(struct scsi_port *port)
@@ -212,6 +223,7 @@ static enum scsi_verdict reset_state(struct scsi_change *change)
 {
 	memset(change->state->reserver, 0, NAME_BYTES);
 	clear_settings(change->state);
+	change->notices.to_others = DEVICE_RESET_OCCURRED; /* for those on other hosts */
 	return GOOD;
 }
 

@@ -1,5 +1,5 @@
 /* PERSISTENT RESERVE IN. */
-#include "command.h"
+#include "sequence.h"
 
 enum service_action {
 	READ_KEYS,
@@ -29,7 +29,9 @@ static void add_reservation(struct scsi_reply *reply, const struct scsi_state *s
 static void add_full_status(struct scsi_reply *reply, const struct scsi_state *state,
 			    const struct scsi_registrant *registrant)
 {
-	unsigned name_bytes = MAX(20, roundup(strlen(registrant->initiator) + 1, 4));
+	size_t length = strcspn(registrant->initiator, "/"); /* without its daemon: see record.h */
+	unsigned name_bytes = MAX(20, roundup(length + 1, 4));
+	char name[NAME_BYTES] = "";
 	bool holds = scsi_holds_reservation(state, registrant->initiator);
 	uint8_t descriptor[28] = { [12] = holds, [13] = holds ? state->type : 0, [24] = 0x05 };
 
@@ -38,7 +40,8 @@ static void add_full_status(struct scsi_reply *reply, const struct scsi_state *s
 	put32(descriptor + 20, 4 + name_bytes);
 	put16(descriptor + 26, name_bytes);
 	scsi_reply_add(reply, descriptor, sizeof(descriptor));
-	scsi_reply_add(reply, registrant->initiator, name_bytes);
+	memcpy(name, registrant->initiator, length);
+	scsi_reply_add(reply, name, name_bytes);
 }
 
 static bool report_capabilities(struct scsi_task *task, const struct scsi_state *state)
@@ -55,7 +58,7 @@ static bool report_capabilities(struct scsi_task *task, const struct scsi_state 
 	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
 }
 
-bool scsi_persistent_reserve_in(struct scsi_task *task)
+static bool report(struct scsi_task *task)
 {
 	enum service_action action = task->cdb[1] & CDB_SERVICE_ACTION;
 	const struct scsi_state *state = scsi_state(task);
@@ -79,4 +82,22 @@ bool scsi_persistent_reserve_in(struct scsi_task *task)
 	put32(header, state->generation);
 	put32(header + 4, reply.bytes - sizeof(header));
 	return scsi_reply_end(&reply, header, sizeof(header));
+}
+
+static void report_reloaded(struct scsi_sequence *seq)
+{
+	report(seq->task);
+	scsi_sequence_finish(seq);
+}
+
+static void reload_and_report(struct scsi_sequence *seq)
+{
+	scsi_sequence_reload(seq, report_reloaded);
+}
+
+bool scsi_persistent_reserve_in(struct scsi_task *task)
+{
+	if (task->chan->nexus->lu->in_cluster)
+		return scsi_sequence_start(task, NO_BLOCKS, reload_and_report);
+	return report(task);
 }

@@ -75,6 +75,9 @@ void scsi_sequence_change(struct scsi_sequence *seq,
 			  enum scsi_verdict (*edit)(struct scsi_change *change), unsigned checks,
 			  scsi_step *next);
 
+/* In a cluster, the state is then the newest, and every daemon enforces it. */
+void scsi_sequence_reload(struct scsi_sequence *seq, scsi_step *next);
+
 static inline struct scsi_sequence *scsi_sequence_of(struct scsi_change *change)
 {
 	return container_of(change, struct scsi_sequence_change, change)->seq;

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "cluster.h"
 #include "journal.h"
 
 #define RETRY_MS 1000
@@ -14,6 +15,7 @@ static unsigned conditions_for(const struct scsi_nexus *nexus, const struct scsi
 {
 	return scsi_reservation_conditions(state, nexus->port->name) |
 	       nexus->lu->storage_conditions | (nexus->lu->stale ? COND_UNSURE : 0) |
+	       (nexus->lu->out_of_touch ? COND_OUT_OF_TOUCH : 0) |
 	       (nexus->attentions ? COND_ATTENTION : 0) |
 	       (scsi_is_stopped(state, nexus->port->name) ? COND_STOPPED : 0) |
 	       (state->settings.write_protect ? COND_WRITE_PROTECT : 0) |
@@ -80,11 +82,13 @@ static void retry(void *arg)
 		scsi_storage_join(lu);
 	if (lu->stale)
 		scsi_lu_reload(lu);
+	if (lu->cluster)
+		scsi_cluster_catch_up(lu);
 }
 
 void scsi_lu_keep_retrying(struct scsi_lu *lu)
 {
-	if (!lu->retrier)
+	if (!lu->retrier && !lu->closing)
 		lu->retrier = periodic_start("scsi-retry", RETRY_MS, retry, lu);
 }
 
@@ -184,7 +188,7 @@ static int prepare_to_move(struct bdev_holder *holder, const struct bdev *old,
 	if (successor->write_cache > lu->shown.write_cache && scsi_lu_change(lu, &change) != GOOD)
 		rc = fail(error, EIO, "Cannot save the settings of '%s'. Check the state folder.",
 			  holder->name);
-	else
+	else if ((rc = scsi_storage_prepare_move(lu, error)) == 0)
 		bdev_promise_less(&lu->shown, old, successor);
 	scsi_lu_put(lu);
 	return rc;
@@ -252,7 +256,19 @@ static void destroy(struct scsi_lu *lu)
 	free(lu);
 }
 
-static int load_state(struct scsi_lu *lu, struct error *error)
+static void close_unit(struct scsi_lu *lu)
+{
+	lu->closing = true;
+	workqueue_drain(&lu->workqueue);
+	if (lu->retrier)
+		periodic_stop(lu->retrier);
+	scsi_cluster_free(lu->cluster);
+	scsi_storage_leave(lu);
+	scsi_journal_close(lu);
+	destroy(lu);
+}
+
+static int load_file(struct scsi_lu *lu, struct error *error)
 {
 	struct scsi_state *state = xalloc(sizeof(*state));
 	int rc;
@@ -267,6 +283,13 @@ static int load_state(struct scsi_lu *lu, struct error *error)
 	return rc == -ENOENT ? 0 : rc;
 }
 
+/* Nobody else can reach the unit yet, so this needs none of its locks. */
+static int load_state(struct scsi_lu *lu, struct error *error)
+{
+	lu->in_cluster = scsi_cluster_attach(lu);
+	return lu->cluster ? scsi_cluster_load(lu->cluster, error) : load_file(lu, error);
+}
+
 static int open_anew(struct bdev *bdev, const struct scsi_identity *identity,
 		     struct scsi_lu **opened, struct error *error)
 {
@@ -276,14 +299,16 @@ static int open_anew(struct bdev *bdev, const struct scsi_identity *identity,
 	if (!lu)
 		return -EBUSY;
 	rc = load_state(lu, error);
+	if (rc == 0) {
+		scsi_lu_begin_blocking(lu);
+		scsi_journal_open(lu);
+		scsi_lu_end_blocking(lu);
+		rc = scsi_storage_open(lu, NULL, error);
+	}
 	if (rc) {
-		destroy(lu);
+		close_unit(lu);
 		return rc;
 	}
-	scsi_lu_begin_blocking(lu);
-	scsi_journal_open(lu);
-	scsi_lu_end_blocking(lu);
-	scsi_storage_join(lu);
 	lu->usable = true;
 	lu->holder.replaced = change_device;
 	refcount_get(&lu->refs);
@@ -343,10 +368,5 @@ void scsi_lu_put(struct scsi_lu *lu)
 		return;
 	lu->usable = false;
 	lu->holder.replaced = NULL;
-	workqueue_drain(&lu->workqueue);
-	if (lu->retrier)
-		periodic_stop(lu->retrier);
-	scsi_storage_leave(lu);
-	scsi_journal_close(lu);
-	destroy(lu);
+	close_unit(lu);
 }

@@ -19,14 +19,15 @@ enum scsi_condition {
 	COND_STOPPED = 1 << 4,
 	COND_READ_ONLY = 1 << 5,
 	COND_WRITE_PROTECT = 1 << 6,
-	COND_UNSURE = 1 << 7, /* another daemon may have a fence that we have not seen */
+	COND_UNSURE = 1 << 7,	    /* another daemon may have a fence that we have not seen */
+	COND_OUT_OF_TOUCH = 1 << 8, /* the same in a cluster, where readers are fenced too */
 
 	CHECKS_FOR_RESERVE = COND_ATTENTION | COND_RESERVED,
 	CHECKS_FOR_QUERY = CHECKS_FOR_RESERVE | COND_NO_READS,
 	CHECKS_FOR_CHANGE = CHECKS_FOR_RESERVE | COND_NO_WRITES,
-	CHECKS_FOR_READ = CHECKS_FOR_QUERY | COND_STOPPED,
+	CHECKS_FOR_READ = CHECKS_FOR_QUERY | COND_STOPPED | COND_OUT_OF_TOUCH,
 	CHECKS_FOR_WRITE = CHECKS_FOR_CHANGE | COND_STOPPED | COND_READ_ONLY | COND_WRITE_PROTECT |
-			   COND_UNSURE,
+			   COND_UNSURE | COND_OUT_OF_TOUCH,
 };
 
 enum scsi_wait {
@@ -85,14 +86,21 @@ struct scsi_lu {
 	const struct scsi_state *state; /* replaced, never edited */
 	LIST_HEAD(, scsi_nexus) nexuses;
 	struct refcount refs;
-	unsigned running_count;	      /* of nexuses */
-	bool usable;		      /* neither opening nor closing */
+	unsigned running_count; /* of nexuses */
+	bool usable;		/* neither opening nor closing */
+	bool closing;
 	struct object_lock file_lock; /* see scsi_lu_begin_blocking() */
 	bool departing;		      /* `departure` is on its way */
 	struct message departure;
 	unsigned storage_conditions; /* COND_ bits caused by the storage's other users */
 	bool stale;		     /* the state file could not be read when a VM arrived */
+	bool out_of_touch;	     /* with its cluster */
 	struct periodic *retrier;    /* see scsi_lu_keep_retrying() */
+
+	struct object_lock change_lock; /* see cluster.h */
+
+	/* Control, and replaced only under both locks. NULL if the state is in a file. */
+	struct scsi_cluster *cluster;
 
 	/* Under `file_lock`. */
 	struct bdev_user *user;
@@ -102,6 +110,8 @@ struct scsi_lu {
 
 	/* Any thread. */
 	struct workqueue workqueue;
+	atomic_bool in_cluster;
+	atomic_bool unconfirmed; /* the cluster may not know of an earlier run's last change */
 	_Atomic uint64_t read_errors, write_errors;
 
 	struct scsi_lu_chan chans[];
@@ -147,7 +157,9 @@ struct scsi_port {
 	struct refcount refs; /* one for its owner, and one for each scsi_port_add() that waits */
 	bool deleted;
 	bool connected;
-	bool running; /* its commands may come */
+	bool running;	/* its commands may come */
+	bool arriving;	/* it has begun to run, and its units have yet to hear of that */
+	bool migrating; /* or has migrated */
 
 	alignas(CACHE_LINE) _Atomic uint64_t failures; /* reactors add to it */
 };
@@ -186,7 +198,7 @@ int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct
 		 struct error *error);
 void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
 
-/* From now on, tries every second to clear `storage_conditions` and `stale`. */
+/* From now on, tries every second to clear `storage_conditions`, `stale` and `out_of_touch`. */
 void scsi_lu_keep_retrying(struct scsi_lu *lu);
 
 /* Fails if its device is being deleted. */
@@ -222,7 +234,14 @@ void scsi_chan_refresh(struct scsi_chan *chan);
 void scsi_storage_join(struct scsi_lu *lu);
 void scsi_storage_leave(struct scsi_lu *lu);
 
-/* Control, waits. Takes its marks along, once storage under it has been replaced. */
+/* Control, waits. Joins, and its cluster too. That gets `state`, or else the state file's. */
+int scsi_storage_open(struct scsi_lu *lu, const struct scsi_state *state, struct error *error);
+
+/* Control, waits. Saves a cluster's state in the file, for a crash as the disk leaves its storage.
+ */
+int scsi_storage_prepare_move(struct scsi_lu *lu, struct error *error);
+
+/* Control, waits. Takes its marks and state along, once storage under it has been replaced. */
 void scsi_storage_follow(struct scsi_lu *lu);
 
 /* Blocks. As bdev_fence(). */
@@ -273,10 +292,26 @@ enum scsi_verdict scsi_lu_change(struct scsi_lu *lu, struct scsi_change *change)
 /* Control, waits. Reads the state file, and changes nothing. */
 void scsi_lu_reload(struct scsi_lu *lu);
 
+/* Checks the change's conditions against `before`, and runs its edit on a copy. Needs no lock. */
+enum scsi_verdict scsi_edit(const struct scsi_lu *lu, struct scsi_change *change,
+			    const struct scsi_state *before);
+bool scsi_is_fence(const struct scsi_change *change, const struct scsi_state *before);
+
+/* ---- cluster*.c: see cluster.h. All Control, and all but the first wait. ---- */
+
+bool scsi_cluster_attach(struct scsi_lu *lu); /* sets `cluster`, if the storage keeps state */
+void scsi_cluster_free(struct scsi_cluster *cluster); /* which may be NULL */
+void scsi_cluster_catch_up(struct scsi_lu *lu);	      /* joins, or retries whatever has failed */
+
+/* Takes the VM's part of the state over, if it has come from another daemon. */
+void scsi_cluster_arrive(struct scsi_lu *lu, const char *name);
+bool scsi_cluster_has_other_vms(struct scsi_lu *lu);
+
 /* ---- attention.c ---- */
 
 /* Control. Takes effect with the next scsi_lu_publish(). */
 void scsi_raise_attention(struct scsi_nexus *nexus, enum scsi_verdict attention);
+void scsi_raise_attentions(struct scsi_nexus *nexus, unsigned bits); /* another nexus's */
 
 /* GOOD if there is none. Each is reported on one reactor only. */
 enum scsi_verdict scsi_take_attention(struct scsi_chan *chan);

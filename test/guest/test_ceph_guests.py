@@ -6,7 +6,9 @@ import pytest
 from support import conformance
 from support.calls import wait_vacant
 from support.ceph import Cluster
+from support.ceph_client import LAYERING
 from support.conformance import DISK_MIB, NOT_ATOMIC, SMALL_PHYSICAL_BLOCKS
+from support.fencing import fence_scsi_sequence
 from support.qemu import Guest, vhost_scsi
 from support.qemu_load import VerifyingLoad, rounds
 
@@ -18,6 +20,14 @@ cat /sys/block/sda/device/wwid /sys/block/sda/device/vpd_pg80"""
 def ceph():
     with Cluster() as cluster:
         yield cluster
+
+
+def test_fence_scsi_between_two_hosts_one_of_which_is_frozen(ceph, start_daemon, tmp_path):
+    params = ceph.disk(ceph.image(features=LAYERING)) | {"timeout_sec": rounds(4, 15)}
+    daemons = [start_daemon("--poll-time", 1, reactors=1) for _ in range(2)]
+    for daemon in daemons:
+        daemon.rpc("bdev_rbd_create", name="disk", **params)
+    fence_scsi_sequence(tmp_path, daemons)
 
 
 @pytest.mark.soak
