@@ -292,22 +292,23 @@ const char *disk_waiting_state(const struct declared_disk *disk)
 
 struct error disk_waiting_reason(const struct declared_disk *disk)
 {
-	const struct entry_kind *kind = disk->maker ? disk->maker->kind : NULL;
-	const char *fault = kind && kind->why_missing ? kind->why_missing(disk->name) : NULL;
+	const struct config_entry *maker = disk->maker;
+	const char *fault =
+		maker && maker->kind->why_missing ? maker->kind->why_missing(disk->name) : NULL;
 	struct error reason;
 
 	if (is_withheld(disk))
 		error_set(&reason, "%s", disk->mismatch);
-	else if (!disk->maker && strchr(disk->name, '/'))
+	else if (!maker && strchr(disk->name, '/'))
 		error_set(&reason, "No volume store that is open has that volume.");
-	else if (!disk->maker)
+	else if (!maker)
 		error_set(&reason, "No device that is running has that name or UUID.");
 	else if (fault)
 		error_set(&reason, "%s", fault);
-	else if (disk->maker->state == ENTRY_RUNNING)
+	else if (maker->state == ENTRY_RUNNING)
 		error_set(&reason, "'%.*s' is there, but has no such disk now.",
-			  entry_name_length(disk->maker), disk->maker->key);
+			  entry_name_length(maker), maker->key);
 	else
-		reason = entry_reason(disk->maker);
+		reason = entry_reason(maker);
 	return reason;
 }
