@@ -1,6 +1,7 @@
 """Attaching, listing, saving and discovering subsystems over TCP, against the model target."""
 
 import json
+import math
 import socket
 import uuid
 from pathlib import Path
@@ -12,8 +13,9 @@ from support.daemon import wait_until
 from support.frontend import ScsiFrontend, Shape
 from support.nvme_paths import DISK, attach, path_params, ports_that_are, refusal, wait_for_paths
 from support.nvme_relay import Relay
-from support.nvme_target import Target
+from support.nvme_target import AUTH_SEND, Target
 from support.nvme_target_auth import new_secret
+from support.nvme_target_wire import FABRICS
 
 ATTACH, DETACH = "bdev_nvme_attach_controller", "bdev_nvme_detach_controller"
 DATA = bytes(range(256)) * 1200
@@ -302,6 +304,32 @@ def test_discovery_follows_the_log_and_its_disks_start_without_it(target, start_
     assert [each["connected"] for each in daemon.rpc("bdev_nvme_get_discovery_info")] == [False]
     daemon.rpc("bdev_nvme_stop_discovery", name="san")
     assert not attached_paths(daemon) and "bdev_nvme" not in kept.kept_text(daemon)
+
+
+def test_a_discovered_path_must_prove_what_the_operators_does(target, daemon, tmp_path):
+    target.host_secret, target.controller_secret = new_secret(), new_secret()
+    for name, secret in ("host", target.host_secret), ("array", target.controller_secret):
+        path = keys.key_file(tmp_path / name, secret.encode())
+        daemon.rpc("keyring_file_add_key", name=name, path=path)
+    first, second = target.add_port(), target.add_port()
+    attach(daemon, target, first, dhchap_key="host", dhchap_ctrlr_key="array")
+    target.advertise(second)
+    daemon.rpc("bdev_nvme_start_discovery", name="found", **first.address)
+    wait_for_paths(daemon, "connected", first, second)
+
+    # As an impostor would, it now asks for no authentication and offers none.
+    target.host_secret, third = None, target.add_port()
+
+    def refuse_authentication(command):
+        if command.entry[4] == AUTH_SEND:
+            command.answer(nvme.INVALID_OPCODE)
+        else:
+            target.resume(command)
+
+    target.inject(FABRICS, refuse_authentication, count=math.inf, admin=True, port=third)
+    target.advertise(second, third)
+    wait_until(lambda: "Authentication" in daemon.rpc("bdev_nvme_get_discovery_info")[0]["reason"])
+    assert ports_that_are(daemon, "connected") == [first.number, second.number]
 
 
 def test_a_configuration_may_use_disks_that_discovery_has_yet_to_find(target, start_daemon):

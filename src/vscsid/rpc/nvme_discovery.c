@@ -192,6 +192,22 @@ static bool is_attached(json_object *path)
 	return false;
 }
 
+/* Anybody may pose as the service, so its paths must prove as much as the operator's. */
+static void inherit_protection(json_object *path)
+{
+	static const char *const keys[] = { "dhchap_key", "dhchap_ctrlr_key", "hdgst", "ddgst" };
+	const struct config_entry *entry = find_subsystem(rpc_string(path, "subnqn"));
+	json_object *model = entry ? entry->params : NULL;
+
+	for (size_t i = 1; entry && i < entry_call_count(entry); i++)
+		if (!rpc_member(model, "dhchap_ctrlr_key") &&
+		    rpc_member(entry_call(entry, i), "dhchap_key"))
+			model = entry_call(entry, i);
+	for (unsigned i = 0; model && i < ARRAY_SIZE(keys); i++)
+		if (rpc_member(model, keys[i]))
+			rpc_add(path, keys[i], json_object_get(rpc_member(model, keys[i])));
+}
+
 static void attach_listed(struct discovery *discovery, struct error *error)
 {
 	RPC_FOREACH(path, discovery->listed) {
@@ -203,6 +219,7 @@ static void attach_listed(struct discovery *discovery, struct error *error)
 		rpc_add_string(params, "name",
 			       name_subsystem(discovery, rpc_string(path, "subnqn")));
 		rpc_add_copies(params, path);
+		inherit_protection(params);
 		apply(NVME_ATTACH, params, error);
 		control_wake(discovery);
 	}
