@@ -423,7 +423,10 @@ static inline bool has_intent(const struct mirror_queue *queue, struct block_ran
 
 static COLD enum bdev_result hold(struct mirror_queue *queue, struct bdev_io *io)
 {
+	if (bdev_io_is_cancelled(io))
+		return bdev_done(io, BDEV_CANCELLED);
 	STAILQ_INSERT_TAIL(&queue->held, io, link);
+	bdev_cancel_watch(io->chan);
 	if (has_intent(queue, range_of(io)))
 		return BDEV_QUEUED;
 	FOR_EACH_REGION(region, queue, range_of(io))
@@ -521,6 +524,11 @@ static void resume_held(struct mirror_queue *queue, enum bdev_status commit_stat
 static void resume_unlocked(struct range_tracker *tracker)
 {
 	resume_held(container_of(tracker, struct mirror_queue, tracker), BDEV_OK);
+}
+
+void mirror_end_cancelled(void *queue)
+{
+	resume_held(queue, BDEV_OK);
 }
 
 /* ---- Following a new view ---- */

@@ -168,6 +168,7 @@ static const struct bdev_driver mirror_driver = {
 	.product = "Raid Volume",
 	.submit = mirror_submit,
 	.open_queue = open_queue,
+	.end_cancelled = mirror_end_cancelled,
 	.tick = mirror_tick,
 	.base = attached_member,
 	.changes_bases = true,

@@ -139,6 +139,7 @@ struct reports {
 };
 
 enum bdev_result mirror_submit(void *opaque, struct bdev_io *io);
+void mirror_end_cancelled(void *queue);
 
 int mirror_open_queues(struct mirror *mirror, struct error *error);
 void mirror_close_queues(struct mirror *mirror);
