@@ -415,6 +415,71 @@ def test_a_mirror_goes_on_without_a_member_that_has_no_path(target, daemon):
         daemon.stop()
 
 
+@pytest.mark.parametrize("device", ["mirror", "encrypted"])
+def test_a_vm_on_a_stacked_device_stops_with_no_path_left(target, daemon, device):
+    target.add_namespace()
+    port = target.add_port()
+    disks = attach(daemon, target, port, exclusive=True)
+    if device == "mirror":
+        mirrors.mirror(daemon, disks, labels="create", assume_clean=True)
+    else:
+        device = keys.encrypt(daemon, DISK, bytes(range(64)))
+    with visit(daemon, device) as vm:
+        port.fail()
+        wait_until(lambda: state(daemon) == "stalled")
+        write = vm.submit_write(0, A)
+        wait_until(lambda: in_flight(daemon, "vm"))
+        vm.stop()
+        port.listen()
+        vm.start()
+        write.wait().check()
+        assert vm.read(0, 8) == A
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("last_command", ["flush", "map write"])
+def test_a_vm_on_a_volume_stops_while_a_commit_has_no_path(target, start_daemon, last_command):
+    target.add_namespace(nsid=1, mib=64)
+    daemon, port = start_daemon(), target.add_port()
+    attach(daemon, target, port)
+    volumes.make_store(daemon, DISK)
+    web, db = volumes.volume(daemon, "web"), volumes.volume(daemon, "db")
+    with visit(daemon, web) as vm, visit(daemon, db, "neighbour") as neighbour:
+        vm.write(0, C)
+        neighbour.write(0, C)
+
+        # A first commit is held up, so that both VMs' changes meet in the second.
+        held = []
+        target.inject(nvme.FLUSH, held.append, count=2)
+        first = neighbour.submit_write(2048, C)
+        wait_until(lambda: held)
+        before = len(target.namespaces[1].writes)
+        writes = [vm.submit_write(4096, A), neighbour.submit_write(4096, B)]
+        wait_until(lambda: len(target.namespaces[1].writes) == before + 2)
+        target.resume(held[0])
+        first.wait().check()
+        wait_until(lambda: len(held) == 2)
+        port.set_ana(nvme.INACCESSIBLE)
+        held[1].answer(nvme.ANA_STATUS[nvme.INACCESSIBLE] if last_command == "flush" else 0)
+        wait_until(lambda: state(daemon) == "stalled")
+
+        # These wait for a lock, for the next commit, and for the path itself.
+        writes.append(vm.submit_write(4096, A))
+        writes.append(scsi.unmap(vm, 0, 2048))
+        writes.append(scsi.write_same(vm, 6144, 2048, bytes(512)))
+        wait_until(lambda: in_flight(daemon, "vm") == 4)
+        vm.stop()
+        assert not writes[1].done()
+        port.set_ana(nvme.OPTIMIZED)
+        vm.start()
+        for write in writes:
+            write.wait().check()
+        daemon.restart(kill=True)
+        for each, data in (vm, bytes(4096) + A), (neighbour, C + B):
+            each.reconnect()
+            assert each.read(0, 8) + each.read(4096, 8) == data
+
+
 def test_a_second_daemon_leaves_a_store_alone(target, start_daemon):
     namespace = target.add_namespace(nsid=1, mib=64)
     owner, other, port = start_daemon(), start_daemon(), target.add_port()

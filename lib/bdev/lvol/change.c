@@ -120,6 +120,8 @@ static void lock_at_home(struct message *message)
 void change_lock(struct change *change, void (*next)(struct change *change))
 {
 	change->locked = change->wrote_data = change->stays_locked = false;
+	change->interrupted = false;
+	atomic_store_explicit(&change->cancelled, false, memory_order_relaxed);
 	change->written = change->zeroed = 0;
 	send_home(change, lock_at_home, next);
 }
@@ -182,4 +184,44 @@ static void commit_at_home(struct message *message)
 void change_commit(struct change *change, void (*next)(struct change *change))
 {
 	send_home(change, commit_at_home, next);
+}
+
+/* ---- Cancelling ---- */
+
+void changes_end_cancelled(struct change_queue *queue)
+{
+	struct change_queue all = STAILQ_HEAD_INITIALIZER(all);
+	struct change *change;
+
+	STAILQ_CONCAT(&all, queue);
+	while ((change = change_dequeue(&all))) {
+		if (!change->cancelled)
+			STAILQ_INSERT_TAIL(queue, change, link);
+		else if (change->locked)
+			change_end(change, BDEV_CANCELLED);
+		else
+			reply(change, BDEV_CANCELLED);
+	}
+}
+
+static void sweep(struct message *message)
+{
+	struct home *home = container_of(message, struct home, sweep);
+	struct change *holder;
+
+	home->sweep_posted = false;
+	changes_end_cancelled(&home->held);
+	for (unsigned bucket = 0; bucket < LOCK_BUCKETS; bucket++)
+		LIST_FOREACH(holder, &home->locks[bucket], lock_link)
+			changes_end_cancelled(&holder->waiters);
+	commit_end_cancelled(&home->commit);
+}
+
+void change_cancel(struct change *change)
+{
+	struct home *home = home_of(change);
+
+	change->cancelled = true;
+	if (!atomic_exchange(&home->sweep_posted, true))
+		reactor_post(home->reactor, &home->sweep, sweep);
 }

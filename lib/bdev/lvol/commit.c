@@ -92,8 +92,14 @@ static void end_batch(struct commit *commit)
 
 	for (unsigned i = 0; i < commit->block_count; i++)
 		results[i] = review_block(commit, i);
-	while ((change = change_dequeue(&commit->batch)))
-		end_change(change, results[change->commit_position]);
+	while ((change = change_dequeue(&commit->batch))) {
+		enum bdev_status status = results[change->commit_position];
+
+		change->interrupted =
+			status == BDEV_CANCELLED && commit->cancelled && !change->cancelled;
+		end_change(change, status);
+	}
+	commit->writing = commit->cancelled = false;
 	if (!STAILQ_EMPTY(&commit->ready))
 		poller_wake(&commit->starter);
 	commit->running = false;
@@ -189,6 +195,7 @@ static void write_blocks(struct commit *commit)
 	commit->flush.io.status = BDEV_OK;
 	commit->uses_fua = commit->block_count <= MOST_FUA_BLOCKS;
 	commit->next_copy = 0;
+	commit->writing = true;
 	write_next_copies(commit);
 }
 
@@ -263,6 +270,29 @@ void commit_add(struct change *change)
 
 	STAILQ_INSERT_TAIL(&commit->ready, change, link);
 	poller_wake(&commit->starter);
+}
+
+/*
+ * A record that is being written may yet land, so its change cannot just leave. If the writes are
+ * cancelled, the commit fails like any other, and the store is settled before the layer changes.
+ */
+void commit_end_cancelled(struct commit *commit)
+{
+	const struct change *change;
+
+	changes_end_cancelled(&commit->ready);
+	if (!commit->writing) {
+		changes_end_cancelled(&commit->batch);
+		return;
+	}
+	STAILQ_FOREACH(change, &commit->batch, link)
+		commit->cancelled |= change->cancelled;
+	if (!commit->cancelled)
+		return;
+	request_cancel(&commit->flush);
+	for (unsigned i = 0; i < commit->block_count; i++)
+		for (unsigned copy = 0; copy < COPIES; copy++)
+			request_cancel(&commit->writes[i][copy]);
 }
 
 /* ---- Control ---- */

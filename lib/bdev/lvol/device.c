@@ -89,6 +89,7 @@ static const struct bdev_driver driver = {
 	.product = "Logical Volume",
 	.submit = device_submit,
 	.open_queue = open_queue,
+	.end_cancelled = device_end_cancelled,
 	.base = base_at,
 	.passes_through = true,
 	.guards_bases = true,

@@ -44,6 +44,7 @@ void device_refresh(struct device *device);
 /* ---- io.c ---- */
 
 enum bdev_result device_submit(void *opaque, struct bdev_io *io);
+void device_end_cancelled(void *opaque);
 struct bdev_children *device_create_children(struct error *error);
 
 /* ---- extent.c ---- */

@@ -35,6 +35,7 @@ struct change {
 	/* Results. */
 	enum bdev_status status;
 	bool locked;
+	bool interrupted; /* its commit was cancelled for another's sake */
 	uint32_t slot;
 
 	/* To be set while it is locked. */
@@ -44,6 +45,7 @@ struct change {
 	bool stays_locked;	 /* until it is committed once more */
 
 	/* private */
+	atomic_bool cancelled;
 	uint64_t forgotten; /* zeroed, with nothing under them to hide */
 	unsigned reactor, commit_position;
 	void (*next)(struct change *change);
@@ -71,6 +73,8 @@ struct commit {
 	/* Of the batch. */
 	unsigned block_count, next_copy, unfinished;
 	bool uses_fua;
+	bool writing; /* its blocks, so no change can leave it any more */
+	bool cancelled;
 	uint32_t blocks[COMMIT_BLOCKS];
 	struct io_buffer buffer;
 	struct request flush, writes[COMMIT_BLOCKS][COPIES];
@@ -96,6 +100,8 @@ struct home {
 	LIST_HEAD(, change) locks[LOCK_BUCKETS];
 	struct commit commit;
 	struct grace grace;
+	atomic_bool sweep_posted;
+	struct message sweep; /* for cancelled changes */
 };
 
 /* ---- change.c ---- */
@@ -104,7 +110,11 @@ struct home {
 void change_lock(struct change *change, void (*next)(struct change *change));
 void change_commit(struct change *change, void (*next)(struct change *change));
 
+/* On its reactor. If it waits at home, it ends soon with BDEV_CANCELLED. Call it until it does. */
+void change_cancel(struct change *change);
+
 /* At home. */
+void changes_end_cancelled(struct change_queue *queue);
 struct holding change_apply(const struct change *change, struct holding holding);
 void change_end(struct change *change, enum bdev_status status); /* of its commit */
 void changes_retry_held(struct lvol_store *store);
@@ -113,7 +123,8 @@ void changes_fail_held(struct lvol_store *store, enum bdev_status status); /* or
 /* ---- commit.c ---- */
 
 void commit_init(struct commit *commit);
-void commit_add(struct change *change); /* at home */
+void commit_add(struct change *change);		  /* at home */
+void commit_end_cancelled(struct commit *commit); /* at home */
 
 /* Control, waits until no commit runs. None starts until the thaw. */
 void commits_freeze(struct lvol_store *store);

@@ -11,6 +11,10 @@
 #define PIECE_SEGMENTS	256
 #define MOST_ZERO_BYTES (128 * KiB) /* that a read gets in one go */
 
+/* An update is cancelled only once it seems stuck, as that may cost the store a settling. */
+#define STUCK_NS    (500 * NS_PER_MS)
+#define RECANCEL_NS (10 * NS_PER_MS)
+
 /* ---- Finding blocks ---- */
 
 struct place {
@@ -95,6 +99,8 @@ static void zero_vector(const struct io_vec *vec)
 struct piece {
 	struct bdev_child child;
 	struct update update;
+	LIST_ENTRY(piece) link; /* while the update runs */
+	uint64_t cancellable_ns;
 	uint32_t *counted_in;
 	struct io_cursor parent_data;
 	struct iovec block_segment; /* empty unless `block` is in use */
@@ -216,8 +222,10 @@ static void end_external_query(struct bdev_io *io)
 
 static void update_ended(struct update *update)
 {
-	struct bdev_io *io = &container_of(update, struct piece, update)->child.io;
+	struct piece *piece = container_of(update, struct piece, update);
+	struct bdev_io *io = &piece->child.io;
 
+	LIST_REMOVE(piece, link);
 	io->status = update->change.status;
 	io->done(io);
 }
@@ -248,8 +256,25 @@ static enum bdev_result start_update(const struct device_queue *queue, struct pi
 	update->data = io->op == BDEV_WRITE
 			       ? io->data
 			       : (struct io_vec){ .bytes = io->nblocks << queue->block_shift };
+	piece->cancellable_ns = reactor_now_ns() + STUCK_NS;
+	LIST_INSERT_HEAD(&queue->shard->updating, piece, link);
+	bdev_cancel_watch(io->parent->chan);
 	update_start(update);
 	return BDEV_QUEUED;
+}
+
+void device_end_cancelled(void *opaque)
+{
+	const struct device_queue *queue = opaque;
+	struct piece *piece;
+
+	LIST_FOREACH(piece, &queue->shard->updating, link) {
+		if (reactor_now_ns() < piece->cancellable_ns ||
+		    !bdev_io_is_cancelled(&piece->child.io))
+			continue;
+		piece->cancellable_ns = reactor_now_ns() + RECANCEL_NS;
+		update_cancel(&piece->update);
+	}
 }
 
 /* Whole subclusters if the range starts with any, or else what it has of the first. */

@@ -12,6 +12,12 @@ void request_prepare(struct request *request, const struct bdev *bdev, enum bdev
 	request->io.pi.tuples.count = 0;
 }
 
+void request_cancel(struct request *request)
+{
+	request->io.flags &= ~BDEV_INDIVISIBLE;
+	bdev_cancel(&request->io);
+}
+
 static void end_later(struct message *message)
 {
 	struct bdev_io *io = &container_of(message, struct request, message)->io;

@@ -23,6 +23,9 @@ static inline struct request *request_of(struct bdev_io *io)
 void request_prepare(struct request *request, const struct bdev *bdev, enum bdev_op op,
 		     uint64_t offset, uint64_t bytes);
 
+/* As bdev_cancel(). The request may then be left half done. */
+void request_cancel(struct request *request);
+
 /* On the channel's reactor. `done` always runs, and never inside this call. */
 void request_submit(struct request *request, struct bdev_chan *chan,
 		    void (*done)(struct bdev_io *io));

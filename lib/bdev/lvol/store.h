@@ -93,6 +93,7 @@ struct shard {
 	alignas(CACHE_LINE) struct bdev_chan *base;
 	uint32_t *in_flight; /* one of `counts`: requests to clusters that they have not locked */
 	uint32_t counts[2];
+	LIST_HEAD(, piece) updating; /* of volumes' requests */
 };
 
 TAILQ_HEAD(lvol_list, lvol);

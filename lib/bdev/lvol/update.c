@@ -70,7 +70,11 @@ static void end(struct change *change)
 {
 	struct update *update = container_of(change, struct update, change);
 
-	update->done(update);
+	/* The reclaimer has its own way to go on after a failure. */
+	if (change->interrupted && change->kind != CHANGE_MERGE && change->kind != CHANGE_DROP)
+		update_start(update);
+	else
+		update->done(update);
 }
 
 static void commit(struct update *update, enum bdev_status status)
@@ -99,7 +103,8 @@ static bool get_buffer(struct update *update, struct copy_buffers *buffers)
 		return true;
 	update->buffers = buffers;
 	update->buffer = buffer_pool_get(buffers->pool);
-	if (!update->buffer)
+	update->awaits_buffer = !update->buffer;
+	if (update->awaits_buffer)
 		STAILQ_INSERT_TAIL(&buffers->queues[reactor_self()].waiting, update, link);
 	return update->buffer;
 }
@@ -115,6 +120,7 @@ static void put_buffer(struct update *update)
 	next = STAILQ_FIRST(&queue->waiting);
 	if (next) {
 		STAILQ_REMOVE_HEAD(&queue->waiting, link);
+		next->awaits_buffer = false;
 		next->buffer = update->buffer;
 		reactor_post(reactor_self(), &next->request.message, got_buffer);
 	} else {
@@ -394,6 +400,22 @@ void update_start(struct update *update)
 {
 	update->counted_in = NULL;
 	update->buffer = NULL;
+	update->awaits_buffer = false;
 	if (update->change.kind != CHANGE_WRITE || !try_overwrite(update))
 		change_lock(&update->change, locked);
+}
+
+void update_cancel(struct update *update)
+{
+	if (update->awaits_buffer) {
+		update->awaits_buffer = false;
+		STAILQ_REMOVE(&update->buffers->queues[reactor_self()].waiting, update, update,
+			      link);
+		fail_fill(update, BDEV_CANCELLED);
+		return;
+	}
+	/* Its other requests are children of the guest's, and are cancelled with that. */
+	if (update->request.io.op == BDEV_WRITE_ZEROES)
+		request_cancel(&update->request);
+	change_cancel(&update->change);
 }

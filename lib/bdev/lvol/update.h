@@ -22,6 +22,7 @@ struct update {
 	uint64_t to_fill;
 	uint32_t filled_bytes; /* of the first of those subclusters */
 	bool reads_external;
+	bool awaits_buffer;
 	struct copy_buffers *buffers;
 	uint8_t *buffer;
 	STAILQ_ENTRY(update) link;
@@ -30,6 +31,7 @@ struct update {
 
 /* On any reactor. `done` runs there later. One that took the parent's cluster stays locked. */
 void update_start(struct update *update);
+void update_cancel(struct update *update); /* on its reactor; as bdev_cancel() */
 
 /* ---- Control ---- */
 
