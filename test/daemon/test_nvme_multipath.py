@@ -1,5 +1,6 @@
 """Paths over TCP that fail and return, against the model target."""
 
+import contextlib
 import functools
 import struct
 import time
@@ -9,7 +10,7 @@ import pytest
 from support import kept, keys, mirrors, scsi, volumes
 from support import nvme_target_controller as nvme
 from support.calls import in_flight
-from support.daemon import wait_until
+from support.daemon import RpcError, wait_until
 from support.frontend import BlkFrontend, Response, ScsiFrontend, Shape, Tmf, wait_all
 from support.nvme_paths import DISK, attach, io_paths, unanswered_writes, wait_for_paths
 from support.nvme_relay import Relay
@@ -54,6 +55,17 @@ def visit(daemon, disk=DISK, name="vm", **options):
 
 def state(daemon):
     return daemon.bdevs()[DISK]["state"]
+
+
+def reconnect_now(daemon):
+    """Spares the test the delay between two attempts. A path may stay down."""
+    with contextlib.suppress(RpcError):
+        daemon.rpc("bdev_nvme_reset_controller", name="san")
+
+
+def bring_back(daemon, port):
+    port.listen()
+    reconnect_now(daemon)
 
 
 def reads_by_port(vm, ports, count=12):
@@ -168,6 +180,7 @@ def test_a_completed_write_outlasts_the_targets_cache(target, daemon):
         vm.write(0, A + B)
         scsi.write_same(vm, 8, 8, bytes(512)).wait().check()
         target.cut_power()
+        reconnect_now(daemon)
         vm.flush()
         assert vm.read(0, 16) == A + bytes(4096)
 
@@ -208,11 +221,12 @@ def test_a_held_write_never_lands_after_a_newer_one(target, relay, start_daemon,
     assert namespace.writes[0].time - held_at > (periods - 0.5) * SHORT_KEEP_ALIVE_MS / 1000
 
 
-def restart_behind(relay, target):
+def restart_behind(daemon, relay, target):
     """The relay's path gets its old controller ID again, which proves that controller gone."""
     target.ports[-1].refuse()
     target.cut_power()
     relay.mend()
+    reconnect_now(daemon)
 
 
 @pytest.mark.threads
@@ -232,7 +246,7 @@ def test_only_what_overlaps_an_unanswered_write_waits(target, relay, start_daemo
         assert not write.done() and not newer.done()
         assert target.namespaces[1].read(8, 16) == bytes(8192)
 
-        restart_behind(relay, target)
+        restart_behind(daemon, relay, target)
         assert all(reply.ok for reply in wait_all([write, newer]))
         assert vm.read(8, 15) == A[:3584] + B
         assert unanswered_writes(daemon) == 0
@@ -272,7 +286,7 @@ def test_the_write_log_outlasts_two_kills_and_holds_back_nothing_else(target, re
             vm.reconnect()
             vm.write(0, C)
             assert unanswered_writes(daemon) == 1 and not write.done()
-        restart_behind(relay, target)
+        restart_behind(daemon, relay, target)
         write.wait().check()
     daemon.stop()
     assert not log.exists()
@@ -334,7 +348,7 @@ def test_requests_wait_through_an_abort_a_pause_and_an_exit(target, daemon):
         daemon.restart()
         assert kept.troubles(daemon) == {DISK: "waiting", "vm": "waiting"}
         assert "is down" in daemon.bdevs()[DISK]["reason"]
-        port.listen()
+        bring_back(daemon, port)
         vm.reconnect()
         write.wait().check()
     assert target.namespaces[1].read(0, 16) == A + bytes(4096)
@@ -353,8 +367,7 @@ def test_a_time_out_ends_the_wait_until_the_path_returns(target, daemon, timeout
         assert not vm.submit_read(0, 1).wait().ok
         assert time.monotonic() - failed_at >= 1
         wait_until(lambda: state(daemon) == outcome)
-        port.listen()
-        daemon.rpc("bdev_nvme_reset_controller", name="san")
+        bring_back(daemon, port)
         kept.wait_for_troubles(daemon)
         vm.clear_unit_attentions()
         vm.write(0, A)
@@ -379,7 +392,7 @@ def test_other_storage_at_the_same_address_is_never_used(target, daemon):
         wait_until(lambda: state(daemon) == "stalled")
         impostor = target.add_namespace(nsid=1)
         write = vm.submit_write(0, A)
-        port.listen()
+        bring_back(daemon, port)
         wait_until(lambda: "other identifiers" in daemon.bdevs()[DISK]["reason"])
         target.namespaces[1], target.serial = original, "RESTARTED"
         daemon.rpc("bdev_nvme_reset_controller", name="san")
@@ -430,7 +443,7 @@ def test_a_vm_on_a_stacked_device_stops_with_no_path_left(target, daemon, device
         write = vm.submit_write(0, A)
         wait_until(lambda: in_flight(daemon, "vm"))
         vm.stop()
-        port.listen()
+        bring_back(daemon, port)
         vm.start()
         write.wait().check()
         assert vm.read(0, 8) == A
@@ -514,7 +527,7 @@ def test_the_daemon_exits_while_a_volume_has_no_path(target, start_daemon):
         vm.start()
         wait_until(lambda: in_flight(daemon, "vm"))
         daemon.restart()
-        port.listen()
+        bring_back(daemon, port)
         vm.reconnect()
         write.wait().check()
         assert vm.read(0, 8) + vm.read(4096, 8) == A + B
