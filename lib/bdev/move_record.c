@@ -61,7 +61,7 @@ bool move_record_parse(const char *line, struct move_record *record)
 	    !strchr("-MI", staleness) || !strchr("013", flags) || line[name_at] != ' ' ||
 	    uuid_parse(own, record->own_uuid) || uuid_parse(uuid, record->identity.uuid))
 		return false;
-	record->staleness = staleness;
+	record->staleness = (unsigned char)staleness;
 	record->identity.can_unmap = (flags - '0') & FLAG_CAN_UNMAP;
 	record->identity.unmap_zeroes = (flags - '0') & FLAG_UNMAP_ZEROES;
 	snprintf(record->other, sizeof(record->other), "%s", line + name_at + 1);
