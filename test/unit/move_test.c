@@ -114,12 +114,13 @@ static void stop_guest(struct cut_disk *where)
 
 /* ---- A configuration ---- */
 
-static bool switched;
+static bool switched, refuses_in_pause, has_refused;
 static unsigned commits, failing_commits;
 
 static int check(struct bdev *source, struct bdev *destination, struct error *error)
 {
-	return 0;
+	has_refused |= refuses_in_pause && source->core->pauses;
+	return has_refused ? fail(error, EBUSY, "An entry is being changed.") : 0;
 }
 
 /* Any other call may save the configuration from here on. */
@@ -161,7 +162,7 @@ static void create_disks(void)
 	options.unmap = made % 3;
 	snprintf(name, sizeof(name), "to%u", made);
 	to = cut_disk_create(name, &options);
-	switched = overlap = false;
+	switched = overlap = refuses_in_pause = has_refused = false;
 	commits = failing_commits = 0;
 }
 
@@ -285,6 +286,19 @@ static void a_destination_that_hangs_in_the_pause_lets_the_guest_go_on(void)
 	bdev_delete_all();
 }
 
+static void a_switch_that_is_refused_leaves_the_destination_stale(void)
+{
+	uint64_t id;
+
+	create_disks();
+	refuses_in_pause = true;
+	id = start_move(GiB);
+	control_poll_until(has_refused);
+	job_stop(id);
+	CU_ASSERT(!switched && bdev_is_stale(&to->bdev, NULL));
+	bdev_delete_all();
+}
+
 static void a_record_has_these_bytes(void)
 {
 	static const char line[] = "1 M 00000000-0000-0000-0000-000000000001 "
@@ -314,6 +328,7 @@ int main(void)
 		TEST(a_base_moves_under_its_parts),
 		TEST(a_destination_that_hangs_and_fails_costs_the_guest_no_error),
 		TEST(a_destination_that_hangs_in_the_pause_lets_the_guest_go_on),
+		TEST(a_switch_that_is_refused_leaves_the_destination_stale),
 		TEST(a_record_has_these_bytes),
 		CU_TEST_INFO_NULL,
 	};
