@@ -134,10 +134,10 @@ class Inventory:
             words = ("current", "active"), ("accessible", "standby"), ("connected", "inaccessible")
             yield path, next((word for key, word in words if use[key]), "down")
 
-    def vms_on(self, disks: set[str]) -> dict[str, list[str]]:
-        """For each controller that needs one of them, its own disks that do."""
+    def vms_on(self, disk: str) -> dict[str, list[str]]:
+        """For each controller that uses it, its own disks that do."""
         needs = {
-            name: [own for own in vm.disks if any(one in disks for _, one in self.stack(own))]
+            name: [own for own in vm.disks if any(one == disk for _, one in self.stack(own))]
             for name, vm in self.vms.items()
         }
         return {name: own for name, own in needs.items() if own}

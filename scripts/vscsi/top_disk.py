@@ -68,7 +68,7 @@ def base_lines(inventory: Inventory, disk: str) -> Iterator[str]:
 
 
 def vm_lines(inventory: Inventory, disk: str) -> Iterator[str]:
-    for name, own in inventory.vms_on({disk}).items():
+    for name, own in inventory.vms_on(disk).items():
         vm = inventory.vms[name]
         parts = ["connected" if vm.connected else "no VM", f"errors: {count(vm.failed_requests)}"]
         if own != [disk]:

@@ -7,7 +7,9 @@ import sys
 import pytest
 from support.daemon import RPC_PY, wait_until
 from support.frontend import BlkFrontend, ScsiFrontend
+from support.mirrors import mirror, wait_whole
 from support.monitors import Terminal
+from support.volumes import make_store, volume
 
 
 def serve_parts_of_a_pool(daemon):
@@ -61,6 +63,19 @@ def test_at_a_terminal_the_client_asks_first(daemon, enter):
         enter(f"$rpc bdev_malloc_delete {uuid}").wait_for(question)
         enter("y").wait_for(r"\] y\nstatus 0 >$")
         assert not daemon.bdevs()
+
+
+def test_it_asks_about_a_store_and_only_the_last_member_of_a_mirror(daemon, enter):
+    mirror(daemon, [daemon.malloc("a"), daemon.malloc("b")])
+    wait_whole(daemon)
+    make_store(daemon, "mirror")
+    volume(daemon, "root")
+    with ScsiFrontend(daemon.controller("web", "pool/root")):
+        enter("$rpc bdev_malloc_delete a; echo ended").wait_for("^ended\nstatus 0 >$")
+        for command in "bdev_malloc_delete b", "bdev_lvol_delete_lvstore -l pool -f":
+            asked = rf"{command}\n.*\n  web loses pool/root\nGo ahead\? \[y/N\]\s*\Z"
+            enter(f"$rpc {command}").wait_for(asked)
+            enter("").wait_for(r"Nothing was changed.\nstatus 1 >\s*\Z")
 
 
 def test_it_asks_no_script_and_only_about_running_vms(daemon, enter):
