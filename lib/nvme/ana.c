@@ -106,6 +106,16 @@ static bool has_hidden_namespace(const struct nvme_controller *controller)
 	return false;
 }
 
+bool nvme_is_in_ana_transition(const struct nvme_controller *controller)
+{
+	const struct nvme_namespace *ns;
+
+	TAILQ_FOREACH(ns, &controller->namespaces, link)
+		if (ns->ana_state == NVME_ANA_STATE_CHANGE && !ns->gone)
+			return true;
+	return false;
+}
+
 void nvme_follow_ana_change(struct nvme_controller *controller)
 {
 	struct error error;

@@ -113,9 +113,10 @@ int nvme_request_queues(struct nvme_controller *controller, unsigned most, struc
 int nvme_scan_namespaces(struct nvme_controller *controller, struct error *error);
 void nvme_free_namespaces(struct nvme_controller *controller);
 
-/* ---- ana.c. Both do nothing unless the controller reports ANA. ---- */
+/* ---- ana.c. These do nothing unless the controller reports ANA. ---- */
 
 int nvme_read_ana_log(struct nvme_controller *controller, struct error *error);
+bool nvme_is_in_ana_transition(const struct nvme_controller *controller);
 void nvme_follow_ana_change(struct nvme_controller *controller); /* may call `recover` */
 
 /* ---- watch.c ---- */

@@ -118,6 +118,15 @@ def test_active_passive_follows_ana_and_the_operator(target, daemon):
         assert state(daemon) == "online"
 
 
+def test_the_end_of_an_ana_transition_needs_no_notice(target, start_daemon):
+    daemon, port = start_daemon(SHORT_KEEP_ALIVE_MS), target.add_port()
+    attach(daemon, target, port)
+    port.set_ana(nvme.CHANGE)
+    wait_for_paths(daemon, "accessible")
+    port.set_ana(nvme.OPTIMIZED, announce=False)
+    wait_for_paths(daemon, "accessible", port)
+
+
 def test_active_active_takes_turns_or_the_least_busy_path(target, daemon):
     ports = [target.add_port(), target.add_port(), target.add_port(ana=nvme.NON_OPTIMIZED)]
     attach(daemon, target, *ports, policy="active_active")

@@ -66,7 +66,8 @@ static void check(struct tcp_association *tcp)
 	}
 	if (!controller->admin.broken)
 		nvme_check_events(controller);
-	if (saw_ana_status)
+	/* No request goes to a path in transition, so a lost notice would leave it unused. */
+	if (saw_ana_status || nvme_is_in_ana_transition(controller))
 		nvme_follow_ana_change(controller);
 	nvme_check_queues(controller);
 }
