@@ -183,7 +183,7 @@ static int settle_in(struct arrival *arrival, struct error *error)
 {
 	struct scsi_cluster *cluster = arrival->cluster;
 	struct scsi_record *draft;
-	uint64_t source;
+	uint64_t source = 0;
 	int rc = scsi_cluster_load(cluster, error);
 
 	if (rc || !has_namesake(cluster, arrival->name))
