@@ -36,8 +36,13 @@ enum bdev_io_flag {
 	BDEV_WAITED_FOR_ROOM = 1 << 5, /* private */
 	/* Must not be left half done, so it never waits for room and is not cancelled part way. */
 	BDEV_INDIVISIBLE = 1 << 6,
-	BDEV_CHILD = 1 << 7, /* private: `parent` is set */
+	BDEV_CHILD = 1 << 7,	     /* private: `parent` is set */
+	BDEV_CANCEL_WANTED = 1 << 8, /* private */
+	BDEV_HOST_MASK = 0xf << 12,  /* the number of its host: see bdev/hosts.h */
 };
+
+#define BDEV_HOST_SHIFT 12
+#define BDEV_MAX_HOSTS	16
 
 enum bdev_status {
 	BDEV_OK,
@@ -51,6 +56,7 @@ enum bdev_status {
 	BDEV_BAD_APP_TAG,
 	BDEV_BAD_REF_TAG,
 	BDEV_MISCOMPARE,
+	BDEV_CONFLICT,	/* a reservation that the storage keeps forbids it */
 	BDEV_CANCELLED, /* see bdev_cancel(); parts of it may have been done */
 };
 
@@ -73,9 +79,8 @@ struct bdev_extent {
 /* The caller owns the storage, and sets only what its op needs. */
 struct bdev_io {
 	uint8_t op;
-	uint8_t flags;
 	uint8_t status;
-	bool cancelled;	  /* private */
+	uint16_t flags;
 	uint32_t nblocks; /* at least 1, except for FLUSH */
 	uint64_t lba;
 	struct io_vec data; /* READ and WRITE: exactly nblocks long, in any shape */

@@ -148,7 +148,7 @@ struct nvme_controller_config {
 	unsigned max_queues; /* 0: one for each reactor */
 	/*
 	 * Control; must not wait. Something has changed: the state, `wanted_back`, the namespaces,
-	 * their ANA states, or `discovery_changes`.
+	 * their ANA states or reservation notices, or `discovery_changes`.
 	 */
 	void (*changed)(void *arg);
 	void *arg;
@@ -221,7 +221,9 @@ struct nvme_namespace {
 	uint32_t boundary_blocks; /* a transfer across a multiple of this is slow; 0 if none */
 	uint32_t ana_group;
 	uint8_t reservation_capabilities; /* NVME_NS_RESCAP_*; 0 if it has no reservations */
-	bool shared;			  /* other controllers may have it too */
+	uint8_t reservation_notices; /* a bit for each NVME_RESV_NOTIFY_RNLPT_*; the user clears it
+				      */
+	bool shared;		     /* other controllers may have it too */
 	bool read_only;
 	bool zeroes_can_deallocate;
 	struct error refusal; /* why it cannot be used; empty if it can */
@@ -239,6 +241,8 @@ struct nvme_namespace *nvme_next_namespace(struct nvme_controller *controller,
 
 /* Control, before any request. The drive's cache may hold writes of an earlier user. */
 void nvme_inherit_cached_writes(struct nvme_namespace *ns);
+
+bool nvme_has_unflushed_writes(const struct nvme_namespace *ns); /* from any thread */
 
 /* ---- Requests ---- */
 

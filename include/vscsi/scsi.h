@@ -36,6 +36,7 @@ struct scsi_lun_config {
 	bool read_only;
 	const char *serial; /* NULL: from the device's UUID */
 	const char *wwn;    /* an NAA identifier in hex; NULL: from the device's UUID */
+	uuid_t host_id;	    /* the VM, to storage that keeps reservations; null if it has none */
 };
 
 /*

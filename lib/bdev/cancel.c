@@ -28,7 +28,7 @@ bool bdev_io_is_cancelled(struct bdev_io *io)
 	/* Other parts of it may have been written already. */
 	if (root != io && root->flags & BDEV_INDIVISIBLE)
 		return false;
-	return root->cancelled;
+	return root->flags & BDEV_CANCEL_WANTED;
 }
 
 void bdev_take_from(struct bdev_io_queue *from, bdev_io_test *wanted, struct bdev_io_queue *to)
@@ -70,6 +70,6 @@ static enum poll_result sweep(struct poller *poller)
 
 void bdev_cancel(struct bdev_io *io)
 {
-	io->cancelled = true;
+	io->flags |= BDEV_CANCEL_WANTED;
 	poller_wake(&sweeper);
 }

@@ -15,9 +15,9 @@ static inline struct op_counters *count_request(struct bdev_chan *chan, const st
 static inline void account(const struct bdev_io *io)
 {
 	if (unlikely(io->status != BDEV_OK)) {
-		counter_add(&io->origin->errors, io->status != BDEV_UNSUPPORTED &&
-							 io->status != BDEV_MISCOMPARE &&
-							 io->status != BDEV_CANCELLED);
+		counter_add(&io->origin->errors,
+			    io->status != BDEV_UNSUPPORTED && io->status != BDEV_MISCOMPARE &&
+				    io->status != BDEV_CONFLICT && io->status != BDEV_CANCELLED);
 		return;
 	}
 	latency_record(&count_request(io->origin, io)->latency, io->start_ns);
@@ -198,7 +198,7 @@ static inline enum bdev_result start(struct bdev_chan *chan, struct bdev_io *io,
 				     enum bdev_status status)
 {
 	io->origin = chan;
-	io->cancelled = false;
+	io->flags &= ~BDEV_CANCEL_WANTED;
 	io->counted_in = NULL;
 	io->start_ns = reactor_now_ns();
 	io->status = status;

@@ -104,6 +104,9 @@ struct bdev_driver {
 	/* For storage that keeps reservations for all hosts: see vscsi/bdev/reservations.h. */
 	const struct bdev_record_ops *records;
 
+	/* For storage that enforces reservations itself: see vscsi/bdev/hosts.h. */
+	const struct bdev_host_ops *hosts;
+
 	/* Its driver keeps other daemons off its bases, so its users leave no marks on them. */
 	bool guards_bases;
 

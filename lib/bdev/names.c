@@ -43,6 +43,8 @@ const char *bdev_status_text(enum bdev_status status)
 		return "a block has the wrong reference tag";
 	case BDEV_MISCOMPARE:
 		return "the data differ";
+	case BDEV_CONFLICT:
+		return "another host has reserved the storage";
 	case BDEV_CANCELLED:
 		return "it was cancelled while it waited";
 	}

@@ -9,6 +9,7 @@
 
 #include "core.h"
 #include "marks.h"
+#include "vscsi/bdev/hosts.h"
 
 #define MARK_VERSION "1."
 #define TO_THE_END   UINT64_MAX
@@ -122,6 +123,11 @@ bool bdev_is_shared(struct bdev *bdev)
 
 	bdev_user_free(user);
 	return shared;
+}
+
+const struct bdev_host_ops *bdev_host_ops(const struct bdev *bdev)
+{
+	return bdev->driver->hosts;
 }
 
 const unsigned char *bdev_user_local_id(const struct bdev_user *user)

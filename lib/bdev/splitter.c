@@ -173,7 +173,7 @@ static enum bdev_result start_child(void *queue, struct bdev_child *child)
 	io->device_lba = io->lba += split->first_block;
 	if (state->write_out_zeroes) {
 		io->op = BDEV_WRITE;
-		io->flags = BDEV_CHILD;
+		io->flags &= BDEV_CHILD | BDEV_HOST_MASK;
 	}
 	if (choose_size(io) && !bdev_child_bounce(child, io->nblocks * chan->bdev->block_size))
 		return BDEV_BUSY;

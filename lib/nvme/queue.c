@@ -147,6 +147,10 @@ static uint64_t retries_for(const struct nvme_request *request, uint16_t status)
 	/* The drive may have dropped what it could not write, and a second flush would succeed. */
 	if (request->opcode == nvme_cmd_flush && nvme_status_type(status) == NVME_SCT_MEDIA)
 		return 0;
+	/* It may have had some effect, and a second one would then do or report something else. */
+	if (request->opcode == nvme_cmd_resv_register || request->opcode == nvme_cmd_resv_acquire ||
+	    request->opcode == nvme_cmd_resv_release)
+		return 0;
 	switch (status & (NVME_STATUS_MASK | NVME_SC_DNR)) {
 	case NVME_STATUS(GENERIC, NS_NOT_READY):
 		return MAX(nvme_policy.retries, nvme_policy.io_timeout_ns / REST_NS);
@@ -177,8 +181,9 @@ void nvme_retry_or_fail(struct nvme_queue *queue, struct nvme_request *request, 
 			timer_start(&queue->rest_timer, reactor_now_ns() + REST_NS);
 		return;
 	}
-	log_warning("%s: command %#04x on namespace %u failed with status %#05x", queue->name,
-		    request->opcode, ns->id, status & NVME_STATUS_MASK);
+	if ((status & NVME_STATUS_MASK) != NVME_STATUS(GENERIC, RESERVATION_CONFLICT))
+		log_warning("%s: command %#04x on namespace %u failed with status %#05x",
+			    queue->name, request->opcode, ns->id, status & NVME_STATUS_MASK);
 	nvme_finish(request, status & NVME_STATUS_MASK);
 }
 

@@ -88,6 +88,5 @@ enum nvme_blame {
 void nvme_queue_resume(struct nvme_queue *queue, enum nvme_blame blame);
 void nvme_queue_refuse(struct nvme_queue *queue, uint16_t status);
 
-/* These two only while the namespace's queues are paused. */
-bool nvme_has_unflushed_writes(const struct nvme_namespace *ns);
+/* Only while the namespace's queues are paused. */
 void nvme_note_cache_empty(struct nvme_namespace *ns);

@@ -1,7 +1,8 @@
 /* Watching a controller: its events, and commands that are overdue. */
 #include "controller.h"
 
-#define SMART_EVENTS 0x1f
+#define SMART_EVENTS		0x1f
+#define MAX_RESERVATION_NOTICES 256 /* a controller cannot count more */
 
 /* `what` follows "the drive" or "the target". */
 static void recover(struct nvme_controller *controller, enum nvme_blame blame, const char *what)
@@ -69,12 +70,31 @@ static void follow_namespace_change(struct nvme_controller *controller)
 		nvme_announce_change(controller);
 }
 
+/* Each read takes one notice off the log. */
+static void read_reservation_notices(struct nvme_controller *controller)
+{
+	const struct nvme_resv_notification_log *notice = controller->admin.buffer;
+
+	for (unsigned i = 0; i < MAX_RESERVATION_NOTICES; i++) {
+		if (nvme_get_log(controller, NVME_LOG_LID_RESERVATION, 0, sizeof(*notice), NULL) ||
+		    notice->rnlpt == NVME_RESV_NOTIFY_RNLPT_EMPTY)
+			break;
+		for (struct nvme_namespace *ns = NULL; (ns = nvme_next_namespace(controller, ns));)
+			if (ns->id == notice->nsid &&
+			    notice->rnlpt <= NVME_RESV_NOTIFY_RNLPT_RESERVATION_PREEMPTED)
+				ns->reservation_notices |= BIT(notice->rnlpt);
+	}
+	nvme_announce_change(controller);
+}
+
 static void handle_event(struct nvme_controller *controller)
 {
 	uint8_t log = controller->admin.event >> 16;
 
 	if (log == NVME_LOG_LID_ANA && controller->info.reports_ana)
 		nvme_follow_ana_change(controller);
+	else if (log == NVME_LOG_LID_RESERVATION)
+		read_reservation_notices(controller);
 	else
 		read_event_log(controller, controller->admin.event);
 	/* A discovery controller has no I/O queue that a namespace could use. */

@@ -9,11 +9,12 @@ struct visit {
 	struct scsi_port *port;
 	struct scsi_lu *lu;
 	uint64_t nexus_id;
+	struct scsi_nexus *nexus; /* it may be freed during the first wait */
 };
 
 static void visit_nexus(struct scsi_nexus *nexus, void (*run)(const struct visit *visit))
 {
-	struct visit visit = { nexus->port, nexus->lu, nexus->id };
+	struct visit visit = { nexus->port, nexus->lu, nexus->id, nexus };
 
 	refcount_get(&visit.lu->refs);
 	run(&visit);
@@ -87,6 +88,7 @@ void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port)
 
 static void resume(const struct visit *visit)
 {
+	scsi_offload_arrive(visit->nexus);
 	scsi_lu_arrive(visit->lu, visit->port);
 }
 
@@ -185,6 +187,7 @@ static void disconnect(const struct visit *visit)
 	bool stopped = scsi_is_stopped(visit->lu->state, vm);
 	const struct scsi_state *after;
 
+	scsi_offload_leave(visit->nexus);
 	scsi_lu_leave(visit->lu, visit->port);
 	after = visit->lu->state;
 	if ((reserved && !after->reserver[0]) || (stopped && !scsi_is_stopped(after, vm)) ||

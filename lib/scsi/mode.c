@@ -110,6 +110,7 @@ static void fill_page(uint8_t data[MOST_PAGE_BYTES], const struct mode_page *pag
 	memset(data, 0, MOST_PAGE_BYTES);
 	if (control == CHANGEABLE_VALUES) {
 		memcpy(data, page->changeable, MOST_PAGE_BYTES);
+		data[4] &= scsi_has_local_fences(bdev) ? 0xff : ~SWP;
 		data[5] &= bdev->pi_type ? 0xff : ~ATMPE;
 	} else if (page->get) {
 		page->get(data, control == DEFAULT_VALUES ? &defaults : settings, bdev);

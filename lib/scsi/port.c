@@ -109,6 +109,22 @@ static int check_distinct(struct scsi_port *port, const struct bdev *bdev,
 	return 0;
 }
 
+/* The storage would take the two VMs for one. */
+static int check_host_id(const struct scsi_lu *lu, const struct scsi_lun_config *config,
+			 struct error *error)
+{
+	const struct scsi_nexus *other;
+
+	LIST_FOREACH(other, &lu->nexuses, lu_link)
+		if (!uuid_is_null(config->host_id) &&
+		    uuid_compare(config->host_id, other->config.host_id) == 0)
+			return fail(
+				error, EEXIST,
+				"'%s' already uses '%s' with that hostid. Give each VM its own.",
+				other->port->name, lu->bdev->name);
+	return 0;
+}
+
 static void open_chan(void *arg)
 {
 	struct scsi_nexus *nexus = arg;
@@ -143,6 +159,7 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 	LIST_INSERT_HEAD(&lu->nexuses, nexus, lu_link);
 	reactors_call(open_chan, nexus);
 	scsi_set_running(nexus, port->running);
+	scsi_offload_init(nexus);
 	return nexus;
 }
 
@@ -197,6 +214,7 @@ static int add_unit(struct scsi_port *port, struct scsi_lu *lu,
 	}
 	rc = scsi_lu_check_alive(lu, error);
 	rc = rc ?: check_room(port, config, &lu->identity, error);
+	rc = rc ?: check_host_id(lu, config, error);
 	rc = rc ?: bdev_sequences_reserve(SEQUENCES_PER_CHAN, error);
 	if (rc == 0)
 		publish(port, create_nexus(port, lu, config));
@@ -261,6 +279,8 @@ static void drain_and_free(struct scsi_nexus_list *withdrawn)
 
 		next = TAILQ_NEXT(nexus, port_link);
 		scsi_await_aborted(lu, &(struct scsi_selection){ .nexus_id = nexus->id });
+		scsi_offload_leave(nexus);
+		refcount_drain(&nexus->offload.refreshes);
 		reactors_call(close_chan, nexus);
 		bdev_sequences_unreserve(SEQUENCES_PER_CHAN);
 		LIST_REMOVE(nexus, lu_link);

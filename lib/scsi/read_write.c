@@ -35,7 +35,8 @@ static inline __attribute__((always_inline)) bool prepare(struct scsi_task *task
 	struct bdev_io *io = &task->io;
 
 	io->op = op;
-	io->flags = (options & CDB_FUA ? BDEV_FUA : 0) | (op == BDEV_WRITE ? chan->write_flags : 0);
+	io->flags = (options & CDB_FUA ? BDEV_FUA : 0) |
+		    (op == BDEV_WRITE ? chan->write_flags : chan->io_flags);
 	io->lba = range.lba;
 	io->nblocks = range.nblocks;
 	/* Field by field, as they were just stored: a wider load would wait for those stores. */
@@ -103,7 +104,7 @@ bool scsi_synchronize_cache(struct scsi_task *task)
 {
 	if (!scsi_check_range(task, cdb_range(task->cdb), UINT32_MAX))
 		return true;
-	task->io = (struct bdev_io){ .op = BDEV_FLUSH };
+	task->io = (struct bdev_io){ .op = BDEV_FLUSH, .flags = task->chan->io_flags };
 	return submit(task, NO_BLOCKS);
 }
 

@@ -1,7 +1,7 @@
 /* PERSISTENT RESERVE IN. */
-#include "sequence.h"
+#include "reservations.h"
 
-enum service_action {
+enum report {
 	READ_KEYS,
 	READ_RESERVATION,
 	REPORT_CAPABILITIES,
@@ -44,9 +44,10 @@ static void add_full_status(struct scsi_reply *reply, const struct scsi_state *s
 	scsi_reply_add(reply, name, name_bytes);
 }
 
-static bool report_capabilities(struct scsi_task *task, const struct scsi_state *state)
+static bool report_capabilities(struct scsi_task *task, const struct scsi_state *state,
+				const struct bdev_reservation_abilities *abilities)
 {
-	const uint8_t data[8] = {
+	uint8_t data[8] = {
 		[1] = sizeof(data),
 		[2] = 0x15, /* RESERVE and RELEASE as SPC-3 has them; ALL_TG_PT; APTPL */
 		[3] = 0xb0 /* types follow; queries pass Write Exclusive */ |
@@ -55,20 +56,25 @@ static bool report_capabilities(struct scsi_task *task, const struct scsi_state 
 		[5] = 0x01,
 	};
 
+	if (abilities) {
+		data[2] = 0x04 | abilities->can_persist;
+		data[4] = abilities->types;
+		data[5] = abilities->types >> 8;
+	}
 	return scsi_reply(task, cdb_length(task->cdb), data, sizeof(data));
 }
 
-static bool report(struct scsi_task *task)
+bool scsi_report_reservations(struct scsi_task *task, const struct scsi_state *state,
+			      const struct bdev_reservation_abilities *abilities)
 {
-	enum service_action action = task->cdb[1] & CDB_SERVICE_ACTION;
-	const struct scsi_state *state = scsi_state(task);
+	enum report action = task->cdb[1] & CDB_SERVICE_ACTION;
 	struct scsi_reply reply;
 	uint8_t header[8];
 
 	if (state->reserver[0])
 		return scsi_end(task, RESERVATION_CONFLICT);
 	if (action == REPORT_CAPABILITIES)
-		return report_capabilities(task, state);
+		return report_capabilities(task, state, abilities);
 
 	reply = scsi_reply_start(task, cdb_length(task->cdb), sizeof(header));
 	if (action == READ_RESERVATION && state->type)
@@ -86,7 +92,7 @@ static bool report(struct scsi_task *task)
 
 static void report_reloaded(struct scsi_sequence *seq)
 {
-	report(seq->task);
+	scsi_report_reservations(seq->task, scsi_state(seq->task), NULL);
 	scsi_sequence_finish(seq);
 }
 
@@ -99,5 +105,7 @@ bool scsi_persistent_reserve_in(struct scsi_task *task)
 {
 	if (task->chan->nexus->lu->in_cluster)
 		return scsi_sequence_start(task, NO_BLOCKS, reload_and_report);
-	return report(task);
+	if (scsi_is_offloaded(task->chan->nexus->lu, scsi_state(task)))
+		return scsi_sequence_start(task, NO_BLOCKS, scsi_offload_in);
+	return scsi_report_reservations(task, scsi_state(task), NULL);
 }

@@ -1,31 +1,10 @@
 /* The rules of reservations: whom they shut out, and how commands change them. */
-#include "sequence.h"
+#include "reservations.h"
 
 #define PARAMETER_BYTES 24
 #define SPEC_I_PT	0x08 /* in byte 20 of the parameters */
-#define APTPL		0x01
-
-enum service_action {
-	REGISTER,
-	RESERVE,
-	RELEASE,
-	CLEAR,
-	PREEMPT,
-	PREEMPT_AND_ABORT,
-	REGISTER_AND_IGNORE_KEY,
-};
 
 /* ---- Access ---- */
-
-static bool all_are_holders(enum scsi_reservation_type type)
-{
-	return type >= WRITE_EXCLUSIVE_ALL_REGISTRANTS;
-}
-
-static bool admits_registrants(enum scsi_reservation_type type)
-{
-	return type >= WRITE_EXCLUSIVE_REGISTRANTS_ONLY;
-}
 
 static bool excludes_readers(enum scsi_reservation_type type)
 {
@@ -114,15 +93,7 @@ bool scsi_release(struct scsi_task *task)
 
 /* ---- PERSISTENT RESERVE OUT ---- */
 
-struct request {
-	enum service_action action;
-	enum scsi_reservation_type type;
-	uint64_t key;
-	uint64_t action_key;
-	uint8_t flags;
-};
-
-static struct request request_of(const struct scsi_sequence *seq)
+struct request scsi_reservation_request(const struct scsi_sequence *seq)
 {
 	const uint8_t *cdb = seq->task->cdb;
 
@@ -261,27 +232,33 @@ static enum scsi_verdict preempt(struct scsi_change *change, const struct reques
 	return GOOD;
 }
 
-static enum scsi_verdict apply_request(struct scsi_change *change)
+enum scsi_verdict scsi_apply_request(struct scsi_change *change, const struct request *request)
 {
-	struct request request = request_of(scsi_sequence_of(change));
 	const struct scsi_registrant *own = scsi_find_registrant(change->state, change->initiator);
 
 	if (change->state->reserver[0])
 		return RESERVATION_CONFLICT;
-	if (request.action == REGISTER || request.action == REGISTER_AND_IGNORE_KEY)
-		return register_key(change, &request);
-	if (!own || own->key != request.key)
+	if (request->action == REGISTER || request->action == REGISTER_AND_IGNORE_KEY)
+		return register_key(change, request);
+	if (!own || own->key != request->key)
 		return RESERVATION_CONFLICT;
-	switch (request.action) {
+	switch (request->action) {
 	case RESERVE:
-		return reserve(change, &request);
+		return reserve(change, request);
 	case RELEASE:
-		return release(change, &request);
+		return release(change, request);
 	case CLEAR:
 		return clear(change);
 	default:
-		return preempt(change, &request);
+		return preempt(change, request);
 	}
+}
+
+static enum scsi_verdict apply_request(struct scsi_change *change)
+{
+	struct request request = scsi_reservation_request(scsi_sequence_of(change));
+
+	return scsi_apply_request(change, &request);
 }
 
 static void start_request(struct scsi_sequence *seq)
@@ -289,11 +266,13 @@ static void start_request(struct scsi_sequence *seq)
 	struct scsi_task *task = seq->task;
 
 	io_vec_read(&task->data, 0, seq->base.buffer, PARAMETER_BYTES);
-	if (request_of(seq).flags & SPEC_I_PT) {
+	if (scsi_reservation_request(seq).flags & SPEC_I_PT) {
 		scsi_bad_parameter(task, 20);
 		scsi_sequence_finish(seq);
 	} else if (get32(task->cdb + 5) != PARAMETER_BYTES) {
 		scsi_sequence_end(seq, PARAMETER_LIST_LENGTH_ERROR);
+	} else if (scsi_is_offloaded(task->chan->nexus->lu, scsi_state(task))) {
+		scsi_offload_out(seq);
 	} else {
 		scsi_sequence_change(seq, apply_request, CHECKS_FOR_RESERVE, scsi_sequence_finish);
 	}

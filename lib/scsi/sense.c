@@ -117,6 +117,8 @@ COLD bool scsi_fail_io(struct scsi_task *task, const struct bdev_io *io)
 		return scsi_end(task, LOGICAL_UNIT_FAILURE);
 	case BDEV_UNSUPPORTED:
 		return scsi_end(task, INVALID_OPCODE);
+	case BDEV_CONFLICT:
+		return scsi_end(task, RESERVATION_CONFLICT);
 	case BDEV_CANCELLED:
 		return end_cancelled(task);
 	case BDEV_MISCOMPARE:

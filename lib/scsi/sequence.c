@@ -113,6 +113,7 @@ void scsi_sequence_submit(struct scsi_sequence *seq, struct scsi_chan *chan, scs
 	if (finish_if_aborted(seq))
 		return;
 	seq->next = next;
+	seq->base.io.flags = (seq->base.io.flags & ~BDEV_HOST_MASK) | chan->io_flags;
 	bdev_sequence_submit(&seq->base, chan->bdev_chan, request_ended);
 }
 

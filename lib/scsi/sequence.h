@@ -18,7 +18,7 @@ struct scsi_sequence {
 	struct block_range rest; /* the blocks still to do */
 	scsi_step *cleanup;	 /* if set, runs when the sequence ends in any way */
 	scsi_step *on_no_space;	 /* if set, runs when a write under the lock should wait for room */
-	uint8_t io_flags;	 /* for scsi_sequence_transfer() */
+	uint16_t io_flags;	 /* for scsi_sequence_transfer() */
 
 	/* private */
 	scsi_step *next, *work;

@@ -74,6 +74,11 @@ struct search {
 	bool found;
 };
 
+static bool goes_as(const struct scsi_task_entry *entry, unsigned host)
+{
+	return !entry->parked && entry->request.io->flags >> BDEV_HOST_SHIFT == host;
+}
+
 static void search_list(struct search *search, struct tracked_requests *list)
 {
 	const struct scsi_selection *which = search->which;
@@ -83,6 +88,7 @@ static void search_list(struct search *search, struct tracked_requests *list)
 
 		next = TAILQ_NEXT(each, link);
 		if ((!which->by_tag || task_of(entry)->tag == which->tag) &&
+		    (!which->by_host || goes_as(entry, which->host)) &&
 		    !(which->skip_workqueue && entry->on_workqueue))
 			search->visit(search, entry);
 	}

@@ -28,7 +28,9 @@ void scsi_chan_refresh(struct scsi_chan *chan)
 
 	chan->bdev_chan = bdev_channel(chan->nexus->lu->bdev, reactor_self());
 	chan->conditions = conditions_for(chan->nexus, state);
-	chan->write_flags = state->settings.cache_mode == CACHE_WRITE_THROUGH ? BDEV_FUA : 0;
+	chan->io_flags = chan->nexus->offload.host << BDEV_HOST_SHIFT;
+	chan->write_flags =
+		chan->io_flags | (state->settings.cache_mode == CACHE_WRITE_THROUGH ? BDEV_FUA : 0);
 }
 
 static void refresh_chans(void *arg)
@@ -161,6 +163,12 @@ static void change_device(struct bdev_holder *holder, struct bdev *successor)
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
 		nexus->config.bdev = successor;
 	scsi_lu_publish(lu);
+}
+
+void scsi_lu_forbid_moves(struct scsi_lu *lu, int step)
+{
+	lu->unmovable += step;
+	lu->holder.replaced = lu->unmovable ? NULL : change_device;
 }
 
 static enum scsi_verdict turn_cache_off(struct scsi_change *change)

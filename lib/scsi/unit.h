@@ -45,8 +45,9 @@ enum scsi_wait {
 /* A nexus as one reactor sees it. */
 struct scsi_chan {
 	alignas(CACHE_LINE) uint16_t conditions;
+	uint16_t io_flags;    /* of every request: the number of its host */
+	uint16_t write_flags; /* those, and BDEV_FUA while the guest has the cache off */
 	uint8_t block_shift;
-	uint8_t write_flags; /* BDEV_FUA while the guest has the cache off */
 	uint8_t pi_type;
 	uint8_t sequence_count;
 	struct bdev_chan *bdev_chan;
@@ -89,6 +90,7 @@ struct scsi_lu {
 	unsigned running_count; /* of nexuses */
 	bool usable;		/* neither opening nor closing */
 	bool closing;
+	unsigned unmovable;	      /* see scsi_lu_forbid_moves() */
 	struct object_lock file_lock; /* see scsi_lu_begin_blocking() */
 	bool departing;		      /* `departure` is on its way */
 	struct message departure;
@@ -117,6 +119,25 @@ struct scsi_lu {
 	struct scsi_lu_chan chans[];
 };
 
+/* A nexus's part in reservations that the storage keeps. Control. */
+struct scsi_offload {
+	char name[NAME_BYTES]; /* its host identifier, as a registrant; empty if it has none */
+	struct object_lock lock;
+	unsigned host; /* 0 while it goes as the daemon */
+	bool is_guess; /* that it needs a host of its own */
+
+	/* What the VM knows of the state. */
+	bool registered;
+	uint8_t type;
+	uint32_t generation;
+	bool awaits_notice; /* of a release that it knows of already */
+
+	unsigned notices, new_notices; /* those that came before the last report, and since */
+	bool refresh_posted;
+	struct message refresh;
+	struct refcount refreshes;
+};
+
 struct scsi_nexus {
 	/* Constant. */
 	struct scsi_lun_config config;
@@ -127,6 +148,7 @@ struct scsi_nexus {
 	/* Control. */
 	LIST_ENTRY(scsi_nexus) lu_link;
 	TAILQ_ENTRY(scsi_nexus) port_link;
+	struct scsi_offload offload;
 	bool leaving;
 	bool running;
 
@@ -201,6 +223,9 @@ void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
 /* From now on, tries every second to clear `storage_conditions`, `stale` and `out_of_touch`. */
 void scsi_lu_keep_retrying(struct scsi_lu *lu);
 
+/* Counts the reasons why its device must not be replaced now. */
+void scsi_lu_forbid_moves(struct scsi_lu *lu, int step);
+
 /* Fails if its device is being deleted. */
 int scsi_lu_check_alive(const struct scsi_lu *lu, struct error *error);
 
@@ -246,6 +271,16 @@ void scsi_storage_follow(struct scsi_lu *lu);
 
 /* Blocks. As bdev_fence(). */
 int scsi_storage_fence(struct scsi_lu *lu, struct error *error);
+
+/* ---- offload.c: storage that keeps persistent reservations itself ---- */
+
+bool scsi_has_local_fences(const struct bdev *bdev); /* RESERVE and write protection */
+bool scsi_is_offloaded(const struct scsi_lu *lu, const struct scsi_state *state);
+
+/* Control, and all but the first wait. A VM that is registered there must go as its own host. */
+void scsi_offload_init(struct scsi_nexus *nexus);
+void scsi_offload_arrive(struct scsi_nexus *nexus);
+void scsi_offload_leave(struct scsi_nexus *nexus);
 
 /* ---- port.c ---- */
 
@@ -341,6 +376,8 @@ struct scsi_selection {
 	uint64_t nexus_id; /* 0 for all */
 	bool by_tag;
 	uint64_t tag;
+	bool by_host; /* only those with a request of that host */
+	unsigned host;
 	bool skip_workqueue; /* skip commands on the workqueue, as the caller blocks it */
 };
 

@@ -98,7 +98,7 @@ class Target:
     reports_ana: bool = True
     write_cache: bool = True
     honours_fua: bool = True
-    optional_commands: int = 4 | 8  # Dataset Management and Write Zeroes
+    optional_commands: int = 4 | 8 | 32  # Dataset Management, Write Zeroes and reservations
     traffic_keeps_alive: bool = False
     quiesce_ms: int = 50
     io_queues: int = 8
@@ -187,6 +187,8 @@ class Target:
                 controller.disconnect()
             for namespace in self.namespaces.values():
                 namespace.cached.clear()
+                if namespace.reservations:
+                    namespace.reservations.lose_power()
             self.power_cycles += 1
             self._controller_ids = itertools.count(1)
 

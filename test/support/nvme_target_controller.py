@@ -20,6 +20,7 @@ ANA_STATUS = {PERSISTENT_LOSS: 0x301, INACCESSIBLE: 0x302, CHANGE: 0x303}
 ANA_GROUPS = 4
 
 ERROR_LOG, HEALTH_LOG, NAMESPACE_LOG, ANA_LOG, DISCOVERY_LOG = 0x01, 0x02, 0x04, 0x0C, 0x70
+RESERVATION_LOG = 0x80
 # By log page: the notice that announces it, and the bit that enables that.
 NOTICES = {NAMESPACE_LOG: (0x00, 1 << 8), ANA_LOG: (0x03, 1 << 11), DISCOVERY_LOG: (0xF0, 1 << 31)}
 QUEUE_COUNT, EVENT_MASK, KEEP_ALIVE_TIMER, WRITE_CACHE = 0x07, 0x0B, 0x0F, 0x06
@@ -45,6 +46,7 @@ class Controller:
         self.features = {EVENT_MASK: 0, KEEP_ALIVE_TIMER: keep_alive_ms, WRITE_CACHE: 1}
         self.io_queue_count = self.target.io_queues
         self.event_request, self.due_logs, self.unread_logs = None, [], set()
+        self.reservation_notices, self.notice_count = [], 0
         self.alive_at = time.monotonic()
         self.stopped_at = None  # from then on it executes no I/O
         self.timed_out = False
@@ -97,15 +99,22 @@ class Controller:
     # ---- Events ----
 
     def notify(self, log):
-        if self.features[EVENT_MASK] & NOTICES[log][1] and log not in self.unread_logs:
+        is_enabled = log == RESERVATION_LOG or self.features[EVENT_MASK] & NOTICES[log][1]
+        if is_enabled and log not in self.unread_logs:
             self.unread_logs.add(log)
             self.due_logs.append(log)
             self._report_event()
 
+    def add_reservation_notice(self, nsid, kind):
+        self.notice_count += 1
+        self.reservation_notices.append((self.notice_count, kind, nsid))
+        self.notify(RESERVATION_LOG)
+
     def _report_event(self):
         if self.event_request and self.due_logs:
             request, log, self.event_request = self.event_request, self.due_logs.pop(0), None
-            request.answer(result=2 | NOTICES[log][0] << 8 | log << 16)
+            event = 6 if log == RESERVATION_LOG else 2 | NOTICES[log][0] << 8
+            request.answer(result=event | log << 16)
 
     def _request_event(self, command):
         require(not self.event_request, "more event requests than AERL allows")
@@ -204,6 +213,11 @@ class Controller:
             return self.target.discovery_log() if log == DISCOVERY_LOG else None
         if log == ANA_LOG and self.target.reports_ana:
             return self._ana_log(specific & 1)
+        if log == RESERVATION_LOG:
+            count, kind, nsid = (self.reservation_notices or [(0, 0, 0)]).pop(0)
+            return struct.pack(
+                "<QBB2xI", count, kind, min(len(self.reservation_notices), 255), nsid
+            )
         health = structure(512, (1, "HB", 300, 100), (112, "Q", self.target.power_cycles))
         return {ERROR_LOG: bytes(64), HEALTH_LOG: health, NAMESPACE_LOG: b"\xff" * 4}.get(log)
 

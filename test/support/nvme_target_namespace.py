@@ -6,6 +6,7 @@ import time
 import uuid
 
 from support import nvme_target_controller as nvme
+from support import nvme_target_reservations
 from support.nvme_target_wire import require
 
 Write = collections.namedtuple("Write", "time controller lba nblocks")
@@ -17,7 +18,10 @@ class Namespace:
     only what its own controller has written, or one that has stopped.
     """
 
-    def __init__(self, mib=16, block_size=512, ana_group=1, shared=True, **identifiers):
+    def __init__(
+        self, mib=16, block_size=512, ana_group=1, shared=True, reservations=None, **identifiers
+    ):
+        self.reservations = reservations
         self.block_size, self.nblocks = block_size, (mib << 20) // block_size
         self.ana_group, self.shared = ana_group, shared
         self.uuid = identifiers.get("uuid", uuid.uuid4().bytes)
@@ -31,7 +35,7 @@ class Namespace:
         return nvme.structure(
             4096,
             (0, "QQQ", self.nblocks, self.nblocks, 0 if hidden else self.nblocks),
-            (30, "B", self.shared),
+            (30, "BB", self.shared, self.reservations.capabilities if self.reservations else 0),
             (33, "B", 9),  # deallocated blocks read as zeroes, and Write Zeroes can deallocate
             (92, "I", self.ana_group),
             (104, "16s8s", self.nguid, self.eui64),
@@ -77,6 +81,10 @@ class Namespace:
     def execute(self, controller, command):
         opcode, size = command.opcode, command.nblocks * self.block_size
         offered = controller.target.optional_commands
+        if self.reservations and opcode in nvme_target_reservations.OPCODES:
+            return self.reservations.execute(controller, command)
+        if self.reservations and self.reservations.forbids(controller.host_id, opcode):
+            return command.answer(nvme_target_reservations.CONFLICT)
         if opcode == nvme.DEALLOCATE and offered & 4:
             return command.answer(self._deallocate(controller, command))
         known = opcode <= nvme.READ or (opcode == nvme.WRITE_ZEROES and offered & 8)

@@ -9,10 +9,7 @@
 /* By then the VMs' own requests have been put back, and only stacked devices' are left. */
 #define PATIENCE_AT_EXIT_NS (2 * NS_PER_S)
 
-static struct multipath_disk *disk_of(struct bdev *bdev)
-{
-	return container_of(bdev, struct multipath_disk, bdev);
-}
+#define RESERVATION_TYPES 0x7e /* in a namespace's capabilities */
 
 static struct nvme_controller *controller_at(const struct multipath_disk *disk, unsigned index)
 {
@@ -77,6 +74,9 @@ static const char *find_difference(const struct multipath_disk *disk, unsigned i
 			       : "is private to its controller";
 	if (offered.block_size != disk->bdev.block_size || offered.nblocks < disk->bdev.nblocks)
 		return "is smaller, or has another block size";
+	if (disk->bdev.driver->hosts &&
+	    disk->reservation_capabilities & ~ns->reservation_capabilities)
+		return "lacks reservations that the disk has";
 	return can_do_less(&offered, &disk->bdev) ? "takes smaller or fewer commands" : NULL;
 }
 
@@ -92,7 +92,7 @@ static void join(struct multipath_disk *disk, unsigned index, struct nvme_namesp
 	disk->members[index] = (struct member){ .membership = MEMBERSHIP_JOINED, .ns = ns };
 	ns->user = &disk->bdev;
 	/* A subsystem gives out a controller's ID again only when that controller has gone. */
-	write_log_note_stop(&disk->router.log, disk->subsystem->by_index[index]->controller_name,
+	write_log_note_stop(&disk->router->log, disk->subsystem->by_index[index]->controller_name,
 			    monotonic_ns());
 }
 
@@ -122,7 +122,7 @@ static void try_to_join(struct multipath_disk *disk, unsigned index)
 void multipath_release_path(struct multipath_disk *disk, const struct path *path)
 {
 	leave(&disk->members[path->index]);
-	disk->router.written &= ~BIT(path->index);
+	disk->router->written[disk->host_number] &= ~BIT(path->index);
 }
 
 /* ---- Routing ---- */
@@ -242,16 +242,17 @@ static void route(struct multipath_disk *disk)
 	routing.exiting = subsystems_exit_ns;
 	/* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison) */
 	if (memcmp(&routing, &disk->routing, sizeof(routing)) != 0)
-		router_set(&disk->router, &routing);
+		router_set(disk->router, disk->host_number, &routing);
 	memcpy(&disk->routing, &routing, sizeof(routing));
 
 	if (disk->subsystem->shown.config.no_failback && routing.usable)
 		disk->preferred = __builtin_ctz(routing_choose(&routing, routing.usable));
-	if (routing.without_path == BDEV_NO_DEVICE && !disk->unwanted) {
+	if (routing.without_path == BDEV_NO_DEVICE && !disk->unwanted && !disk->host) {
 		disk->unwanted = true;
 		subsystem_delete_unwanted_disks(disk->subsystem);
 	}
 	show_state(disk);
+	hosts_follow_disk(disk);
 }
 
 /* Each controller learns of a new size in its own time. */
@@ -275,7 +276,8 @@ void multipath_follow_paths(struct multipath_disk *disk)
 
 		if (member->ns && member->ns->gone) {
 			member->membership = MEMBERSHIP_ABSENT;
-			if (!(disk->routing.usable & BIT(i)) && !router_uses_path(&disk->router, i))
+			if (!(disk->routing.usable & BIT(i)) &&
+			    !router_uses_path(disk->router, disk->host_number, i))
 				leave(member);
 		}
 		if (!member->ns && controller_at(disk, i))
@@ -283,9 +285,11 @@ void multipath_follow_paths(struct multipath_disk *disk)
 	}
 	route(disk);
 	grow(disk);
+	if (disk->host)
+		host_pass_on_notices(disk->host);
 }
 
-/* ---- Fences. Nothing shows one to other hosts, so none is granted. ---- */
+/* ---- Fences that only this daemon would know of. None is granted. ---- */
 
 static bool is_shared(struct bdev *bdev)
 {
@@ -296,10 +300,14 @@ static int set_mark(struct bdev *bdev, const struct bdev_mark *mark, struct erro
 {
 	if (mark->kind == BDEV_MARK_IN_USE)
 		return 0;
-	return fail(error, ENOTSUP,
-		    "Other hosts may use '%s', and would not obey. If none does, attach it with "
-		    "exclusive.",
-		    bdev->name);
+	return fail(
+		error, ENOTSUP,
+		"Other hosts may use '%s', and would not obey: %s. If none does, attach it with "
+		"exclusive.",
+		bdev->name,
+		bdev->driver->hosts
+			? "the target enforces only persistent reservations of the whole namespace"
+			: "the namespace has no reservations");
 }
 
 static void clear_mark(struct bdev *bdev, const struct bdev_mark *mark)
@@ -318,14 +326,14 @@ static const struct bdev_mark_ops marks = { is_shared, set_mark, clear_mark, fin
 
 static void *open_port(struct bdev *bdev, unsigned reactor, struct error *error)
 {
-	return router_port(&disk_of(bdev)->router, reactor);
+	return router_port(disk_of(bdev)->router, reactor);
 }
 
 static void tick(struct bdev *bdev)
 {
 	struct multipath_disk *disk = disk_of(bdev);
 
-	write_log_prune(&disk->router.log);
+	write_log_prune(&disk->router->log);
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++)
 		if (disk->members[i].ns && disk->members[i].ns->gone)
 			multipath_follow_paths(disk);
@@ -346,7 +354,8 @@ static void destroy(struct bdev *bdev)
 		leave(&disk->members[i]);
 	TAILQ_REMOVE(&disk->subsystem->disks, disk, link);
 	control_wake(disk->subsystem);
-	router_close(&disk->router);
+	router_close(disk->router);
+	free(disk->router);
 	free(disk);
 }
 
@@ -357,6 +366,8 @@ static void destroy(struct bdev *bdev)
 
 static const struct bdev_driver exclusive_driver = { DRIVER };
 static const struct bdev_driver shared_driver = { DRIVER, .marks = &marks };
+static const struct bdev_driver reservable_driver = { DRIVER, .marks = &marks,
+						      .hosts = &bdev_nvme_host_ops };
 
 static void describe(struct multipath_disk *disk, const struct nvme_controller_info *info,
 		     const struct nvme_namespace *ns)
@@ -365,7 +376,9 @@ static void describe(struct multipath_disk *disk, const struct nvme_controller_i
 	struct bdev *bdev = &disk->bdev;
 
 	*bdev = bdev_nvme_describe(info, ns, config->identify_by_serial);
-	bdev->driver = config->exclusive ? &exclusive_driver : &shared_driver;
+	bdev->driver = config->exclusive				  ? &exclusive_driver
+		       : ns->reservation_capabilities & RESERVATION_TYPES ? &reservable_driver
+									  : &shared_driver;
 	bdev->compare = config->exclusive ? BDEV_COMPARE_BY_CALLER : BDEV_COMPARE_NEVER;
 	/* A later path may have a cache, and the flush as a VM stops awaits unanswered writes. */
 	bdev->write_cache = true;
@@ -374,11 +387,12 @@ static void describe(struct multipath_disk *disk, const struct nvme_controller_i
 
 	uuid_copy(disk->first_uuid, bdev->uuid);
 	disk->nsid = ns->id;
+	disk->reservation_capabilities = ns->reservation_capabilities;
 	disk->identity = identity_of(ns);
 	disk->policy = config->policy;
 	disk->preferred = -1;
-	disk->router.commands = bdev_nvme_commands_of(bdev, ns);
-	disk->router.write_back = config->write_back;
+	disk->router->commands = bdev_nvme_commands_of(bdev, ns);
+	disk->router->write_back = config->write_back;
 }
 
 int multipath_add_disk(struct path *path, struct nvme_namespace *ns, struct error *error)
@@ -390,11 +404,12 @@ int multipath_add_disk(struct path *path, struct nvme_namespace *ns, struct erro
 	int rc;
 
 	disk->subsystem = subsystem;
+	disk->router = xalloc(sizeof(*disk->router));
 	TAILQ_INSERT_TAIL(&subsystem->disks, disk, link);
 	describe(disk, nvme_info(path->shown.controller), ns);
 	snprintf(bdev->name, sizeof(bdev->name), "%sn%u", subsystem->name, ns->id);
 	rc = bdev_nvme_check_unique(bdev, bdev->name, by_serial, error)
-		     ?: router_open(&disk->router, bdev->storage, error);
+		     ?: router_open(disk->router, bdev->storage, error);
 	if (rc == 0) {
 		join(disk, path->index, ns);
 		multipath_follow_paths(disk);
@@ -451,5 +466,5 @@ void bdev_nvme_prefer_path(struct bdev *bdev, struct bdev_nvme_path *path)
 
 unsigned bdev_nvme_unanswered_writes(struct bdev *bdev)
 {
-	return disk_of(bdev)->router.log.unanswered;
+	return disk_of(bdev)->router->log.unanswered;
 }

@@ -128,7 +128,7 @@ static bool carries_requests(const struct path *path)
 	const struct multipath_disk *disk;
 
 	TAILQ_FOREACH(disk, &path->subsystem->disks, link)
-		if (router_uses_path(&disk->router, path->index))
+		if (router_uses_path(disk->router, disk->host_number, path->index))
 			return true;
 	return false;
 }
@@ -154,7 +154,7 @@ static void disconnect_path(struct path *path)
 
 	/* Only a failed controller leaves writes unanswered, and that has sent its last byte. */
 	TAILQ_FOREACH(disk, &path->subsystem->disks, link) {
-		write_log_note_stop(&disk->router.log, path->controller_name,
+		write_log_note_stop(&disk->router->log, path->controller_name,
 				    monotonic_ns() + stop_ns);
 		multipath_release_path(disk, path);
 	}
@@ -229,12 +229,36 @@ static void free_text(const char **text)
 	free((char *)*text);
 }
 
+struct path *path_start(struct subsystem *subsystem, unsigned index,
+			const struct bdev_nvme_path_config *config)
+{
+	struct path *path = xalloc(sizeof(*path));
+	unsigned place = 0;
+
+	while (subsystem->shown.paths[place])
+		place++;
+	path->shown.config = *config;
+	for_each_text(&path->shown.config, copy_text);
+	path->shown.config.tcp.subnqn = subsystem->nqn;
+	error_set(&path->shown.trouble, "The target has not answered yet.");
+	path->subsystem = subsystem;
+	path->index = index;
+	path->cancelled = subsystems_exit_ns;
+	path->label = xasprintf("%s at %s port %s", subsystem->name, config->tcp.address,
+				config->tcp.port);
+	path->down_since_ns = monotonic_ns();
+	subsystem->by_index[index] = path;
+	subsystem->shown.paths[place] = &path->shown;
+	workqueue_post(&path->worker, &path->work, work);
+	return path;
+}
+
 struct bdev_nvme_path *bdev_nvme_add_path(struct bdev_nvme_subsystem *subsystem,
 					  const struct bdev_nvme_path_config *config,
 					  struct error *error)
 {
 	struct subsystem *self = subsystem_of(subsystem);
-	unsigned index = 0, place = 0;
+	unsigned index = 0;
 	struct path *path;
 
 	while (index < BDEV_NVME_MAX_PATHS && self->by_index[index])
@@ -244,22 +268,8 @@ struct bdev_nvme_path *bdev_nvme_add_path(struct bdev_nvme_subsystem *subsystem,
 			  BDEV_NVME_MAX_PATHS);
 		return NULL;
 	}
-	while (subsystem->paths[place])
-		place++;
-	path = xalloc(sizeof(*path));
-	path->shown.config = *config;
-	for_each_text(&path->shown.config, copy_text);
-	path->shown.config.tcp.subnqn = self->nqn;
-	error_set(&path->shown.trouble, "The target has not answered yet.");
-	path->subsystem = self;
-	path->index = index;
-	path->cancelled = subsystems_exit_ns;
-	path->label =
-		xasprintf("%s at %s port %s", self->name, config->tcp.address, config->tcp.port);
-	path->down_since_ns = monotonic_ns();
-	self->by_index[index] = path;
-	subsystem->paths[place] = &path->shown;
-	workqueue_post(&path->worker, &path->work, work);
+	path = path_start(self, index, config);
+	hosts_add_path(path);
 	return &path->shown;
 }
 
@@ -290,6 +300,7 @@ void bdev_nvme_remove_path(struct bdev_nvme_path *path)
 	self->cancelled = true;
 	control_wake(self);
 	control_wake(subsystem);
+	hosts_remove_path(self);
 	workqueue_drain(&self->worker);
 	refcount_drain(&self->refs);
 	subsystem->by_index[self->index] = NULL;

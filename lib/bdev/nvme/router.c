@@ -7,23 +7,33 @@
 
 #define WRITING_OPS (BIT(BDEV_WRITE) | BIT(BDEV_UNMAP) | BIT(BDEV_WRITE_ZEROES))
 
+/* Reservation commands are logged as writes to a block that no disk has. */
+#define COMMAND_LBA  (INT64_MAX - 1)
+#define COMMAND_SLOT (WRITE_LOG_SLOTS - 1)
+
+/* One host's paths as one reactor uses them. */
+struct host_paths {
+	alignas(CACHE_LINE) path_mask chosen; /* new requests take these */
+	path_mask shunned;		      /* they have just failed a request */
+	uint8_t current;		      /* one of the chosen */
+	uint32_t turn_left;
+	struct nvme_channel *channels[BDEV_NVME_MAX_PATHS];
+	struct routing routing;
+};
+
 /* The disk as one reactor uses it. */
 struct router_port {
 	alignas(CACHE_LINE) struct router *router;
-	path_mask chosen; /* new requests take these */
-	uint8_t current;  /* one of them */
-	uint32_t turn_left;
-	struct logged_write *slots;
+	bool is_plain;	      /* host 0 is the only one, and has a path */
+	uint16_t other_hosts; /* a bit for each */
 	unsigned free_count;
+	struct logged_write *slots;
 	struct bdev_io_queue crowded; /* writes that wait for a slot */
-	struct {
-		struct nvme_channel *channel;
-		counter_t outstanding;
-	} paths[BDEV_NVME_MAX_PATHS];
+	struct host_paths own;	      /* of host 0 */
 	uint8_t free_slots[WRITE_LOG_SLOTS];
-	struct routing routing;
+	counter_t outstanding[BDEV_MAX_HOSTS * BDEV_NVME_MAX_PATHS]; /* by route_of() */
+	struct host_paths *others[BDEV_MAX_HOSTS];
 
-	path_mask shunned;		 /* they have just failed a request */
 	struct bdev_io_queue waiting;	 /* for a path, or behind an unanswered write */
 	struct bdev_io_queue unanswered; /* writes, which keep their slots */
 	struct timer timer;
@@ -33,15 +43,30 @@ struct router_port {
 union tag {
 	uint32_t word;
 	struct {
-		uint8_t path;
+		uint8_t route;	    /* from route_of() */
 		uint8_t slot;	    /* of a write */
 		path_mask to_flush; /* after this path */
 	};
 };
 
+static unsigned route_of(unsigned host, unsigned path)
+{
+	return host * BDEV_NVME_MAX_PATHS + path;
+}
+
 static union tag tag_of(struct bdev_io *io)
 {
 	return (union tag){ bdev_io_scratch(io, struct nvme_request)->tag };
+}
+
+static unsigned host_of(const struct bdev_io *io)
+{
+	return io->flags >> BDEV_HOST_SHIFT;
+}
+
+static struct host_paths *paths_of(struct router_port *port, unsigned host)
+{
+	return host ? port->others[host] : &port->own;
 }
 
 static bool is_write(const struct bdev_io *io)
@@ -62,35 +87,42 @@ path_mask routing_choose(const struct routing *routing, path_mask usable)
 	return best;
 }
 
-static void choose_paths(struct router_port *port)
+static void choose_paths(struct router_port *port, unsigned host)
 {
-	port->chosen = routing_choose(&port->routing, port->routing.usable & ~port->shunned);
-	port->current = port->chosen ? __builtin_ctz(port->chosen) : 0;
-	port->turn_left = port->routing.policy.min_io;
+	struct host_paths *paths = paths_of(port, host);
+
+	paths->chosen = routing_choose(&paths->routing, paths->routing.usable & ~paths->shunned);
+	paths->current = paths->chosen ? __builtin_ctz(paths->chosen) : 0;
+	paths->turn_left = paths->routing.policy.min_io;
+	port->is_plain = port->own.chosen && !port->other_hosts;
 }
 
-static unsigned least_busy(const struct router_port *port)
+static unsigned least_busy(struct router_port *port, unsigned host)
 {
-	unsigned best = port->current;
+	const counter_t *outstanding = &port->outstanding[route_of(host, 0)];
+	const struct host_paths *paths = paths_of(port, host);
+	unsigned best = paths->current;
 
-	for (unsigned left = port->chosen; left; left &= left - 1)
-		if (counter_read(&port->paths[__builtin_ctz(left)].outstanding) <
-		    counter_read(&port->paths[best].outstanding))
+	for (unsigned left = paths->chosen; left; left &= left - 1)
+		if (counter_read(&outstanding[__builtin_ctz(left)]) <
+		    counter_read(&outstanding[best]))
 			best = __builtin_ctz(left);
 	return best;
 }
 
-static unsigned next_path(struct router_port *port)
+static unsigned next_path(struct router_port *port, unsigned host)
 {
-	unsigned path = port->current;
+	struct host_paths *paths = paths_of(port, host);
+	unsigned path = paths->current;
 
-	if (port->chosen == BIT(path))
+	if (paths->chosen == BIT(path))
 		return path;
-	if (port->routing.policy.selector == BDEV_NVME_QUEUE_DEPTH)
-		return least_busy(port);
-	if (--port->turn_left == 0) {
-		port->turn_left = port->routing.policy.min_io;
-		port->current = __builtin_ctz(port->chosen & ~(BIT(path + 1) - 1) ?: port->chosen);
+	if (paths->routing.policy.selector == BDEV_NVME_QUEUE_DEPTH)
+		return least_busy(port, host);
+	if (--paths->turn_left == 0) {
+		paths->turn_left = paths->routing.policy.min_io;
+		paths->current =
+			__builtin_ctz(paths->chosen & ~(BIT(path + 1) - 1) ?: paths->chosen);
 	}
 	return path;
 }
@@ -99,50 +131,71 @@ static unsigned next_path(struct router_port *port)
 
 static void finish(struct nvme_request *request, uint16_t status);
 
-static void log_write(struct router_port *port, struct nvme_request *request, union tag tag)
+static void log_write(struct router_port *port, struct nvme_request *request, unsigned host,
+		      unsigned path, unsigned slot)
 {
-	const struct route *route = &port->routing.routes[tag.path];
+	const struct route *route = &paths_of(port, host)->routing.routes[path];
 	struct router *router = port->router;
 
-	write_log_begin(&port->slots[tag.slot], request->lba, request->nblocks, route->controller,
+	write_log_begin(&port->slots[slot], request->lba, request->nblocks, route->controller,
 			route->stop_ms);
-	if (unlikely(!(router->written & BIT(tag.path))))
-		router->written |= BIT(tag.path);
+	if (unlikely(!(router->written[host] & BIT(path))))
+		router->written[host] |= BIT(path);
 	/* A target that restarts loses its cache, and nothing tells that from a cut cable. */
 	if (!router->write_back && request->opcode != nvme_cmd_dsm)
 		request->control |= NVME_IO_FUA;
 }
 
-static void send(struct router_port *port, struct bdev_io *io, union tag tag)
+static void send(struct router_port *port, struct bdev_io *io, unsigned host, unsigned path,
+		 union tag tag)
 {
 	struct nvme_request *request = bdev_nvme_prepare(&port->router->commands, io);
 
+	tag.route = route_of(host, path);
 	request->done = finish;
 	request->tag = tag.word;
 	if (is_write(io))
-		log_write(port, request, tag);
-	counter_add(&port->paths[tag.path].outstanding, 1);
-	nvme_submit(port->paths[tag.path].channel, request);
+		log_write(port, request, host, path, tag.slot);
+	counter_add(&port->outstanding[route_of(host, path)], 1);
+	nvme_submit(paths_of(port, host)->channels[path], request);
 }
 
-static void send_flush(struct router_port *port, struct bdev_io *io, path_mask paths)
+static void send_flush(struct router_port *port, struct bdev_io *io, unsigned host, path_mask paths)
 {
-	send(port, io,
-	     (union tag){ .path = __builtin_ctz(paths), .to_flush = paths & (paths - 1) });
+	send(port, io, host, __builtin_ctz(paths), (union tag){ .to_flush = paths & (paths - 1) });
+}
+
+static enum bdev_result start_flush(struct router_port *port, struct bdev_io *io, unsigned host);
+
+/* The daemon's own flush, as when a VM stops, goes on to each other host that has written. */
+static enum bdev_result flush_later_hosts(struct router_port *port, struct bdev_io *io,
+					  unsigned host)
+{
+	while (port->other_hosts && bdev_io_blocks_thread(io) && ++host < BDEV_MAX_HOSTS) {
+		if (!port->others[host] || !port->router->written[host])
+			continue;
+		if (port->others[host]->chosen)
+			return start_flush(port, io, host);
+		if (port->router->write_back)
+			return bdev_done(io, BDEV_IO_ERROR);
+	}
+	return bdev_done(io, BDEV_OK);
 }
 
 /*
  * A flush covers only its own controller's writes. It is sent even after writes with FUA, because
  * some targets ignore that.
  */
-COLD static enum bdev_result start_flush(struct router_port *port, struct bdev_io *io)
+COLD static enum bdev_result start_flush(struct router_port *port, struct bdev_io *io,
+					 unsigned host)
 {
-	path_mask written = port->router->written & port->routing.usable & ~port->shunned;
-	path_mask paths = (written ?: BIT(port->current)) & port->routing.cached;
+	const struct host_paths *paths = paths_of(port, host);
+	path_mask written = port->router->written[host] & paths->routing.usable & ~paths->shunned;
+	path_mask to_flush = (written ?: BIT(paths->current)) & paths->routing.cached;
 
-	if (!paths)
-		return bdev_done(io, BDEV_OK);
-	send_flush(port, io, paths);
+	if (!to_flush)
+		return flush_later_hosts(port, io, host);
+	send_flush(port, io, host, to_flush);
 	return BDEV_QUEUED;
 }
 
@@ -150,19 +203,18 @@ static enum bdev_result keep(struct router_port *port, struct bdev_io_queue *que
 			     struct bdev_io *io);
 
 /* There is a path, and nothing to wait for. */
-static enum bdev_result start(struct router_port *port, struct bdev_io *io)
+static enum bdev_result start(struct router_port *port, struct bdev_io *io, unsigned host)
 {
 	union tag tag = { 0 };
 
 	if (unlikely(io->op == BDEV_FLUSH))
-		return start_flush(port, io);
+		return start_flush(port, io, host);
 	if (is_write(io)) {
 		if (unlikely(!port->free_count))
 			return keep(port, &port->crowded, io);
 		tag.slot = port->free_slots[--port->free_count];
 	}
-	tag.path = next_path(port);
-	send(port, io, tag);
+	send(port, io, host, next_path(port, host), tag);
 	return BDEV_QUEUED;
 }
 
@@ -204,17 +256,18 @@ static enum write_conflict find_conflict(const struct router_port *port, struct 
 }
 
 /* For a request that cannot be sent now. Sets its status if it need not wait. */
-static bool may_end(const struct router_port *port, struct bdev_io *io)
+static bool may_end(struct router_port *port, struct bdev_io *io)
 {
+	const struct host_paths *paths = paths_of(port, host_of(io));
 	bool blocks_thread = bdev_io_blocks_thread(io);
-	enum bdev_status status = port->chosen ? BDEV_OK : port->routing.without_path;
+	enum bdev_status status = paths->chosen ? BDEV_OK : paths->routing.without_path;
 
 	/* With FUA, every write that has completed is durable already. */
-	if (!port->chosen && blocks_thread && io->op == BDEV_FLUSH) {
+	if (!paths->chosen && blocks_thread && io->op == BDEV_FLUSH) {
 		io->status = port->router->write_back ? BDEV_IO_ERROR : BDEV_OK;
 		return true;
 	}
-	if (bdev_io_is_cancelled(io) || (!port->chosen && blocks_thread && port->routing.exiting))
+	if (bdev_io_is_cancelled(io) || (!paths->chosen && blocks_thread && paths->routing.exiting))
 		status = BDEV_CANCELLED;
 	io->status = status;
 	return status != BDEV_OK;
@@ -224,8 +277,8 @@ COLD static enum bdev_result start_or_wait(struct router_port *port, struct bdev
 {
 	enum write_conflict conflict = find_conflict(port, io);
 
-	if (conflict == WRITE_NO_CONFLICT && port->chosen)
-		return start(port, io);
+	if (conflict == WRITE_NO_CONFLICT && paths_of(port, host_of(io))->chosen)
+		return start(port, io, host_of(io));
 	if (conflict != WRITE_MAY_LAND && may_end(port, io))
 		return BDEV_DONE;
 	return keep(port, &port->waiting, io);
@@ -244,10 +297,9 @@ static void restart_unanswered(struct router_port *port, struct bdev_io *io)
 	struct logged_write *slot = &port->slots[tag.slot];
 	bool has_stopped = slot->stopped_ns <= reactor_now_ns();
 
-	if (has_stopped && port->chosen) {
+	if (has_stopped && paths_of(port, host_of(io))->chosen) {
 		slot->stopped_ns = WRITE_RESENT;
-		tag.path = next_path(port);
-		send(port, io, tag);
+		send(port, io, host_of(io), next_path(port, host_of(io)), tag);
 	} else if (has_stopped && may_end(port, io)) {
 		free_slot(port, io);
 		bdev_complete(io, io->status);
@@ -280,9 +332,21 @@ static void recheck(struct timer *timer)
 {
 	struct router_port *port = container_of(timer, struct router_port, timer);
 
-	port->shunned = 0;
-	choose_paths(port);
+	for (unsigned host = 0; host < BDEV_MAX_HOSTS; host++) {
+		if (!paths_of(port, host))
+			continue;
+		paths_of(port, host)->shunned = 0;
+		choose_paths(port, host);
+	}
 	router_resume(port);
+}
+
+static FLAT __attribute__((noinline)) enum bdev_result submit_as_its_host(struct router_port *port,
+									  struct bdev_io *io)
+{
+	if (unlikely(!paths_of(port, host_of(io))->chosen || port->router->log.unanswered))
+		return start_or_wait(port, io);
+	return start(port, io, host_of(io));
 }
 
 FLAT enum bdev_result router_submit(void *queue, struct bdev_io *io)
@@ -291,9 +355,9 @@ FLAT enum bdev_result router_submit(void *queue, struct bdev_io *io)
 
 	if (unlikely(port->router->commands.missing_ops & BIT(io->op)))
 		return bdev_done(io, BDEV_UNSUPPORTED);
-	if (unlikely(!port->chosen || port->router->log.unanswered))
-		return start_or_wait(port, io);
-	return start(port, io);
+	if (unlikely(!port->is_plain || port->router->log.unanswered))
+		return submit_as_its_host(port, io);
+	return start(port, io, 0);
 }
 
 /* ---- Completing ---- */
@@ -305,13 +369,20 @@ static bool is_path_error(uint16_t status)
 }
 
 /* The control side soon learns what is wrong with the path. Until then, others are tried. */
+static void shun(struct router_port *port, unsigned route)
+{
+	unsigned host = route / BDEV_NVME_MAX_PATHS;
+
+	paths_of(port, host)->shunned |= BIT(route % BDEV_NVME_MAX_PATHS);
+	choose_paths(port, host);
+	recheck_soon(port);
+}
+
 COLD static void fail_over(struct router_port *port, struct bdev_io *io, uint16_t status)
 {
 	struct logged_write *slot = &port->slots[tag_of(io).slot];
 
-	port->shunned |= BIT(tag_of(io).path);
-	choose_paths(port);
-	recheck_soon(port);
+	shun(port, tag_of(io).route);
 	if (is_write(io) && status == NVME_STATUS_UNANSWERED)
 		write_log_note_unanswered(&port->router->log, slot);
 	if (is_write(io) && slot->stopped_ns != WRITE_SENT) {
@@ -324,15 +395,32 @@ COLD static void fail_over(struct router_port *port, struct bdev_io *io, uint16_
 	restart_all(port, &port->crowded, restart);
 }
 
-/* If one of the remaining paths has failed meanwhile, the flush starts over. */
-COLD static void continue_flush(struct router_port *port, struct bdev_io *io)
+/* A reservation may forbid a host to flush. The daemon's own flush is often not needed then. */
+static bool may_skip_flush(struct router_port *port, struct bdev_io *io, unsigned host)
 {
+	const struct route *routes = paths_of(port, host)->routing.routes;
+	const struct nvme_namespace *ns = routes[tag_of(io).route % BDEV_NVME_MAX_PATHS].ns;
+
+	return bdev_io_blocks_thread(io) &&
+	       (!port->router->write_back || (ns && !nvme_has_unflushed_writes(ns)));
+}
+
+/* If one of the remaining paths has failed meanwhile, the flush starts over. */
+COLD static void continue_flush(struct router_port *port, struct bdev_io *io, uint16_t status)
+{
+	unsigned host = tag_of(io).route / BDEV_NVME_MAX_PATHS;
 	path_mask paths = tag_of(io).to_flush;
 
-	if (paths & ~port->routing.usable)
+	if (status == NVME_STATUS(GENERIC, RESERVATION_CONFLICT) && may_skip_flush(port, io, host))
+		status = 0;
+	if (status)
+		bdev_complete(io, bdev_nvme_translate(status));
+	else if (paths & ~paths_of(port, host)->routing.usable)
 		restart(port, io);
-	else
-		send_flush(port, io, paths);
+	else if (paths)
+		send_flush(port, io, host, paths);
+	else if (flush_later_hosts(port, io, host) == BDEV_DONE)
+		bdev_complete(io, io->status);
 }
 
 static FLAT void finish(struct nvme_request *request, uint16_t status)
@@ -341,13 +429,13 @@ static FLAT void finish(struct nvme_request *request, uint16_t status)
 	struct router_port *port = bdev_queue_of_channel(io->chan);
 	union tag tag = tag_of(io);
 
-	counter_add(&port->paths[tag.path].outstanding, -1);
+	counter_add(&port->outstanding[tag.route], -1);
 	if (unlikely(status) && is_path_error(status)) {
 		fail_over(port, io, status);
 		return;
 	}
-	if (unlikely(tag.to_flush) && !status) {
-		continue_flush(port, io);
+	if (unlikely(io->op == BDEV_FLUSH)) {
+		continue_flush(port, io, status);
 		return;
 	}
 	if (is_write(io)) {
@@ -358,37 +446,130 @@ static FLAT void finish(struct nvme_request *request, uint16_t status)
 	bdev_complete(io, likely(!status) ? BDEV_OK : bdev_nvme_translate(status));
 }
 
+/* ---- Reservation commands, which all go by the first reactor ---- */
+
+struct command {
+	struct nvme_request request;
+	struct router *router;
+	unsigned host;
+	bool changes;
+	uint16_t status;
+	struct waiter waiter;
+};
+
+static void finish_command(struct nvme_request *request, uint16_t status)
+{
+	struct command *command = container_of(request, struct command, request);
+	struct router *router = command->router;
+
+	counter_add(&router->ports->outstanding[request->tag], -1);
+	if (is_path_error(status))
+		shun(router->ports, request->tag);
+	if (command->changes && status == NVME_STATUS_UNANSWERED)
+		write_log_note_unanswered(&router->log, router->command_slot);
+	command->status = status;
+	waiter_wake(&command->waiter);
+}
+
+static void start_command(struct message *message)
+{
+	struct command *command = container_of(message, struct command, waiter.message);
+	struct router_port *port = command->router->ports;
+	const struct host_paths *paths = paths_of(port, command->host);
+	const struct route *route = &paths->routing.routes[paths->current];
+
+	if (!paths->chosen) {
+		waiter_wake(&command->waiter);
+		return;
+	}
+	if (command->changes)
+		write_log_begin(port->router->command_slot, COMMAND_LBA, 1, route->controller,
+				route->stop_ms);
+	command->request.done = finish_command;
+	command->request.tag = route_of(command->host, paths->current);
+	counter_add(&port->outstanding[command->request.tag], 1);
+	nvme_submit(paths->channels[paths->current], &command->request);
+}
+
+bool router_command_may_land(const struct router *router)
+{
+	return write_log_find_conflict(&router->log, COMMAND_LBA, 1, monotonic_ns()) ==
+	       WRITE_MAY_LAND;
+}
+
+uint16_t router_run_command(struct router *router, unsigned host, struct nvme_request request,
+			    bool changes)
+{
+	struct command command = { request, router, host, changes, .status = NVME_STATUS_NOT_SENT };
+
+	WITHOUT_CONTROL_LOCK(reactor_post_and_wait(0, &command.waiter, start_command));
+	if (changes) {
+		control_poll_until(!router_command_may_land(router));
+		write_log_end(&router->log, router->command_slot);
+	}
+	return command.status;
+}
+
 /* ---- Control ---- */
 
 struct change {
 	struct router *router;
+	unsigned host;
 	const struct routing *routing;
+	struct host_paths *paths; /* one for each reactor; NULL to remove the host */
 };
 
 static void apply(void *arg)
 {
 	const struct change *change = arg;
 	struct router_port *port = &change->router->ports[reactor_self()];
+	struct host_paths *paths = paths_of(port, change->host);
 
-	port->routing = *change->routing;
+	paths->routing = *change->routing;
 	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
-		struct nvme_namespace *ns = port->routing.routes[i].ns;
+		struct nvme_namespace *ns = paths->routing.routes[i].ns;
 
-		port->paths[i].channel = ns ? nvme_channel(ns, reactor_self()) : NULL;
+		paths->channels[i] = ns ? nvme_channel(ns, reactor_self()) : NULL;
 	}
-	choose_paths(port);
+	choose_paths(port, change->host);
 	router_resume(port);
 }
 
-void router_set(struct router *router, const struct routing *routing)
+void router_set(struct router *router, unsigned host, const struct routing *routing)
 {
-	reactors_call(apply, &(struct change){ router, routing });
+	reactors_call(apply, &(struct change){ router, host, .routing = routing });
 }
 
-bool router_uses_path(const struct router *router, unsigned index)
+static void set_host(void *arg)
+{
+	const struct change *change = arg;
+	struct router_port *port = &change->router->ports[reactor_self()];
+
+	port->others[change->host] = change->paths ? &change->paths[reactor_self()] : NULL;
+	port->other_hosts ^= BIT(change->host);
+	choose_paths(port, 0);
+}
+
+void router_add_host(struct router *router, unsigned host)
+{
+	struct host_paths *paths = xalloc(reactor_count() * sizeof(*paths));
+
+	router->written[host] = 0;
+	reactors_call(set_host, &(struct change){ router, host, .paths = paths });
+}
+
+void router_remove_host(struct router *router, unsigned host)
+{
+	struct host_paths *paths = router->ports[0].others[host];
+
+	reactors_call(set_host, &(struct change){ router, host, .paths = NULL });
+	free(paths);
+}
+
+bool router_uses_path(const struct router *router, unsigned host, unsigned index)
 {
 	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
-		if (counter_read(&router->ports[reactor].paths[index].outstanding))
+		if (counter_read(&router->ports[reactor].outstanding[route_of(host, index)]))
 			return true;
 	return false;
 }
@@ -411,7 +592,7 @@ static void init_port(struct router_port *port, struct router *router, struct lo
 	STAILQ_INIT(&port->crowded);
 	STAILQ_INIT(&port->waiting);
 	STAILQ_INIT(&port->unanswered);
-	for (unsigned slot = WRITE_LOG_SLOTS; slot--;)
+	for (unsigned slot = COMMAND_SLOT; slot--;)
 		port->free_slots[port->free_count++] = slot;
 }
 
@@ -423,6 +604,7 @@ int router_open(struct router *router, const uuid_t storage, struct error *error
 	router->ports = xalloc(reactor_count() * sizeof(*router->ports));
 	for (unsigned reactor = 0; rc == 0 && reactor < reactor_count(); reactor++)
 		init_port(&router->ports[reactor], router, blocks[reactor]);
+	router->command_slot = rc ? NULL : &blocks[0][COMMAND_SLOT];
 	return rc;
 }
 

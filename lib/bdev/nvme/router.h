@@ -8,7 +8,7 @@
 /* A path keeps its index for life. A mask has a bit for each index. */
 typedef uint16_t path_mask;
 
-/* What the control side tells each reactor. */
+/* What the control side tells each reactor about one host's paths. */
 struct routing {
 	struct route {
 		struct nvme_namespace *ns; /* NULL unless the path is usable */
@@ -28,7 +28,9 @@ struct router {
 	struct write_log log;
 	struct bdev_nvme_commands commands;
 	bool write_back;
-	_Atomic path_mask written; /* paths that have carried writes, which a flush must follow */
+	/* For each host, the paths that have carried writes, which a flush must follow. */
+	_Atomic path_mask written[BDEV_MAX_HOSTS];
+	struct logged_write *command_slot; /* for a reservation command */
 	struct router_port *ports;
 };
 
@@ -36,8 +38,23 @@ struct router {
 
 int router_open(struct router *router, const uuid_t storage, struct error *error);
 void router_close(struct router *router); /* also after a failure to open */
-void router_set(struct router *router, const struct routing *routing);
-bool router_uses_path(const struct router *router, unsigned index); /* for a request under way */
+void router_set(struct router *router, unsigned host, const struct routing *routing);
+
+/* Whether a request is under way on it. */
+bool router_uses_path(const struct router *router, unsigned host, unsigned index);
+
+/* Host 0 is always there. One that is removed has no request left. */
+void router_add_host(struct router *router, unsigned host);
+void router_remove_host(struct router *router, unsigned host);
+
+/*
+ * Waits. Sends a reservation command once, and returns its status; NVME_STATUS_NOT_SENT if there is
+ * no path. One that `changes` anything is logged as a write is, and only one may run at a time. If
+ * it goes unanswered, this returns when its controller has stopped.
+ */
+uint16_t router_run_command(struct router *router, unsigned host, struct nvme_request request,
+			    bool changes);
+bool router_command_may_land(const struct router *router); /* also one of an earlier daemon */
 
 /* The paths that new requests take, if only those in `usable` can be used. */
 path_mask routing_choose(const struct routing *routing, path_mask usable);

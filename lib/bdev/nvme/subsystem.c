@@ -167,6 +167,7 @@ bdev_nvme_create_subsystem(const struct bdev_nvme_subsystem_config *config, stru
 	subsystem->shown.config.nqn = subsystem->nqn = xstrdup(config->nqn);
 	subsystem->listed = true;
 	TAILQ_INIT(&subsystem->disks);
+	TAILQ_INIT(&subsystem->hosts);
 	TAILQ_INSERT_TAIL(&subsystems, subsystem, link);
 	return &subsystem->shown;
 }
@@ -210,19 +211,27 @@ bool bdev_nvme_detach_subsystems(void)
 	return flushed;
 }
 
+static void stop_connecting(struct subsystem *subsystem)
+{
+	struct host *host;
+
+	for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
+		if (subsystem->by_index[i])
+			subsystem->by_index[i]->cancelled = true;
+		control_wake(subsystem->by_index[i]);
+	}
+	subsystem_update(subsystem);
+	TAILQ_FOREACH(host, &subsystem->hosts, link)
+		stop_connecting(&host->subsystem);
+}
+
 void bdev_nvme_stop_connecting(void)
 {
 	struct subsystem *subsystem;
 
 	subsystems_exit_ns = monotonic_ns();
-	TAILQ_FOREACH(subsystem, &subsystems, link) {
-		for (unsigned i = 0; i < BDEV_NVME_MAX_PATHS; i++) {
-			if (subsystem->by_index[i])
-				subsystem->by_index[i]->cancelled = true;
-			control_wake(subsystem->by_index[i]);
-		}
-		subsystem_update(subsystem);
-	}
+	TAILQ_FOREACH(subsystem, &subsystems, link)
+		stop_connecting(subsystem);
 }
 
 /* ---- Finding ---- */

@@ -237,6 +237,7 @@ static int add_target(struct rpc_call *call)
 
 	if (!config.bdev)
 		return port ? -ENODEV : -call->error.errnum;
+	rpc_uuid(call->params, "hostid", config.host_id);
 	call->result = json_object_new_int(config.target);
 	return check_waiting_luns(call, &config) ?: scsi_port_add(port, &config, &call->error);
 }

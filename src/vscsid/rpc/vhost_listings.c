@@ -71,6 +71,8 @@ static void describe_lun(const struct scsi_lun_config *lun, json_object *entry)
 		rpc_add_string(entry, "serial", lun->serial);
 	if (lun->wwn)
 		rpc_add_string(entry, "wwn", lun->wwn);
+	if (!uuid_is_null(lun->host_id))
+		rpc_add_uuid(entry, "hostid", lun->host_id);
 }
 
 static void describe_targets(struct scsi_port *port, unsigned id, json_object *targets)
