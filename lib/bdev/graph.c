@@ -119,7 +119,7 @@ int bdev_hold_to_overwrite(struct bdev *bdev, struct bdev_holder *holder, struct
 			return fail(error, EBUSY,
 				    "'%s' is in use by %s '%s', and a second user could overwrite "
 				    "its data. Remove that one first.",
-				    bdev->name, other->kind, other->name);
+				    bdev_shown_name(bdev), other->kind, other->name);
 	while (*place && holder->access != BDEV_WRITER)
 		place = &(*place)->next;
 	holder->next = *place;

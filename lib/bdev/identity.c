@@ -97,6 +97,18 @@ int bdev_set_identity(struct bdev *bdev, const struct bdev_identity *identity, s
 
 /* ---- Stale copies ---- */
 
+const char *bdev_shown_name(const struct bdev *bdev)
+{
+	return bdev->alias ?: bdev->name;
+}
+
+static const char *other_of(const struct move_record *record)
+{
+	const struct bdev *other = bdev_find(record->other, NULL);
+
+	return other ? bdev_shown_name(other) : record->other;
+}
+
 #define CURE "wipe this with bdev_wipe, or take it as it is with bdev_accept_change."
 
 bool bdev_is_stale(const struct bdev *bdev, struct error *why)
@@ -109,15 +121,15 @@ bool bdev_is_stale(const struct bdev *bdev, struct error *why)
 		error_set(
 			why,
 			"'%s' holds a stale copy of a disk that has moved to '%s'. Use that, " CURE,
-			bdev->name, record->other);
+			bdev_shown_name(bdev), other_of(record));
 	else if (record->staleness == STALE_INCOMPLETE)
 		error_set(why, "'%s' holds an unfinished copy of '%s'. Move a disk here, " CURE,
-			  bdev->name, record->other);
+			  bdev_shown_name(bdev), other_of(record));
 	else
 		error_set(why,
 			  "'%s' may hold a stale copy, as its .moved file in the state folder is "
 			  "damaged. Restore that, " CURE,
-			  bdev->name);
+			  bdev_shown_name(bdev));
 	return true;
 }
 

@@ -70,7 +70,7 @@ int bdev_check_successor(struct bdev *old, struct bdev *successor, struct error 
 
 	if (reason)
 		return fail(error, EINVAL, "'%s' cannot take the place of '%s': %s.",
-			    successor->name, old->name, reason);
+			    bdev_shown_name(successor), bdev_shown_name(old), reason);
 	for (const struct bdev_holder *holder = old->holder; holder; holder = holder->next)
 		if (!holder->replaced)
 			return fail(error, EBUSY,

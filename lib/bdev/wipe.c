@@ -130,7 +130,8 @@ int bdev_wipe_start(struct bdev *bdev, uint64_t bytes_per_s, uint64_t *id, struc
 	if (bdev_is_moving(bdev))
 		return fail(error, EBUSY, "'%s' is part of a move. Cancel that first.", bdev->name);
 	if (bdev->read_only)
-		return fail(error, EROFS, "'%s' is read-only, so it cannot be wiped.", bdev->name);
+		return fail(error, EROFS, "'%s' is read-only, so it cannot be wiped.",
+			    bdev_shown_name(bdev));
 	wipe = xalloc(sizeof(*wipe));
 	wipe->bdev = bdev;
 	wipe->holder = (struct bdev_holder){ "the wipe of", bdev->name, .evict = evict };

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "vscsi/bdev/identity.h"
 #include "vscsi/sharing.h"
 
 static LIST_HEAD(, nbd_export) exports;
@@ -201,10 +202,10 @@ static int check(const struct nbd_config *config, struct error *error)
 			    NBD_MAX_EXPORTS);
 	if (nbd_find(config->path))
 		return fail(error, EEXIST, "%s serves '%s' already. Delete that export first.",
-			    config->path, nbd_find(config->path)->bdev->name);
+			    config->path, bdev_shown_name(nbd_find(config->path)->bdev));
 	if (config->writable && config->bdev->read_only)
 		return fail(error, EROFS, "'%s' is read-only, so its export cannot be writable.",
-			    config->bdev->name);
+			    bdev_shown_name(config->bdev));
 	return config->since ? bdev_check_comparable(config->bdev, config->since, error) : 0;
 }
 

@@ -14,8 +14,9 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 def title(job: Json) -> str:
-    destination = f" to {job['destination']}" if "destination" in job else ""
-    return printable(f"{job['kind']} {job['name']}{destination}")
+    what = f"{job['kind']} {job.get('alias', job['name'])}"
+    destination = job.get("destination_alias", job.get("destination"))
+    return printable(f"{what} to {destination}" if destination else what)
 
 
 def progress_line(job: Json) -> str:

@@ -69,6 +69,18 @@ def test_bases_move_under_a_store_a_mirror_and_encryption(kept):
     assert_sound(kept)
 
 
+def test_a_volume_that_has_moved_away_gives_no_snapshot(kept):
+    make_store(kept, *files(kept, "drive"))
+    move(kept, volume(kept, "a"), volume(kept, "b"))
+    for method, params in [
+        ("bdev_lvol_snapshot", {"lvol_name": "pool/a", "snapshot_name": "s"}),
+        ("bdev_lvol_snapshot_group", {"lvol_names": ["pool/a"], "snapshot_names": ["s"]}),
+    ]:
+        message = kept.error(method, **params).message
+        assert "'pool/a' holds a stale copy of a disk that has moved to 'pool/b'" in message
+    snapshot(kept, "pool/b", "s")
+
+
 def test_a_thin_volume_stays_thin_and_its_export_follows(kept):
     make_store(kept, *files(kept, "drive"))
     source, destination = volume(kept, "a", 16), volume(kept, "b", 16)

@@ -166,6 +166,25 @@ def test_mistakes_are_named_and_change_nothing(pool):
     assert (volumes(pool), stores(pool)) == before
 
 
+def test_messages_name_a_volume_by_its_alias_and_its_user_by_its_controller(pool):
+    volume(pool, "a")
+    snapshot(pool, "pool/a", "s")
+    pool.controller("vm7", "pool/a")
+    revert = {"lvol_name": "pool/a", "snapshot_name": "pool/s"}
+    used = "'pool/a' is in use by .* for 'vm7"
+    for method, params, expected in [
+        ("bdev_lvol_clone", {"snapshot_name": "s", "clone_name": "b"}, "as in 'pool/s'"),
+        ("bdev_lvol_revert", revert, used),
+        ("bdev_lvol_delete", {"name": "pool/a"}, used),
+        ("bdev_wipe", {"name": "pool/a"}, used),
+        ("bdev_wipe", {"name": "pool/s"}, "'pool/s' is read-only"),
+        ("bdev_split_create", {"base_bdev": "pool/a", "split_count": 2}, "'pool/a' is in use"),
+    ]:
+        assert re.search(expected, pool.error(method, **params).message)
+    inflation = pool.rpc("bdev_lvol_inflate", name="pool/a", background=True)
+    assert jobs.finish(pool, inflation)["alias"] == "pool/a"
+
+
 def identity(vm):
     return vm.command("12 01 80 00ff 00", data_in=255).check().data, scsi.designator(vm)
 

@@ -33,4 +33,7 @@ int bdev_set_identity(struct bdev *bdev, const struct bdev_identity *identity, s
  */
 bool bdev_is_stale(const struct bdev *bdev, struct error *why);
 
+/* For messages: a volume's own name is a UUID, and people know it by its alias. */
+const char *bdev_shown_name(const struct bdev *bdev);
+
 int bdev_accept_stale(struct bdev *bdev, struct error *error); /* waits; it is then not stale */

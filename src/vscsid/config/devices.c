@@ -127,6 +127,19 @@ static void skeleton_of(const char *name, char skeleton[NAME_BYTES])
 	*skeleton = '\0';
 }
 
+static bool suggest_volume(const char *name, struct error *error)
+{
+	for (struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
+		if (bdev->alias && !strcmp(strchr(bdev->alias, '/') + 1, name)) {
+			error_set(error,
+				  "There is no block device named '%s'. Name a volume with its "
+				  "store, as in '%s'.",
+				  name, bdev->alias);
+			return true;
+		}
+	return false;
+}
+
 /* Names are compared byte by byte, so two that look the same may differ. */
 static void suggest_look_alike(const char *name, struct error *error)
 {
@@ -162,9 +175,9 @@ struct bdev *device_find(const char *name, struct error *error)
 	const struct declared_disk *waiting = bdev ? NULL : disk_find_waiting(name);
 
 	if (waiting)
-		error_set(error, "'%s' is %s. %s", waiting->name, disk_waiting_state(waiting),
-			  disk_waiting_reason(waiting).text);
-	else if (!bdev)
+		error_set(error, "'%s' is %s. %s", waiting->alias ?: waiting->name,
+			  disk_waiting_state(waiting), disk_waiting_reason(waiting).text);
+	else if (!bdev && !suggest_volume(name, error))
 		suggest_look_alike(name, error);
 	return bdev;
 }
@@ -183,7 +196,7 @@ int device_check_unused(const struct bdev *bdev, struct error *error)
 	if (!user)
 		return 0;
 	return fail(error, EBUSY, "'%s' is in use by the entry %s for '%.*s'. Remove that first.",
-		    bdev->name, user->kind->method, entry_name_length(user), user->key);
+		    bdev_shown_name(bdev), user->kind->method, entry_name_length(user), user->key);
 }
 
 int device_delete(struct rpc_call *call, const char *driver)

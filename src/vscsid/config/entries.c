@@ -371,7 +371,8 @@ struct error entry_reason(const struct config_entry *entry)
 	struct error reason;
 
 	if (blocker.disk)
-		error_set(&reason, "It needs '%.127s'. %s", blocker.disk->name,
+		error_set(&reason, "It needs '%.127s'. %s",
+			  blocker.disk->alias ?: blocker.disk->name,
 			  disk_waiting_reason(blocker.disk).text);
 	else if (blocker.entry && blocker.entry->kind->role == ENTRY_CLUSTER)
 		error_set(&reason, "It needs the cluster '%s'. %s", blocker.entry->key,

@@ -4,6 +4,15 @@
 #include "config/devices.h"
 #include "vscsi/bdev/wipe.h"
 
+/* A volume's name is its UUID, and people know it by its alias. */
+static void add_alias(json_object *to, const char *key, const char *name)
+{
+	const struct bdev *bdev = bdev_find(name, NULL);
+
+	if (bdev && bdev->alias)
+		rpc_add_string(to, key, bdev->alias);
+}
+
 static void describe(const struct job_info *job, json_object *to)
 {
 	uint64_t end_ns = job->state == JOB_RUNNING ? monotonic_ns() : job->ended_ns;
@@ -11,8 +20,10 @@ static void describe(const struct job_info *job, json_object *to)
 	rpc_add_number(to, "id", job->id);
 	rpc_add_string(to, "kind", job->kind);
 	rpc_add_string(to, "name", job->device);
+	add_alias(to, "alias", job->device);
 	if (job->destination[0])
 		rpc_add_string(to, "destination", job->destination);
+	add_alias(to, "destination_alias", job->destination);
 	rpc_add_string(to, "state", job_state_name(job->state));
 	rpc_add_number(to, "done_bytes", job->done_bytes);
 	rpc_add_number(to, "total_bytes", job->total_bytes);

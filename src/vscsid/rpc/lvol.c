@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "config/devices.h"
+#include "vscsi/bdev/identity.h"
 
 /* A deletion answers within this time, even if its space is not yet free. */
 #define PATIENCE_WITH_RECLAIM_NS (10 * NS_PER_S)
@@ -60,6 +61,14 @@ static int create(struct rpc_call *call)
 	return answer_with(call, lvol_create(store, &config, &call->error));
 }
 
+/* Or else a backup script that still names a moved volume would save its old data every night. */
+static int check_not_stale(struct lvol *volume, struct error *error)
+{
+	const struct bdev *bdev = volume_info(volume).bdev;
+
+	return bdev && bdev_is_stale(bdev, error) ? error_set_errnum(error, ESTALE) : 0;
+}
+
 static int snapshot(struct rpc_call *call)
 {
 	struct lvol *volume = volume_in(call, "lvol_name"), *made;
@@ -67,7 +76,9 @@ static int snapshot(struct rpc_call *call)
 
 	if (!volume)
 		return -ENODEV;
-	return lvol_snapshot(&volume, &name, 1, &made, &call->error) ?: answer_with(call, made);
+	return check_not_stale(volume, &call->error)
+		       ?: lvol_snapshot(&volume, &name, 1, &made, &call->error)
+		       ?: answer_with(call, made);
 }
 
 static int snapshot_all(struct rpc_call *call, struct lvol **volumes, const char **names,
@@ -83,6 +94,9 @@ static int snapshot_all(struct rpc_call *call, struct lvol **volumes, const char
 			call, json_object_get_string(json_object_array_get_idx(volume_names, i)));
 		if (!volumes[i])
 			return -ENODEV;
+		rc = check_not_stale(volumes[i], &call->error);
+		if (rc)
+			return rc;
 	}
 	rc = lvol_snapshot(volumes, names, count, made, &call->error);
 	call->result = json_object_new_array();
@@ -182,11 +196,15 @@ static int revert(struct rpc_call *call)
 {
 	struct lvol *volume = volume_in(call, "lvol_name");
 	struct lvol *source = volume ? volume_in(call, "snapshot_name") : NULL;
+	const struct bdev *bdev = source ? volume_info(volume).bdev : NULL;
 	uuid_t store;
 	int rc;
 
 	if (!source)
 		return -ENODEV;
+	/* The store would refuse too, but cannot say which controller has a SCSI disk. */
+	if (bdev && bdev->holder && device_check_unused(bdev, &call->error))
+		return -EBUSY;
 	uuid_copy(store, store_info(volume_info(volume).store).uuid);
 	rc = lvol_revert(volume, source, &call->error);
 	if (!rc)

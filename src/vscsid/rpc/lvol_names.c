@@ -4,6 +4,7 @@
 
 #include "config/devices.h"
 #include "lvol.h"
+#include "vscsi/bdev/identity.h"
 
 /* ---- Stores ---- */
 
@@ -177,10 +178,16 @@ int volume_check_unused(const char *name, const struct bdev *bdev, struct error 
 {
 	const struct config_entry *user = disk_first_user(name);
 	const struct bdev_holder *holder = bdev ? bdev->holder : NULL;
+	const char *shown = bdev ? bdev_shown_name(bdev) : name;
 
-	if (!holder && !user)
-		return 0;
-	return fail(error, EBUSY, "'%s' is in use by %s '%s'. Remove that first, or give `force`.",
-		    bdev && bdev->alias ? bdev->alias : name, holder ? holder->kind : "the entry",
-		    holder ? holder->name : user->key);
+	if (user)
+		return fail(error, EBUSY,
+			    "'%s' is in use by the entry %s for '%s'. Remove that first, or give "
+			    "`force`.",
+			    shown, user->kind->method, user->key);
+	if (holder)
+		return fail(error, EBUSY,
+			    "'%s' is in use by %s '%s'. Remove that first, or give `force`.", shown,
+			    holder->kind, holder->name);
+	return 0;
 }
