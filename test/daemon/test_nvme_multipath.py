@@ -496,7 +496,7 @@ def test_a_vm_on_a_volume_stops_while_a_commit_has_no_path(target, start_daemon,
         vm.start()
         for write in writes:
             write.wait().check()
-        daemon.restart(kill=True)
+        daemon.restart()
         for each, data in (vm, bytes(4096) + A), (neighbour, C + B):
             each.reconnect()
             assert each.read(0, 8) + each.read(4096, 8) == data
