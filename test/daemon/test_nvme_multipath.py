@@ -17,6 +17,7 @@ from support.nvme_relay import Relay
 from support.nvme_target import Target
 
 A, B, C = (bytes([letter]) * 4096 for letter in b"abc")
+INTERNAL_PATH_ERROR = 0x300
 SHORT_KEEP_ALIVE_MS = 400
 # No controller provably stops by time during a test, and none is given up on a busy machine.
 LONG_KEEP_ALIVE_MS = 600_000
@@ -160,6 +161,24 @@ def test_a_read_fails_over_and_the_path_returns(target, start_daemon, fails_back
         first.listen()
         wait_for_paths(daemon, "connected", *ports)
         assert reads_by_port(vm, ports) == ([12, 0] if fails_back else [0, 12])
+
+
+def test_a_vm_stops_while_its_request_fails_over_for_ever(target, daemon):
+    """The target is so slow that each path is trusted again before the other has failed."""
+    attach(daemon, target, target.add_port(), target.add_port())
+
+    def fail_slowly(command):
+        time.sleep(0.1)
+        command.answer(INTERNAL_PATH_ERROR)
+
+    with visit(daemon) as vm:
+        fault = target.inject(nvme.READ, fail_slowly, count=1_000_000)
+        read = vm.submit_read(0, 1)
+        wait_until(lambda: in_flight(daemon, "vm"))
+        vm.stop()
+        fault.count = 0
+        vm.start()
+        read.wait().check()
 
 
 def test_a_silent_path_holds_up_no_other_disk_and_no_call(target, relay, start_daemon):

@@ -255,7 +255,7 @@ static enum write_conflict find_conflict(const struct router_port *port, struct 
 	return WRITE_NO_CONFLICT;
 }
 
-/* For a request that cannot be sent now. Sets its status if it need not wait. */
+/* Whether the request is to end unsent, and with which status. */
 static bool may_end(struct router_port *port, struct bdev_io *io)
 {
 	const struct host_paths *paths = paths_of(port, host_of(io));
@@ -277,10 +277,10 @@ COLD static enum bdev_result start_or_wait(struct router_port *port, struct bdev
 {
 	enum write_conflict conflict = find_conflict(port, io);
 
-	if (conflict == WRITE_NO_CONFLICT && paths_of(port, host_of(io))->chosen)
-		return start(port, io, host_of(io));
 	if (conflict != WRITE_MAY_LAND && may_end(port, io))
 		return BDEV_DONE;
+	if (conflict == WRITE_NO_CONFLICT && paths_of(port, host_of(io))->chosen)
+		return start(port, io, host_of(io));
 	return keep(port, &port->waiting, io);
 }
 
@@ -297,12 +297,12 @@ static void restart_unanswered(struct router_port *port, struct bdev_io *io)
 	struct logged_write *slot = &port->slots[tag.slot];
 	bool has_stopped = slot->stopped_ns <= reactor_now_ns();
 
-	if (has_stopped && paths_of(port, host_of(io))->chosen) {
-		slot->stopped_ns = WRITE_RESENT;
-		send(port, io, host_of(io), next_path(port, host_of(io)), tag);
-	} else if (has_stopped && may_end(port, io)) {
+	if (has_stopped && may_end(port, io)) {
 		free_slot(port, io);
 		bdev_complete(io, io->status);
+	} else if (has_stopped && paths_of(port, host_of(io))->chosen) {
+		slot->stopped_ns = WRITE_RESENT;
+		send(port, io, host_of(io), next_path(port, host_of(io)), tag);
 	} else {
 		keep(port, &port->unanswered, io);
 	}
