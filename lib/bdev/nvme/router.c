@@ -237,8 +237,6 @@ COLD static enum bdev_result keep(struct router_port *port, struct bdev_io_queue
 {
 	STAILQ_INSERT_TAIL(queue, io, link);
 	bdev_cancel_watch(io->chan);
-	if (port->router->log.unanswered)
-		recheck_soon(port);
 	return BDEV_QUEUED;
 }
 
@@ -281,6 +279,8 @@ COLD static enum bdev_result start_or_wait(struct router_port *port, struct bdev
 		return BDEV_DONE;
 	if (conflict == WRITE_NO_CONFLICT && paths_of(port, host_of(io))->chosen)
 		return start(port, io, host_of(io));
+	if (conflict != WRITE_NO_CONFLICT)
+		recheck_soon(port);
 	return keep(port, &port->waiting, io);
 }
 
@@ -304,6 +304,7 @@ static void restart_unanswered(struct router_port *port, struct bdev_io *io)
 		slot->stopped_ns = WRITE_RESENT;
 		send(port, io, host_of(io), next_path(port, host_of(io)), tag);
 	} else {
+		recheck_soon(port);
 		keep(port, &port->unanswered, io);
 	}
 }
@@ -440,7 +441,7 @@ static FLAT void finish(struct nvme_request *request, uint16_t status)
 	}
 	if (is_write(io)) {
 		free_slot(port, io);
-		if (unlikely(!STAILQ_EMPTY(&port->crowded)))
+		while (unlikely(!STAILQ_EMPTY(&port->crowded)) && port->free_count)
 			restart(port, bdev_io_dequeue(&port->crowded));
 	}
 	bdev_complete(io, likely(!status) ? BDEV_OK : bdev_nvme_translate(status));
