@@ -133,7 +133,6 @@ struct nvme_controller_info {
 	/* Over TCP only, where segments may have any number, size and alignment. */
 	bool reports_ana;
 	bool multi_controller;	    /* its subsystem may have other controllers */
-	uint32_t ana_transition_s;  /* the longest that NVME_ANA_STATE_CHANGE should last */
 	uint32_t keep_alive_ms;	    /* the time-out that the target granted */
 	uint64_t discovery_changes; /* events that said that the discovery log has changed */
 	/*

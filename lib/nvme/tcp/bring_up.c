@@ -56,7 +56,6 @@ int tcp_learn_limits(struct nvme_controller *controller, struct error *error)
 		info->queue_depth = MIN(info->queue_depth, identity->maxcmd);
 	info->reports_ana = identity->cmic & NVME_CTRL_CMIC_MULTI_ANA_REPORTING;
 	info->multi_controller = identity->cmic & NVME_CTRL_CMIC_MULTI_CTRL;
-	info->ana_transition_s = identity->anatt;
 	/* Data in a capsule has no offset over TCP. A target that wants one gets none that way. */
 	if (!identity->icdoff)
 		tcp->in_capsule_bytes =
