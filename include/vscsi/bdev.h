@@ -294,6 +294,12 @@ void bdev_release_holder(struct bdev *bdev, struct bdev_holder *holder); /* if i
 void bdev_release(struct bdev *bdev);					 /* its writer */
 
 /*
+ * For a user that needs a device unchanged, but cannot hold it just now. If `check` fails, so does
+ * a writer's hold. It is Control, and must not wait.
+ */
+void bdev_check_writers_with(int (*check)(const struct bdev *bdev, struct error *error));
+
+/*
  * Control, waits until no request is under way on the device or on any device above it. New ones
  * wait, and those devices stay alive, until bdev_resume(). Pauses may overlap.
  */

@@ -102,6 +102,13 @@ bool bdev_bounds_io(struct bdev *bdev)
 
 /* ---- Holders ---- */
 
+static int (*check_writer)(const struct bdev *bdev, struct error *error);
+
+void bdev_check_writers_with(int (*check)(const struct bdev *bdev, struct error *error))
+{
+	check_writer = check;
+}
+
 static bool conflict(const struct bdev_holder *a, const struct bdev_holder *b)
 {
 	return (a->access == BDEV_WRITER && b->access != BDEV_LIVE_READER) ||
@@ -120,6 +127,8 @@ int bdev_hold_to_overwrite(struct bdev *bdev, struct bdev_holder *holder, struct
 				    "'%s' is in use by %s '%s', and a second user could overwrite "
 				    "its data. Remove that one first.",
 				    bdev_shown_name(bdev), other->kind, other->name);
+	if (holder->access == BDEV_WRITER && check_writer && check_writer(bdev, error))
+		return -EBUSY;
 	while (*place && holder->access != BDEV_WRITER)
 		place = &(*place)->next;
 	holder->next = *place;

@@ -309,6 +309,22 @@ def test_a_clone_waits_for_its_image(folder, kept):
         assert vm.read(0, 8) == DATA[:4096]
 
 
+def test_nothing_writes_to_the_image_of_a_missing_stores_clones(folder, kept):
+    store_on_file(kept, folder / "drive")
+    serve(kept, "aio", image(folder / "image", 4), "image")
+    kept.rpc("bdev_lvol_clone_bdev", bdev="image", lvs_name="pool", clone_name="a")
+    kept.kill()
+    (folder / "drive").rename(folder / "away")
+    kept.start()
+    assert "clones in the volume store 'pool'" in refusal(kept.controller, "vm", "image")
+    kept.kill()
+    (folder / "away").rename(folder / "drive")
+    kept.start()
+    wait_until(lambda: stores(kept)["pool"]["state"] == "online")
+    kept.rpc("bdev_lvol_delete", name="pool/a")
+    kept.controller("other", "image")
+
+
 def test_another_store_in_its_place_is_not_served(folder, kept):
     prepare(kept, folder / "other", FORGED)
     store_on_file(kept, folder / "drive", mib=16)

@@ -131,7 +131,12 @@ bool store_make_way(struct lvol_store *store);
 
 bool device_has_user(const struct bdev *bdev); /* other than live readers */
 
-void stores_note_base(const struct bdev *base); /* of a new store */
+void stores_note_device(const struct bdev *base); /* that holds a new store */
+
+/* ---- lvol_bases.c ---- */
+
+void store_note_bases(json_object *params); /* of a call that may become an entry */
+void stores_list_bases(void); /* of their clones, in the entries of those that are open */
 
 /* ---- lvol_listings.c ---- */
 
@@ -143,6 +148,8 @@ bool stores_stop_watching(void);
 /* ---- lvol_store.c ---- */
 
 enum lvol_clear_method clear_method_of(json_object *params);
+
+void store_amend_entry(struct config_entry *entry, const char *key, json_object *value);
 
 /* Waits. For entries that are removed before their data is, so that a kill leaves none waiting. */
 void keep_removals(void);

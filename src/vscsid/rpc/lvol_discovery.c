@@ -187,7 +187,7 @@ static void close_overtaken(void)
 
 /* ---- Looking ---- */
 
-void stores_note_base(const struct bdev *base)
+void stores_note_device(const struct bdev *base)
 {
 	has_used_ram |= base->ephemeral;
 }
@@ -349,10 +349,15 @@ static int adopt(const char *name, struct error *error)
 	return store_adopt(volume_info(volume).store, error) ? 0 : -EINVAL;
 }
 
+static void follow_call(void)
+{
+	close_overtaken();
+	stores_list_bases();
+}
+
 __attribute__((constructor)) static void register_examiner(void)
 {
-	static const struct examiner examiner = { examine, is_needed, supply, adopt,
-						  close_overtaken };
+	static const struct examiner examiner = { examine, is_needed, supply, adopt, follow_call };
 
 	examiner_register(&examiner);
 }
@@ -362,7 +367,7 @@ static int examine_again(struct rpc_call *call)
 	struct bdev *bdev = bdev_find(rpc_string(call->params, "name"), NULL);
 
 	if (bdev) {
-		stores_note_base(bdev); /* a store may have been copied there */
+		stores_note_device(bdev); /* a store may have been copied there */
 		examine_now(bdev);
 	}
 	return 0;

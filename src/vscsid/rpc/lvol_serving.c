@@ -334,6 +334,7 @@ static int prepare(struct rpc_call *call)
 	if (strlen(name) >= LVOL_NAME_BYTES)
 		return fail(&call->error, EINVAL, "The name of a store has at most %d bytes.",
 			    LVOL_NAME_BYTES - 1);
+	store_note_bases(call->params);
 	return name_check("volume store", name, &call->error);
 }
 

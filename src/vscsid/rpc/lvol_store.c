@@ -55,7 +55,7 @@ static int create_on(struct rpc_call *call, struct bdev *base)
 
 	if (!store)
 		return rc ?: -EINVAL;
-	stores_note_base(base);
+	stores_note_device(base);
 	if (!store_make_way(store))
 		return fail(&call->error, ENODEV, "'%s' has been deleted.", base->name);
 	if (store_entry_by_name(config.name) || !disk_maker(base->name)) {
@@ -94,7 +94,7 @@ static int create(struct rpc_call *call)
 
 /* ---- Changing one ---- */
 
-static void amend(struct config_entry *entry, const char *key, json_object *value)
+void store_amend_entry(struct config_entry *entry, const char *key, json_object *value)
 {
 	json_object *params = json_object_new_object();
 
@@ -113,7 +113,7 @@ static void follow_name(const uuid_t uuid, json_object *new_name)
 
 	if (!entry || store_entry_by_name(name))
 		return;
-	amend(entry, "lvs_name", new_name);
+	store_amend_entry(entry, "lvs_name", new_name);
 	snprintf(store_record(store)->name, LVOL_NAME_BYTES, "%s", name);
 	store_publish(store);
 }
@@ -156,7 +156,7 @@ static int set_threshold(struct rpc_call *call)
 		return -EINVAL;
 	if (!named.entry)
 		return fail(&call->error, ENODEV, "The volume store is being closed.");
-	amend(named.entry, "warn_percent", rpc_member(call->params, "warn_percent"));
+	store_amend_entry(named.entry, "warn_percent", rpc_member(call->params, "warn_percent"));
 	return 0;
 }
 
