@@ -167,13 +167,12 @@ static void publish_doubt(struct scsi_cluster *cluster)
 
 /*
  * A daemon that was cut off has let the others go ahead, so commands that it accepted before their
- * fence must not run after it.
+ * fence must not run after it. Nor may any if the record cannot be read.
  */
 static void reload(struct bdev_member *member, bool was_cut_off)
 {
 	struct scsi_cluster *cluster = container_of(member, struct scsi_cluster, member);
 	struct scsi_lu *lu = cluster->lu;
-	struct scsi_nexus *nexus;
 	struct error error;
 	int rc;
 
@@ -183,11 +182,11 @@ static void reload(struct bdev_member *member, bool was_cut_off)
 		log_error("%s: its VMs get BUSY for now. %s", lu->bdev->name, error.text);
 	cluster->unreadable = rc;
 	publish_doubt(cluster);
-	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
-		if (rc ||
-		    (was_cut_off && (lu->state->settings.write_protect ||
-				     scsi_reservation_conditions(lu->state, nexus->port->name))))
-			abort_commands_of(nexus);
+	if (rc ? rc != -EAGAIN : was_cut_off)
+		scsi_abort(
+			lu,
+			&(struct scsi_selection){ .only_forbidden = true, .skip_workqueue = true },
+			SCSI_ABORTED);
 	if (rc == 0)
 		scsi_cluster_note_namesakes(cluster);
 	object_unlock(&lu->file_lock);

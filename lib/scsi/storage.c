@@ -151,14 +151,17 @@ void scsi_storage_follow(struct scsi_lu *lu)
 	struct scsi_state *state = xalloc(sizeof(*state));
 	struct bdev_user *former;
 	struct error error;
+	bool had_cluster;
 
 	object_lock(&lu->change_lock);
+	had_cluster = lu->cluster;
 	leave_cluster(lu);
 	object_lock(&lu->file_lock);
 	former = bdev_user_renew(lu->user);
 	lu->has_group = false;
 	lu->shared = bdev_user_shares(lu->user);
 	lu->in_cluster = scsi_cluster_attach(lu);
+	lu->stale &= !lu->cluster;
 	*state = *lu->state;
 	lu->out_of_touch =
 		lu->cluster && scsi_state_excludes(state); /* it may find an old record */
@@ -174,6 +177,8 @@ void scsi_storage_follow(struct scsi_lu *lu)
 		log_error("%s: its reservations have not moved with it. %s", lu->bdev->name,
 			  error.text);
 	free(state);
+	if (had_cluster && !lu->cluster) /* which makes it present to other daemons */
+		scsi_lu_reload(lu);
 }
 
 void scsi_storage_leave(struct scsi_lu *lu)

@@ -79,7 +79,19 @@ static bool goes_as(const struct scsi_task_entry *entry, unsigned host)
 	return !entry->parked && entry->request.io->flags >> BDEV_HOST_SHIFT == host;
 }
 
-static void search_list(struct search *search, struct tracked_requests *list)
+/* A copy is also listed with each disk that it reads or writes. */
+static bool is_forbidden(const struct scsi_chan *chan, const struct scsi_task_entry *entry)
+{
+	const struct scsi_task *task = task_of(entry);
+	const struct scsi_command *command = scsi_commands_by_opcode[task->cdb[0]];
+	unsigned fences = chan->conditions & ~(COND_ATTENTION | COND_STOPPED | COND_READ_ONLY);
+
+	return entry != &task->entry || command->has_service_action ? fences
+								    : fences & command->checks;
+}
+
+static void search_list(struct search *search, const struct scsi_chan *chan,
+			struct tracked_requests *list)
 {
 	const struct scsi_selection *which = search->which;
 
@@ -89,6 +101,7 @@ static void search_list(struct search *search, struct tracked_requests *list)
 		next = TAILQ_NEXT(each, link);
 		if ((!which->by_tag || task_of(entry)->tag == which->tag) &&
 		    (!which->by_host || goes_as(entry, which->host)) &&
+		    (!which->only_forbidden || is_forbidden(chan, entry)) &&
 		    !(which->skip_workqueue && entry->on_workqueue))
 			search->visit(search, entry);
 	}
@@ -102,9 +115,9 @@ static void search_here(void *arg)
 	LIST_FOREACH(chan, &search->lu->chans[reactor_self()].nexus_chans, link) {
 		if (search->which->nexus_id && search->which->nexus_id != chan->nexus->id)
 			continue;
-		search_list(search, &chan->tracker.running);
+		search_list(search, chan, &chan->tracker.running);
 		for (unsigned wait = 0; wait < WAIT_COUNT; wait++)
-			search_list(search, &chan->parked[wait]);
+			search_list(search, chan, &chan->parked[wait]);
 	}
 }
 

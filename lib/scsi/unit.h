@@ -378,6 +378,7 @@ struct scsi_selection {
 	uint64_t tag;
 	bool by_host; /* only those with a request of that host */
 	unsigned host;
+	bool only_forbidden; /* those that a fence would now keep from starting */
 	bool skip_workqueue; /* skip commands on the workqueue, as the caller blocks it */
 };
 

@@ -17,6 +17,7 @@ from support.ceph_client import LAYERING
 from support.daemon import RpcError, frozen, wait_until
 from support.frontend import Response, ScsiFrontend, wait_all
 from support.jobs import move
+from support.keys import encrypt
 from support.qemu_load import rounds
 from support.scsi import (
     CLEAR,
@@ -33,6 +34,7 @@ from support.vhost import wait_in_flight
 
 A, B, C = (bytes([letter]) * 512 for letter in b"abc")
 BUSY = 0x08
+WRITE_PROTECTION = "0a0a 20 10 08 00 0000 ffff 0000"
 CLEARED, RELEASED, PREEMPTED = ((6, 0x2A, qualifier) for qualifier in (3, 4, 5))
 NAMESPACE = uuid.UUID("6b1f53c2-0d7e-4a91-9c35-e84277a0b61d")
 
@@ -166,20 +168,32 @@ def test_racing_hosts_lose_no_change_and_only_one_preempts(host, attach):
 
 
 def test_preempt_and_abort_ends_commands_on_the_other_host(ceph, image, host, attach):
-    """Through a stack of devices. Each part of the image is a unit of its own."""
+    """Through encryption on a split. Each part of the image is a unit of its own."""
     here, there = host(), host()
     for daemon in here, there:
         daemon.rpc("bdev_split_create", base_bdev="disk", split_count=2)
-    a, b = attach(here, "a", "diskp0"), attach(there, "b", "diskp0")
+        encrypt(daemon, "diskp0", bytes(range(64)))
+    a, b = attach(here, "a", "crypt"), attach(there, "b", "crypt")
     neighbour = attach(here, "neighbour", "diskp1")
     register(a, b)
     out(a, RESERVE, 1, kind=5).check()
-    here.rpc("bdev_set_qos_limit", name="diskp0", w_mbytes_per_sec=1)
+    here.rpc("bdev_set_qos_limit", name="crypt", w_mbytes_per_sec=1)
     writes = [a.submit_write(0, A * 2048) for _ in range(8)]
     wait_until(lambda: writes[0].done())
     out(b, PREEMPT_AND_ABORT, 2, 1, kind=5).check()
     assert writes[-1].done() and writes[-1].wait().response == Response.ABORTED
     assert a.clear_unit_attentions() == [PREEMPTED] and is_fenced(a) and not is_fenced(neighbour)
+
+
+def test_mode_settings_are_shared_until_the_last_vm_on_any_host_goes(host, attach):
+    here, there = host(), host()
+    a, b = attach(here, "a"), attach(there, "b")
+    scsi.select_page(a, WRITE_PROTECTION).wait().check()
+    assert b.clear_unit_attentions() == [(6, 0x2A, 1)] and not a.clear_unit_attentions()
+    scsi.remove_disk(here, "a", 0)
+    assert b.submit_write(0, B).wait().sense_code == (7, 0x27, 2)
+    scsi.remove_disk(there, "b", 0)
+    attach(here, "c").write(0, C)
 
 
 def test_reservations_and_attentions_follow_a_migrating_vm(host, attach):
@@ -234,7 +248,7 @@ def test_a_frozen_daemon_is_cut_off_and_comes_back_fenced(ceph, image, host, att
             ceph.admin.command("osd blocklist", blocklistop="rm", addr=address)
             ceph.admin.spread_osd_map()
     assert not late.wait().ok and not read.wait().ok and B not in read.wait().data
-    assert innocent.wait().ok or innocent.wait().response == Response.ABORTED
+    innocent.wait().check()
     wait_until(lambda: victim.submit_write(0, C).wait().status == CONFLICT, "the conflict")
     assert not can_read(victim) and friend.read(0, 1) == B
     assert stalled.bdevs()["disk"]["state"] == "online"
@@ -279,7 +293,9 @@ def test_a_reader_whose_key_cannot_watch_is_fenced_too(host, attach):
     vm = attach(host(), "vm")
     assert can_read(reader)
     register(vm)
-    out(vm, RESERVE, 1, kind=3).check()
+    out(vm, RESERVE, 1, kind=1).check()
+    assert can_read(reader)
+    out(vm, PREEMPT, 1, 1, kind=3).check()
     vm.write(0, B)
     reply = reader.submit_read(0, 1).wait()
     assert not reply.ok and B not in reply.data and not can_read(reader)

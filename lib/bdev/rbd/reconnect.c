@@ -65,6 +65,7 @@ static void swap_connections(struct ceph_disk *disk, struct ceph_disk *other)
 	SWAP(disk->enrolled, other->enrolled);
 	SWAP(disk->watched, other->watched);
 	SWAP(disk->watch, other->watch);
+	disk->lease.renewed_ns = other->lease.renewed_ns;
 	disk->lease.searched_epoch = other->lease.searched_epoch;
 	pthread_rwlock_unlock(&disk->connection_lock);
 }
@@ -97,6 +98,7 @@ static int reconnect(struct ceph_disk *disk, struct error *error)
 	other->spec = disk->spec;
 	other->header = disk->header;
 	other->timeout_s = disk->timeout_s;
+	ceph_lease_init(other);
 	rc = open_again(disk, other, error) ?: ceph_skip_old_blocklists(other, error);
 	if (rc == 0 && !disk->bdev.read_only)
 		rc = ceph_enrol_writer(other, error);

@@ -45,12 +45,19 @@ static void free_round(struct round *round)
 	ceph_free_acks(&round->acks);
 }
 
+/* librbd answers too, through the same connection. */
 static bool has_answered(const struct round *round, const struct ceph_locker *peer)
 {
-	for (size_t i = 0; i < round->acks.count; i++)
-		if (round->acks.all[i].payload_len == CEPH_ANSWER_BYTES &&
-		    ceph_is_client(peer->client, round->acks.all[i].notifier_id))
+	uint64_t daemon = strtoull(peer->cookie + UUID_STR_LEN, NULL, 16);
+
+	for (size_t i = 0; i < round->acks.count; i++) {
+		const struct notify_ack_t *ack = &round->acks.all[i];
+
+		if (ack->payload_len == CEPH_ANSWER_BYTES &&
+		    !memcmp(ack->payload, &daemon, sizeof(daemon)) &&
+		    ceph_is_client(peer->client, ack->notifier_id))
 			return true;
+	}
 	return false;
 }
 
