@@ -53,6 +53,11 @@ static bool has_settings(const struct scsi_state *state)
 	return !is_zero(&state->settings, sizeof(state->settings)) || scsi_stopped_count(state);
 }
 
+static bool has_state(const struct scsi_state *state)
+{
+	return state->registrant_count || state->reserver[0] || has_settings(state);
+}
+
 /* The cache stays off if it was: a guest that has stopped flushing would not start again. */
 static void clear_settings(struct scsi_state *state)
 {
@@ -80,7 +85,7 @@ void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port)
 {
 	if (lu->cluster)
 		scsi_cluster_arrive(lu, port->name);
-	else
+	else if (has_state(lu->state) || !scsi_lu_skips_folder(lu))
 		scsi_lu_change(lu, &(struct scsi_change){ .edit = take_over,
 							  .initiator = port->name,
 							  .arrives = true });
@@ -138,8 +143,7 @@ void scsi_port_migrating(struct scsi_port *port)
 	TAILQ_FOREACH(nexus, &port->nexuses, port_link) {
 		const struct scsi_state *state = nexus->lu->state;
 
-		if (!nexus->lu->cluster &&
-		    (state->registrant_count || state->reserver[0] || has_settings(state)))
+		if (!nexus->lu->cluster && has_state(state))
 			log_warning(
 				"%s is migrating, and its disk %s has reservations or mode "
 				"settings. They follow it only to a controller of the same name "

@@ -67,7 +67,8 @@ const unsigned char *scsi_this_server(void);
 
 /* Leaves `state` alone and returns -ENOENT if the disk has no file. */
 int scsi_state_load(const uuid_t disk, struct scsi_state *state, struct error *error);
-int scsi_state_sync(void); /* makes the folder's entries durable */
+void scsi_state_touch(void); /* asks the folder's file system something that it does not cache */
+int scsi_state_sync(void);   /* makes the folder's entries durable */
 bool scsi_state_exists(const uuid_t disk);
 int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct error *error);
 

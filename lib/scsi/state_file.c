@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "state.h"
@@ -189,6 +190,14 @@ int scsi_state_save(const uuid_t disk, const struct scsi_state *state, struct er
 	rc = file_replace(path, &file, bytes_of(&file), error);
 	free(path);
 	return rc;
+}
+
+void scsi_state_touch(void)
+{
+	struct statvfs ignored;
+
+	if (folder)
+		statvfs(folder, &ignored);
 }
 
 int scsi_state_sync(void)

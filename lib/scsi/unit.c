@@ -76,6 +76,26 @@ void scsi_lu_end_blocking(struct scsi_lu *lu)
 	object_unlock(&lu->file_lock);
 }
 
+bool scsi_lu_skips_folder(struct scsi_lu *lu)
+{
+	if (lu->shared || scsi_state_folder_answers())
+		return false;
+	if (!lu->skipped_folder)
+		log_warning("%s: the state folder does not answer, so the disk goes on without it",
+			    lu->bdev->name);
+	lu->skipped_folder = true;
+	scsi_lu_keep_retrying(lu);
+	return true;
+}
+
+static void catch_up_with_folder(struct scsi_lu *lu)
+{
+	lu->skipped_folder = false;
+	if (lu->running_count)
+		scsi_lu_reload(lu);
+	scsi_lu_count_running(lu, 0);
+}
+
 static void retry(void *arg)
 {
 	struct scsi_lu *lu = arg;
@@ -84,6 +104,8 @@ static void retry(void *arg)
 		scsi_storage_join(lu);
 	if (lu->stale)
 		scsi_lu_reload(lu);
+	if (lu->skipped_folder && scsi_state_folder_answers())
+		catch_up_with_folder(lu);
 	if (lu->cluster)
 		scsi_cluster_catch_up(lu);
 }
@@ -105,7 +127,7 @@ static void depart(struct message *message)
 
 	control_lock();
 	object_lock(&lu->file_lock);
-	if (!lu->running_count && lu->present) {
+	if (!lu->running_count && lu->present && !scsi_lu_skips_folder(lu)) {
 		WITHOUT_CONTROL_LOCK(scsi_state_set_present(lu->shown.uuid, false, NULL));
 		lu->present = false;
 	}
@@ -267,9 +289,9 @@ static void destroy(struct scsi_lu *lu)
 static void close_unit(struct scsi_lu *lu)
 {
 	lu->closing = true;
-	workqueue_drain(&lu->workqueue);
 	if (lu->retrier)
 		periodic_stop(lu->retrier);
+	workqueue_drain(&lu->workqueue);
 	scsi_cluster_free(lu->cluster);
 	scsi_storage_leave(lu);
 	scsi_journal_close(lu);

@@ -90,7 +90,8 @@ struct scsi_lu {
 	unsigned running_count; /* of nexuses */
 	bool usable;		/* neither opening nor closing */
 	bool closing;
-	unsigned unmovable;	      /* see scsi_lu_forbid_moves() */
+	bool skipped_folder; /* it hung as a VM came or went, and the unit could do without it */
+	unsigned unmovable;  /* see scsi_lu_forbid_moves() */
 	struct object_lock file_lock; /* see scsi_lu_begin_blocking() */
 	bool departing;		      /* `departure` is on its way */
 	struct message departure;
@@ -226,6 +227,12 @@ void scsi_lu_keep_retrying(struct scsi_lu *lu);
 /* Counts the reasons why its device must not be replaced now. */
 void scsi_lu_forbid_moves(struct scsi_lu *lu, int step);
 
+/*
+ * Waits, briefly. True if the state folder hangs, and no other daemon can have the unit's storage.
+ * The unit then catches up by itself later.
+ */
+bool scsi_lu_skips_folder(struct scsi_lu *lu);
+
 /* Fails if its device is being deleted. */
 int scsi_lu_check_alive(const struct scsi_lu *lu, struct error *error);
 
@@ -281,6 +288,10 @@ bool scsi_is_offloaded(const struct scsi_lu *lu, const struct scsi_state *state)
 void scsi_offload_init(struct scsi_nexus *nexus);
 void scsi_offload_arrive(struct scsi_nexus *nexus);
 void scsi_offload_leave(struct scsi_nexus *nexus);
+
+/* ---- state_probe.c ---- */
+
+bool scsi_state_folder_answers(void); /* Control, waits up to 2 s */
 
 /* ---- port.c ---- */
 

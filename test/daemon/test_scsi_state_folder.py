@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import scsi
-from support.daemon import RpcError, wait_until
+from support.daemon import RpcError, frozen, wait_until
 from support.frontend import BlkFrontend, Response, ScsiFrontend, Tmf
 from support.scsi import is_fenced
 
@@ -112,6 +112,24 @@ def test_a_running_vm_pauses_resets_and_leaves_while_its_state_file_hangs(daemon
         vm.stop()
         vm.hang_up()
         assert not is_waited_for()
+
+
+def test_vms_without_state_start_and_the_daemon_stops_while_the_folder_hangs(
+    host, start_daemon, tmp_path
+):
+    file, server = host.fuse()
+    folder = tmp_path / "state"
+    folder.symlink_to(tmp_path)
+    daemon = start_daemon("--state-dir", folder)
+    late = daemon.controller("late", daemon.malloc("late"))
+    with ScsiFrontend(daemon.controller("early", daemon.malloc("early"))) as early:
+        assert not is_fenced(early)
+        folder.unlink()
+        folder.symlink_to(file.parent)
+        with frozen(server), ScsiFrontend(late) as vm:
+            assert not is_fenced(vm)
+            daemon.stop()
+    assert "late: the state folder does not answer" in daemon.log()
 
 
 def test_a_vm_that_arrives_to_an_unreadable_file_writes_nothing_until_it_is_read(start_daemon):
