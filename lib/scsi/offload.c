@@ -87,6 +87,13 @@ void scsi_offload_remember(struct scsi_nexus *nexus, const struct scsi_state *st
 	offload->generation = state->generation;
 }
 
+/* Without a notice, the state must do: a VM that preempts others mostly stays registered. */
+static bool was_cleared(const struct scsi_offload *offload, const struct scsi_state *state)
+{
+	return offload->notices & BDEV_NOTICE_CLEARED ||
+	       (!(offload->notices & BDEV_NOTICE_PREEMPTED) && !state->registrant_count);
+}
+
 /*
  * Notices are lost while a path is down, and some targets send more than SCSI does. So the states
  * decide, and a notice adds only what they cannot show: a release with a new reservation after it.
@@ -101,9 +108,8 @@ static enum scsi_verdict find_attention(struct scsi_offload *offload,
 	if (!offload->registered)
 		return GOOD;
 	if (!scsi_find_registrant(state, offload->name))
-		return offload->notices & BDEV_NOTICE_CLEARED || !state->registrant_count
-			       ? RESERVATIONS_PREEMPTED
-			       : REGISTRATIONS_PREEMPTED;
+		return was_cleared(offload, state) ? RESERVATIONS_PREEMPTED
+						   : REGISTRATIONS_PREEMPTED;
 	if (admits_registrants(offload->type) && state->type != offload->type) {
 		offload->awaits_notice = !was_told;
 		return RESERVATIONS_RELEASED;

@@ -115,6 +115,14 @@ def test_a_power_cut_of_the_target_keeps_only_what_had_aptpl(target, new_host, a
         assert pr.keys(vm) == ([0xA] if aptpl else [])
 
 
+def test_a_preemption_that_leaves_nobody_is_not_taken_for_a_clear(new_host):
+    with node(new_host(), 1) as a, node(new_host(), 2) as b:
+        register(a, 0xA)
+        register(b, 0xA)
+        out(a, scsi.PREEMPT, 0xA, 0xA, 1).check()
+        assert next_attention(b) == pr.REGISTRATIONS_PREEMPTED and pr.keys(a) == []
+
+
 def test_a_release_is_announced_though_a_new_reservation_hides_it(new_host):
     there = new_host()
     with node(new_host(), 1) as a, node(there, 2) as b:

@@ -1,4 +1,4 @@
-"""Real guests on a namespace of Linux's NVMe/TCP target, which runs in another guest."""
+"""Real guests on Linux's NVMe/TCP target, in another guest, and for reservations on the model."""
 
 import contextlib
 
@@ -7,7 +7,11 @@ from support import conformance
 from support.calls import wait_vacant
 from support.conformance import DISK_MIB, NOT_ATOMIC, SMALL_PHYSICAL_BLOCKS
 from support.daemon import wait_until
+from support.fencing import fence_scsi_sequence
 from support.nvme_paths import DISK, attach, unanswered_writes, wait_for_paths
+from support.nvme_reservations import controller, host_id
+from support.nvme_target import Target
+from support.nvme_target_reservations import Reservations
 from support.nvmet import KernelTarget
 from support.qemu import Guest, vhost_scsi
 from support.qemu_load import VerifyingLoad, rounds
@@ -86,3 +90,34 @@ def test_libiscsi_suite(target, start_daemon, tmp_path):
 
 
 test_libiscsi_suite.__test__ = rounds(False, True)  # it has no short form
+
+
+@pytest.fixture
+def reservable():
+    """Linux's target has no reservations before 6.13."""
+    with Target() as made:
+        made.add_namespace(mib=DISK_MIB, reservations=Reservations())
+        made.add_port()
+        yield made
+
+
+def test_fence_scsi_between_two_hosts_one_of_which_is_frozen(reservable, start_daemon, tmp_path):
+    daemons = [start_daemon("--poll-time", 1, reactors=1) for _ in range(2)]
+    for daemon in daemons:
+        attach(daemon, reservable, *reservable.ports)
+    fence_scsi_sequence(tmp_path, daemons, lambda node: {"hostid": str(host_id(node))}, DISK)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(2000)
+def test_libiscsi_suite_with_the_targets_reservations(reservable, start_daemon, tmp_path):
+    daemon = start_daemon("--poll-time", 1, reactors=1)
+    attach(daemon, reservable, *reservable.ports)
+    socket = controller(daemon, 1)
+    with Guest(tmp_path, vhost_scsi(socket), cpus=1, programs=conformance.PROGRAMS) as guest:
+        results = conformance.run_suite(guest, conformance.generic_device(guest, 0))
+    skipped = NOT_ATOMIC | SMALL_PHYSICAL_BLOCKS | conformance.ONLY_NVME_FENCES
+    print(f"{conformance.check_results(results, skipped)} ran and passed")
+
+
+test_libiscsi_suite_with_the_targets_reservations.__test__ = rounds(False, True)

@@ -25,6 +25,9 @@ SMALL_PHYSICAL_BLOCKS = {
     r".*\.(InvalidDataOutSize|UnmapUnaligned)": "a physical block is one logical block"
 }
 NOT_ATOMIC = {r"WriteAtomic16\.(?!VPD).*": "the device promises no atomic writes"}
+ONLY_NVME_FENCES = {
+    r"Reserve6\.Simple|ModeSense6\.Control-SWP|CompareAndWrite\..*": "other hosts would not obey"
+}
 PROTECTED = {r".*\.(Read|Write|Verify|)Protect": "it has no checks for a disk with protection"}
 
 SKIP_NOTE = re.compile(r"\[SKIPPED\]|No tests for devices that support protection")

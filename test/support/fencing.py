@@ -30,9 +30,9 @@ def _unfence(guest, key):
     assert key in _persist(guest, "-i -k")
 
 
-def fence_scsi_sequence(folder, daemons, target_args=lambda node: {}):
+def fence_scsi_sequence(folder, daemons, target_args=lambda node: {}, disk="disk"):
     """
-    Each of the two daemons has the storage as the device "disk". `target_args(0 or 1)` gives more
+    Each of the two daemons has the storage as the device `disk`. `target_args(0 or 1)` gives more
     parameters for adding it to that node's controller. Node 0 holds the reservation, and is fenced
     while its daemon is stopped with a write waiting for it.
     """
@@ -41,7 +41,7 @@ def fence_scsi_sequence(folder, daemons, target_args=lambda node: {}):
         for node, daemon in enumerate(daemons):
             name = f"node{node}"
             socket = daemon.controller(name)
-            target = {"ctrlr": name, "scsi_target_num": 0, "bdev_name": "disk"}
+            target = {"ctrlr": name, "scsi_target_num": 0, "bdev_name": disk}
             daemon.rpc("vhost_scsi_controller_add_target", **target, **target_args(node))
             guest = Guest(folder, vhost_scsi(socket), cpus=1, programs=PROGRAMS)
             guests.append(stack.enter_context(guest))

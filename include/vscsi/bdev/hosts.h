@@ -59,6 +59,7 @@ enum bdev_reservation_result {
 enum bdev_notice {
 	BDEV_NOTICE_RELEASED = 1 << 0,
 	BDEV_NOTICE_CLEARED = 1 << 1,
+	BDEV_NOTICE_PREEMPTED = 1 << 2,
 };
 
 struct bdev_host_config {

@@ -78,6 +78,8 @@ void host_pass_on_notices(struct host *host)
 			notices |= BDEV_NOTICE_RELEASED;
 		if (ns->reservation_notices & BIT(NVME_RESV_NOTIFY_RNLPT_RESERVATION_PREEMPTED))
 			notices |= BDEV_NOTICE_CLEARED;
+		if (ns->reservation_notices & BIT(NVME_RESV_NOTIFY_RNLPT_REGISTRATION_PREEMPTED))
+			notices |= BDEV_NOTICE_PREEMPTED;
 		ns->reservation_notices = 0;
 		has_news = true;
 	}
