@@ -120,7 +120,7 @@ static bool are_alike(const struct scsi_state *one, const struct scsi_state *oth
 	       one->survives_reboot == other->survives_reboot;
 }
 
-/* One that has registered again since would have advanced the generation a second time. */
+/* It may also have registered again at once. Either way it is not fenced. */
 static bool has_spared_victim(const struct attempt *attempt)
 {
 	for (unsigned i = 0; i < attempt->before.registrant_count; i++) {
@@ -128,7 +128,7 @@ static bool has_spared_victim(const struct attempt *attempt)
 
 		if (!scsi_find_registrant(&attempt->wanted, name) &&
 		    key_in(&attempt->after, name) == attempt->before.registrants[i].key)
-			return attempt->after.generation - attempt->before.generation <= 1;
+			return true;
 	}
 	return false;
 }

@@ -139,3 +139,7 @@ void host_pass_on_notices(struct host *host);
 /* ---- reservations.c ---- */
 
 extern const struct bdev_host_ops bdev_nvme_host_ops;
+
+/* `bytes` covers the header at least. */
+int bdev_nvme_parse_report(const struct nvme_resv_status *status, size_t bytes,
+			   struct bdev_reservation_report *report, struct error *error);

@@ -82,8 +82,8 @@ static struct bdev_registrant *find_or_add(struct bdev_reservation_report *repor
 	return &report->registrants[report->count++];
 }
 
-static int parse_report(const struct nvme_resv_status *status, size_t bytes,
-			struct bdev_reservation_report *report, struct error *error)
+int bdev_nvme_parse_report(const struct nvme_resv_status *status, size_t bytes,
+			   struct bdev_reservation_report *report, struct error *error)
 {
 	const struct nvme_registered_ctrl_ext *entries = (const void *)(status + 1);
 	unsigned count = status->regctl[0] | status->regctl[1] << 8;
@@ -130,7 +130,7 @@ static int read_report(struct bdev *bdev, unsigned host, uint64_t patience_ns,
 		rc = fail(error, EIO, "The target failed Reservation Report with status %#05x.",
 			  status);
 	else
-		rc = parse_report(buffer, bytes, report, error);
+		rc = bdev_nvme_parse_report(buffer, bytes, report, error);
 	free(buffer);
 	return rc;
 }
