@@ -12,6 +12,9 @@
 /* Where reservations are kept. The folder is made when it is first needed. Call it once. */
 void scsi_set_state_dir(const char *path);
 
+/* From any thread. Whether a worker that nobody waits for is still stuck in that folder. */
+bool scsi_state_dir_hangs(void);
+
 /* ---- Ports: one initiator, and the disks that it sees. All Control. ---- */
 
 struct scsi_port;

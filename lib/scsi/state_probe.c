@@ -15,6 +15,11 @@ static void run_probe(struct message *message)
 	control_wake(&under_way);
 }
 
+bool scsi_state_dir_hangs(void)
+{
+	return under_way;
+}
+
 bool scsi_state_folder_answers(void)
 {
 	uint64_t ours;

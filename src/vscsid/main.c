@@ -16,6 +16,7 @@
 #include "service_status.h"
 #include "spdk/replay.h"
 #include "vscsi/bdev/move.h"
+#include "vscsi/scsi.h"
 #include "vscsi/vhost.h"
 
 extern const char method_declarations[]; /* see mk/rpc.mk */
@@ -220,7 +221,7 @@ int main(int argc, char **argv)
 		log_error("%s", error.text);
 	log_stop();
 	/* That thread may wake inside a library that exit() has taken apart. */
-	if (storage_hangs)
+	if (storage_hangs || scsi_state_dir_hangs())
 		_exit(rc ? EXIT_FAILURE : EXIT_SUCCESS);
 	return rc ? EXIT_FAILURE : EXIT_SUCCESS;
 }
