@@ -1,5 +1,6 @@
 /* Files and kernel block devices, through Linux AIO or io_uring. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "config/config.h"
 #include "config/devices.h"
@@ -13,6 +14,17 @@ static int prepare(struct rpc_call *call)
 	rpc_add_string(call->params, "filename", path);
 	free(path);
 	return 0;
+}
+
+/* Whether another entry, without `shared`, is opening the file at this moment. */
+static bool is_being_claimed(const struct bdev_file_config *config)
+{
+	for (struct config_entry *entry = NULL; (entry = entry_next(ENTRY_DEVICES, entry));)
+		if (entry->attempt && entry->kind->prepare == prepare &&
+		    strcmp(entry->key, config->name) != 0 && !rpc_bool(entry->params, "shared") &&
+		    strcmp(rpc_string(entry->params, "filename"), config->path) == 0)
+			return true;
+	return false;
 }
 
 static int create(struct rpc_call *call, enum bdev_file_engine engine)
@@ -29,6 +41,9 @@ static int create(struct rpc_call *call, enum bdev_file_engine engine)
 	struct bdev *bdev;
 
 	rpc_uuid(call->params, "uuid", config.uuid);
+	/* Entries start side by side, and one that shares would shut out one that does not. */
+	if (config.shared)
+		control_wait(&rpc_wait_key, !is_being_claimed(&config) || rpc_is_stopping());
 	bdev = bdev_file_create(&config, &call->error);
 	/* A guest may write an image header, so the saved call turns the format check off. */
 	rpc_add_string(call->params, "format", "raw");
