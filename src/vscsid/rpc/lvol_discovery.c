@@ -194,7 +194,7 @@ void stores_note_device(const struct bdev *base)
 
 static void look_for_spdks(struct bdev *bdev)
 {
-	char block[PAGE_BYTES] = "";
+	alignas(PAGE_BYTES) char block[PAGE_BYTES] = "";
 	struct iovec segment;
 	struct bdev_io io = { .op = BDEV_READ,
 			      .nblocks = 1,
@@ -266,34 +266,47 @@ static void look_on(struct bdev *bdev)
 			    label.name, error.text);
 }
 
-static bool has_had_requests(struct bdev *bdev)
+/* A flush does not count: a drive may get one as it is opened. */
+static bool has_been_used(struct bdev *bdev)
 {
 	struct bdev_stats stats;
-	uint64_t requests;
+	bool used;
 
 	bdev_get_stats(bdev, -1, &stats);
-	requests = stats.errors;
+	used = stats.errors;
 	for (unsigned op = 0; op < BDEV_OP_COUNT; op++)
-		requests += stats.op[op].requests;
-	return requests;
+		used |= stats.op[op].blocks != 0;
+	return used;
+}
+
+/* How many are unused, from the device down through the splits that it is a part of. */
+static unsigned count_unused(struct bdev *bdev)
+{
+	unsigned count = 0;
+
+	for (; bdev && !has_been_used(bdev); bdev = bdev_partition_base(bdev, NULL))
+		count++;
+	return count;
 }
 
 static void examine(const char *name)
 {
 	struct bdev *bdev = bdev_find(name, NULL);
 	struct bdev_holder guard;
-	bool is_new;
+	unsigned unused;
 
 	if (!bdev || (bdev->ephemeral && !has_used_ram) || device_has_user(bdev) ||
 	    store_on(bdev) || device_guard(bdev, &guard, NULL))
 		return;
 	if (passed_over)
 		json_object_object_del(passed_over, name);
-	is_new = !has_had_requests(bdev);
+	unused = count_unused(bdev);
 	look_on(bdev);
 	bdev_release_holder(bdev, &guard);
+	if (bdev->holder)
+		return;
 	/* A new device's statistics start from zero. */
-	if (is_new && !bdev->holder)
+	for (; bdev && unused--; bdev = bdev_partition_base(bdev, NULL))
 		bdev_reset_stats(bdev, BDEV_STATS_TOTALS | BDEV_STATS_EXTREMES | BDEV_STATS_ERRORS);
 }
 
