@@ -143,7 +143,8 @@ static void leave_cluster(struct scsi_lu *lu)
 			  error.text);
 	lu->cluster = NULL;
 	scsi_cluster_free(cluster);
-	lu->out_of_touch = lu->unconfirmed = false;
+	lu->out_of_touch = false;
+	lu->unconfirmed = false;
 }
 
 void scsi_storage_follow(struct scsi_lu *lu)
