@@ -30,7 +30,9 @@ ONLY_NVME_FENCES = {
 }
 PROTECTED = {r".*\.(Read|Write|Verify|)Protect": "it has no checks for a disk with protection"}
 
-SKIP_NOTE = re.compile(r"\[SKIPPED\]|No tests for devices that support protection")
+SKIP_NOTE = re.compile(
+    r"\[SKIPPED\]|No tests for devices that support protection|SWP is not changeable"
+)
 # These skip themselves without a word.
 SILENT_SKIPS = re.compile(r"StartStopUnit\.(PwrCnd|NoLoej)|NoMedia\..*|.*\.Async")
 # This one checks that the limits agree with the command's absence, of which it makes a note.
