@@ -49,6 +49,7 @@ USES = {
 
 # A public header is named after its folder, or after a file in it. These are not.
 OWNERS = {
+    "bdev/hosts": "lib/bdev",
     "version": "lib/util",
     "bdev/memory": "lib/bdev/ram",
     "bdev/nvme_tcp": "lib/bdev/nvme",
