@@ -7,6 +7,7 @@ readonly DEFAULT_STAGES=(lint unit daemon bench install fuzz guest)
 readonly OTHER_STAGES=(races soak hugepages service)
 readonly TOOLS=build/venv/bin
 readonly STEP_LOG=build/step.log
+readonly TIDY_LOG=build/tidy.log
 CORES=$(nproc)
 readonly CORES
 
@@ -87,6 +88,23 @@ install_tools() {
 	cp test/requirements.txt build/venv/
 }
 
+# It takes minutes, so it gets whatever processor time the later stages leave unused.
+start_tidy() {
+	timeout 30m chrt --idle 0 make --no-print-directory --keep-going -j"$CORES" tidy \
+		</dev/null >"$TIDY_LOG" 2>&1 &
+	tidy_pid=$!
+	trap 'kill "$tidy_pid"' EXIT
+}
+
+finish_tidy() {
+	local status
+	[[ -v tidy_pid ]] || return
+	wait "$tidy_pid"
+	status=$?
+	trap - EXIT
+	step clang-tidy 1 bash -c "cat $TIDY_LOG; exit $status"
+}
+
 stage_lint() {
 	local c_files shell_files
 	mapfile -t c_files < <(find include lib src test -name '*.[ch]')
@@ -94,7 +112,7 @@ stage_lint() {
 
 	step clang-format 2 clang-format --dry-run --Werror "${c_files[@]}"
 	step includes 1 "$TOOLS/python" test/lint/layers.py
-	step clang-tidy 15 make --no-print-directory --keep-going -j"$CORES" tidy
+	start_tidy
 	step "ruff check" 2 "$TOOLS/ruff" check
 	step "ruff format" 2 "$TOOLS/ruff" format --check
 	step mypy 5 "$TOOLS/mypy"
@@ -189,4 +207,5 @@ step configure 2 ./configure --enable-werror --with-rbd || give_up
 for stage in "${stages[@]}"; do
 	"stage_$stage"
 done
+finish_tidy
 summarise
