@@ -505,6 +505,21 @@ static void holes_read_the_same_on_a_new_member_that_cannot_promise_zeroes(void)
 	bed_close();
 }
 
+static void a_member_that_zeroes_cheaply_may_still_decline_an_unmap(void)
+{
+	struct bdev_io unmap = { .op = BDEV_UNMAP, .nblocks = BED_BLOCKS };
+
+	bed_open(2, true, (struct cut_disk_options){ .unmap = CUT_UNMAP_ZEROES });
+	bed.disks[C] = cut_disk_create(
+		"c", &(struct cut_disk_options){ .nblocks = bed.disks[A]->bdev.nblocks });
+	bed.disks[C]->bdev.unmap_zeroes = true; /* as a volume in a full store */
+	CU_ASSERT(bed_add(C, BDEV_MIRROR_OVERWRITE) == 0);
+	bed_await_jobs();
+	WITHOUT_CONTROL_LOCK(bdev_submit_and_wait(bed.bdev, &unmap));
+	CU_ASSERT(unmap.status == BDEV_OK && bed_disks_agree(BOTH | ONLY(C)));
+	bed_close();
+}
+
 static void reads_spread_over_the_members(void)
 {
 	open_pair(true);
@@ -545,6 +560,7 @@ int main(void)
 			TEST(a_returning_member_gets_only_what_it_missed),
 			TEST(a_rebuild_takes_each_block_from_a_member_that_can_read_it),
 			TEST(holes_read_the_same_on_a_new_member_that_cannot_promise_zeroes),
+			TEST(a_member_that_zeroes_cheaply_may_still_decline_an_unmap),
 			TEST(reads_spread_over_the_members),
 			CU_TEST_INFO_NULL,
 		});

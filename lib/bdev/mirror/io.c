@@ -285,7 +285,8 @@ static inline void send_child(struct transfer *transfer, unsigned slot, const st
 	io->data = *data;
 	io->since = NULL;
 	io->pi.tuples.count = 0;
-	if (unlikely(io->op == BDEV_UNMAP) && !(queue->view.unmapping & BIT(slot))) {
+	/* An UNMAP is a hint, which one member could take and another decline. */
+	if (unlikely(io->op == BDEV_UNMAP)) {
 		io->op = BDEV_WRITE_ZEROES;
 		io->flags |= BDEV_MAY_UNMAP;
 	}

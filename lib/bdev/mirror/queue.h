@@ -11,7 +11,6 @@ struct view {
 	uint8_t in_sync;   /* a write has succeeded if one of these has it */
 	uint8_t readable;  /* `in_sync`, less those that are about to be dropped */
 	uint8_t preferred; /* only one, while they may differ */
-	uint8_t unmapping; /* these read zeroes after an UNMAP */
 	bool reads_direct; /* no member can hang on to a guest's memory */
 	uint8_t refusal;   /* a status for all writes, while the stored record lacks a drop */
 	struct member *members[MIRROR_SLOTS];

@@ -44,7 +44,6 @@ static struct view make_view(const struct mirror *mirror)
 		struct bdev *bdev = mirror->slots[slot]->bdev;
 
 		view.members[slot] = mirror->slots[slot];
-		view.unmapping |= bdev->unmap_zeroes << slot;
 		view.reads_direct &= bdev_bounds_io(bdev) || !(view.in_sync & BIT(slot));
 	}
 	return view;
