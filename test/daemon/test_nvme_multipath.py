@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import struct
 import time
 from pathlib import Path
@@ -342,6 +343,45 @@ def test_a_migration_waits_for_the_sources_unanswered_write(target, relay, start
         deliver_late(relay, target)
         assert vm.read(0, 8) == B
     assert target.controllers[0].stopped_at < target.namespaces[1].writes[0].time
+
+
+def drop_member_with_unanswered_write(daemon, target, relay):
+    """Returns a time at which the member's path still worked."""
+    attach(daemon, target, relay, exclusive=True)
+    daemon.rpc("bdev_raid_set_options", member_timeout_ms=500)
+    daemon.rpc("bdev_aio_create", name="local", filename=daemon.image("local"), block_size=512)
+    mirrors.mirror(daemon, [DISK, "local"], labels="create", assume_clean=True)
+    with visit(daemon, "mirror") as vm:
+        vm.write(0, A)
+        connected_at = time.monotonic()
+        write = strand_write(relay, vm, data=B)
+        relay.cut()
+        write.wait().check()
+    return connected_at
+
+
+def test_an_exit_waits_for_a_dropped_members_unanswered_write(target, relay, start_daemon):
+    """Another host may rebuild that member next, and has no log of the write."""
+    keep_alive_ms = 1500
+    daemon = start_daemon(keep_alive_ms)
+    connected_at = drop_member_with_unanswered_write(daemon, target, relay)
+    daemon.stop()
+    assert time.monotonic() - connected_at > 2 * keep_alive_ms / 1000
+
+
+def test_an_exit_says_how_long_it_waits_for_an_unanswered_write(target, relay, start_daemon):
+    daemon = start_daemon()
+    drop_member_with_unanswered_write(daemon, target, relay)
+    write_log = write_log_of(daemon)
+    line = re.compile(rf"{DISK}: closing it waits up to (\d+) s")
+    daemon.process.terminate()
+    try:
+        wait_until(lambda: line.search(daemon.log()))
+    finally:
+        daemon.kill()
+        write_log.unlink()
+    (seconds,) = line.findall(daemon.log())
+    assert LONG_KEEP_ALIVE_MS < int(seconds) * 1000 <= 2 * LONG_KEEP_ALIVE_MS + 1000
 
 
 def test_more_writes_than_the_log_has_slots(target, daemon):

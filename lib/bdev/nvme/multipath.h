@@ -89,6 +89,7 @@ struct multipath_disk {
 	int preferred; /* the index of a path, or -1 */
 	uint64_t pathless_since_ns;
 	bool unwanted;
+	bool has_explained_wait;
 	struct routing routing; /* as the reactors have it */
 	struct router *router;	/* all the hosts of a disk share it */
 	struct host *host;	/* NULL for host 0, whose disk is the block device */

@@ -1,4 +1,5 @@
 /* The block device of a namespace over TCP: which paths lead to it, and what state it is in. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -227,6 +228,22 @@ static void show_state(struct multipath_disk *disk)
 		bdev_leave_state(&disk->bdev, BDEV_FAILED);
 }
 
+/* Or the wait would look like a hang. */
+static void explain_wait_to_close(struct multipath_disk *disk)
+{
+	uint64_t now_ns = monotonic_ns(), stop_ns;
+
+	if (!(subsystems_exit_ns || disk->unwanted) || disk->host || disk->has_explained_wait)
+		return;
+	stop_ns = write_log_last_stop_ns(&disk->router->log);
+	if (stop_ns <= now_ns || stop_ns == NO_DEADLINE)
+		return;
+	disk->has_explained_wait = true;
+	log_notice("%s: closing it waits up to %" PRIu64 " s, until a write that the target never "
+		   "answered can no longer land",
+		   disk->bdev.name, (uint64_t)howmany(stop_ns - now_ns, NS_PER_S));
+}
+
 static void route(struct multipath_disk *disk)
 {
 	struct routing routing;
@@ -252,6 +269,7 @@ static void route(struct multipath_disk *disk)
 		subsystem_delete_unwanted_disks(disk->subsystem);
 	}
 	show_state(disk);
+	explain_wait_to_close(disk);
 	hosts_follow_disk(disk);
 }
 

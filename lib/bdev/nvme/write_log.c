@@ -147,6 +147,18 @@ void write_log_note_stop(struct write_log *log, uint64_t controller, uint64_t st
 	}
 }
 
+uint64_t write_log_last_stop_ns(const struct write_log *log)
+{
+	uint64_t last_ns = 0;
+
+	for (size_t i = 0; log->unanswered && i < log->count; i++) {
+		uint64_t stopped_ns = log->slots[i].stopped_ns;
+
+		last_ns = MAX(last_ns, stopped_ns);
+	}
+	return last_ns;
+}
+
 void write_log_prune(struct write_log *log)
 {
 	uint64_t now_ns = monotonic_ns();

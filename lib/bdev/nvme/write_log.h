@@ -43,6 +43,9 @@ uint64_t write_log_name_controller(const char *address, const char *port, uint16
 /* The controller has stopped by then at the latest. None of its requests is under way. */
 void write_log_note_stop(struct write_log *log, uint64_t controller, uint64_t stopped_ns);
 
+/* From when no unanswered write can land. NO_DEADLINE until that is known. */
+uint64_t write_log_last_stop_ns(const struct write_log *log);
+
 void write_log_prune(struct write_log *log); /* of earlier daemons' writes that cannot land now */
 
 /* ---- On a reactor ---- */
