@@ -13,6 +13,7 @@
 #include "core.h"
 #include "move_record.h"
 #include "vscsi/bdev/copy.h"
+#include "vscsi/bdev/signature.h"
 #include "vscsi/sharing.h"
 #include "write_tracker.h"
 
@@ -381,12 +382,47 @@ static int hold_both(struct move *move, struct error *error)
 	if (user)
 		bdev_release_unfenced(user);
 	rc = user ? bdev_hold_to_overwrite(move->to, &move->writer, error) : -EBUSY;
-	if (rc == 0 && move->from->core->deleting) {
-		bdev_release_holder(move->to, &move->writer);
-		rc = fail(error, ENODEV, "'%s' is being deleted.", move->from->name);
-	}
 	if (rc)
 		bdev_release_holder(move->from, &move->reader);
+	return rc;
+}
+
+/* A damaged record proves nothing: the device may hold the only copy. */
+static bool is_left_by_move(const struct bdev *bdev)
+{
+	const struct move_record *record = bdev->ephemeral ? NULL : move_record_find(bdev->storage);
+
+	return record &&
+	       (record->staleness == STALE_MOVED_AWAY || record->staleness == STALE_INCOMPLETE);
+}
+
+static int check_expendable(struct bdev *to, struct error *error)
+{
+	struct bdev_signature found = { 0 };
+	int rc = is_left_by_move(to) ? 0 : bdev_find_signature(to, &found, error);
+
+	if (rc == 0 && found.text[0])
+		return fail(error, EEXIST, "'%s' holds %s. To destroy that, give `overwrite`.",
+			    bdev_shown_name(to), found.text);
+	return rc;
+}
+
+static int check_not_deleting(const struct bdev *bdev, struct error *error)
+{
+	return bdev->core->deleting ? fail(error, ENODEV, "'%s' is being deleted.", bdev->name) : 0;
+}
+
+/* These steps wait, and a deletion that begins meanwhile finds no job to stop. */
+static int take_devices(struct move *move, bool overwrite, struct error *error)
+{
+	int rc = hold_both(move, error);
+
+	if (rc)
+		return rc;
+	rc = overwrite ? 0 : check_expendable(move->to, error);
+	rc = rc ?: check_not_deleting(move->from, error) ?: check_not_deleting(move->to, error);
+	if (rc)
+		release_both(move);
 	return rc;
 }
 
@@ -422,7 +458,7 @@ int bdev_move_start(const struct bdev_move_config *config, uint64_t *id, struct 
 		.leftover_bytes = FIRST_LEFTOVER_BYTES,
 		.patience_ns = FIRST_PATIENCE_NS,
 	};
-	rc = hold_both(move, error);
+	rc = take_devices(move, config->overwrite, error);
 	if (rc) {
 		free(move);
 		return rc;

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import struct
 from pathlib import Path
 
 import pytest
@@ -288,3 +289,27 @@ def test_an_unfit_destination_is_refused(daemon):
         assert why in refusal(daemon, name, destination)
     assert daemon.rpc("job_get_jobs") == []
     move(daemon, "shared", "new", force=True)
+
+
+def test_a_destination_that_holds_something_needs_overwrite_unless_a_move_left_it(daemon):
+    swap = bytes(1024) + struct.pack("<II", 1, 2047).ljust(3062, b"\0") + b"SWAPSPACE2"
+    file_disk(daemon, "old", data=swap + noise(4 * MIB))
+    new = file_disk(daemon, "new", data=swap)
+    assert "'new' holds a signature (swap)" in refusal(daemon, "old", "new")
+    assert content(new, 0, MIB) == swap.ljust(MIB, b"\0") and "stale" not in daemon.bdevs()["new"]
+
+    job_id = start_move(daemon, overwrite=True, mbytes_per_sec=1)
+    jobs.under_way(daemon, job_id)
+    daemon.rpc("job_cancel", id=job_id)
+    assert jobs.ended(daemon, job_id)["state"] == "cancelled"
+    move(daemon)  # to an unfinished copy
+    move(daemon, "new", "old")  # to an earlier source
+
+    saved = json.dumps(daemon.save_config())
+    daemon.stop()
+    for record in daemon.state_dir.glob("*.moved"):
+        if record.read_text().startswith("1 M"):
+            record.write_text("damaged")
+    daemon.start()
+    daemon.rpc("framework_load_config", text=saved)
+    assert "give `overwrite`" in refusal(daemon, "old", "new")

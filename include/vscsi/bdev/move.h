@@ -18,6 +18,7 @@ struct bdev_move_config {
 	uint64_t bytes_per_s;
 	bool unshared; /* other hosts can reach `from`, but the operator says that none uses it */
 	struct bdev_move_hooks hooks;
+	bool overwrite; /* whatever `to` holds */
 };
 
 /*

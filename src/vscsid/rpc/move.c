@@ -13,6 +13,7 @@ static int start_move(struct rpc_call *call)
 	struct bdev_move_config config = { .from = device_named(call, "name", NULL),
 					   .bytes_per_s = job_rate_of(call),
 					   .unshared = rpc_bool(call->params, "force"),
+					   .overwrite = rpc_bool(call->params, "overwrite"),
 					   .hooks = config_move_hooks() };
 	uint64_t id = 0;
 	int rc;
