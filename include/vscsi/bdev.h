@@ -355,8 +355,11 @@ struct bdev_condition bdev_condition(struct bdev *bdev);
 
 /* ---- Lost writes ---- */
 
-/* Where the marks are kept; `path` must last. Without one, a mark ends with its device. */
-void bdev_set_state_dir(const char *path);
+/*
+ * Where the marks are kept; `path` must last. Without one, a mark ends with its device. Fails if
+ * it exists and cannot be listed, as stale copies would then go unnoticed.
+ */
+int bdev_set_state_dir(const char *path, struct error *error);
 const char *bdev_state_dir(void); /* may be NULL */
 
 /* From any thread. Whether this very device is marked, and so fails every flush. */

@@ -25,10 +25,10 @@ struct bdev_loss {
 
 static const char *state_dir;
 
-void bdev_set_state_dir(const char *path)
+int bdev_set_state_dir(const char *path, struct error *error)
 {
 	state_dir = path;
-	move_records_load(path);
+	return move_records_load(path, error);
 }
 
 const char *bdev_state_dir(void)

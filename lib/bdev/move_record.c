@@ -85,16 +85,33 @@ static void load(const char *name)
 	free(path);
 }
 
-void move_records_load(const char *folder)
+/* Returns 0 or an errno. */
+static int load_all(void)
 {
-	DIR *listing = folder ? opendir(folder) : NULL;
+	DIR *listing = opendir(state_folder);
 	const struct dirent *entry;
+	int errnum;
+
+	if (!listing)
+		return errno == ENOENT ? 0 : errno;
+	for (errno = 0; (entry = readdir(listing)); errno = 0)
+		load(entry->d_name);
+	errnum = errno;
+	closedir(listing);
+	return errnum;
+}
+
+int move_records_load(const char *folder, struct error *error)
+{
+	int errnum;
 
 	state_folder = folder;
-	while (listing && (entry = readdir(listing)))
-		load(entry->d_name);
-	if (listing)
-		closedir(listing);
+	errnum = folder ? load_all() : 0;
+	if (errnum)
+		return fail(error, errnum,
+			    "Cannot list the state folder %s, which says what disks are stale: %s.",
+			    folder, strerror(errnum));
+	return 0;
 }
 
 /* ---- Writing ---- */

@@ -23,8 +23,8 @@ struct move_record {
 /* From the line of a file, without its line break. It leaves `storage` as it is. */
 bool move_record_parse(const char *line, struct move_record *record);
 
-/* Blocks. Before any device is made. `folder` must last. */
-void move_records_load(const char *folder);
+/* Blocks. Before any device is made. `folder` must last, and need not exist. */
+int move_records_load(const char *folder, struct error *error);
 
 const struct move_record *move_record_find(const uuid_t storage); /* Control; NULL if none */
 

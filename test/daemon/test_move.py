@@ -313,3 +313,12 @@ def test_a_destination_that_holds_something_needs_overwrite_unless_a_move_left_i
     daemon.start()
     daemon.rpc("framework_load_config", text=saved)
     assert "give `overwrite`" in refusal(daemon, "old", "new")
+
+
+def test_a_state_folder_that_cannot_be_listed_stops_the_start(new_daemon, tmp_path):
+    state = tmp_path / "state"
+    state.symlink_to(state)  # which stops root too
+    daemon = new_daemon("--state-dir", state)
+    assert f"Cannot list the state folder {state}" in daemon.refusal()
+    state.unlink()
+    daemon.start()

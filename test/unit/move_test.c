@@ -308,14 +308,14 @@ static void a_record_has_these_bytes(void)
 	const struct move_record *record;
 
 	CU_ASSERT_FATAL(file_replace(path, line, strlen(line), NULL) == 0);
-	move_records_load(folder);
+	move_records_load(folder, NULL);
 	record = move_record_find(storage);
 	CU_ASSERT(record->staleness == STALE_MOVED_AWAY && !strcmp(record->other, " a name"));
 	CU_ASSERT(record->own_uuid[15] == 1 && record->identity.uuid[15] == 2);
 	CU_ASSERT(record->identity.can_unmap && record->identity.unmap_zeroes);
 	for (size_t bytes = 0; bytes < strcspn(line, "3") + 2; bytes += 13) {
 		CU_ASSERT_FATAL(file_replace(path, line, bytes, NULL) == 0);
-		move_records_load(folder);
+		move_records_load(folder, NULL);
 		CU_ASSERT(move_record_find(storage)->staleness == STALE_DAMAGED_RECORD);
 	}
 	free(path);
@@ -334,6 +334,6 @@ int main(void)
 	};
 
 	folder = use_temporary_state_dir();
-	bdev_set_state_dir(folder);
+	bdev_set_state_dir(folder, NULL);
 	return unit_main("move", tests);
 }
