@@ -306,6 +306,24 @@ def test_discovery_follows_the_log_and_its_disks_start_without_it(target, start_
     assert not attached_paths(daemon) and "bdev_nvme" not in kept.kept_text(daemon)
 
 
+def test_discovery_takes_a_limited_number_of_subsystems(target, daemon):
+    service, dead = target.add_port(), target.add_port()
+    dead.refuse()
+
+    def advertise_after(count):
+        with target.lock:
+            target.advertised = [(f"nqn.{count}:{i}", dead.address) for i in range(count)]
+            target.advertised.append((target.nqn, service.address))
+            target.announce(nvme.DISCOVERY_LOG)
+
+    advertise_after(256)
+    daemon.rpc("bdev_nvme_start_discovery", name="san", reconnect_delay_sec=1, **service.address)
+    wait_until(lambda: "at most 256" in daemon.rpc("bdev_nvme_get_discovery_info")[0]["reason"])
+    assert not attached_paths(daemon)
+    advertise_after(255)
+    wait_until(lambda: attached_paths(daemon) == {"san255": [service.number]})
+
+
 def test_a_discovered_path_must_prove_what_the_operators_does(target, daemon, tmp_path):
     target.host_secret, target.controller_secret = new_secret(), new_secret()
     for name, secret in ("host", target.host_secret), ("array", target.controller_secret):

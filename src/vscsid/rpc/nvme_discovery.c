@@ -9,7 +9,8 @@
 #include "config/config.h"
 #include "nvme.h"
 
-#define START "bdev_nvme_start_discovery"
+#define START	       "bdev_nvme_start_discovery"
+#define MAX_SUBSYSTEMS 256 /* that one discovery names, whatever its service lists over time */
 
 struct discovery {
 	json_object *params;
@@ -88,6 +89,21 @@ static void add_listed(struct discovery *discovery, const struct nvme_discovery_
 				json_object_get(rpc_member(discovery->params, inherited[i])));
 }
 
+/* Those that were attached keep their names in the configuration. */
+static void forget_unlisted_names(struct discovery *discovery)
+{
+	json_object *names = json_object_new_object();
+
+	RPC_FOREACH(path, discovery->listed) {
+		const char *nqn = rpc_string(path, "subnqn");
+
+		if (rpc_member(discovery->names, nqn))
+			rpc_add_string(names, nqn, rpc_string(discovery->names, nqn));
+	}
+	json_object_put(discovery->names);
+	discovery->names = names;
+}
+
 static int read_log(struct discovery *discovery, struct error *error)
 {
 	struct nvme_discovery_entry *entries;
@@ -107,6 +123,7 @@ static int read_log(struct discovery *discovery, struct error *error)
 			add_listed(discovery, &entries[i]);
 	}
 	free(entries);
+	forget_unlisted_names(discovery);
 	return 0;
 }
 
@@ -166,21 +183,27 @@ static bool is_name_taken(const struct discovery *discovery, const char *name)
 	return nvme_entry_of(name);
 }
 
-/* Numbers follow the log's order, even if an earlier subsystem cannot be attached yet. */
-static const char *name_subsystem(struct discovery *discovery, const char *nqn)
+static const char *known_name(const struct discovery *discovery, const char *nqn)
 {
 	const struct config_entry *entry = find_subsystem(nqn);
 
-	if (entry)
-		return rpc_string(entry->params, "name");
-	for (unsigned number = 0; !rpc_member(discovery->names, nqn); number++) {
-		char *name = xasprintf("%s%u", discovery->name, number);
+	return entry ? rpc_string(entry->params, "name") : rpc_string(discovery->names, nqn);
+}
+
+/*
+ * Numbers follow the log's order, even if an earlier subsystem cannot be attached yet. Those below
+ * `*number` are taken. NULL if all are.
+ */
+static const char *name_subsystem(struct discovery *discovery, const char *nqn, unsigned *number)
+{
+	for (; !known_name(discovery, nqn) && *number < MAX_SUBSYSTEMS; ++*number) {
+		char *name = xasprintf("%s%u", discovery->name, *number);
 
 		if (!is_name_taken(discovery, name))
 			rpc_add_string(discovery->names, nqn, name);
 		free(name);
 	}
-	return rpc_string(discovery->names, nqn);
+	return known_name(discovery, nqn);
 }
 
 static bool is_attached(json_object *path)
@@ -210,14 +233,23 @@ static void inherit_protection(json_object *path)
 
 static void attach_listed(struct discovery *discovery, struct error *error)
 {
+	unsigned number = 0;
+
 	RPC_FOREACH(path, discovery->listed) {
 		json_object *params;
+		const char *name;
 
 		if (discovery->stopping || is_attached(path))
 			continue;
+		name = name_subsystem(discovery, rpc_string(path, "subnqn"), &number);
+		if (!name) {
+			error_set(error,
+				  "A discovery takes at most %d subsystems, so some are left out.",
+				  MAX_SUBSYSTEMS);
+			continue;
+		}
 		params = json_object_new_object();
-		rpc_add_string(params, "name",
-			       name_subsystem(discovery, rpc_string(path, "subnqn")));
+		rpc_add_string(params, "name", name);
 		rpc_add_copies(params, path);
 		inherit_protection(params);
 		apply(NVME_ATTACH, params, error);
