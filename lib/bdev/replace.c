@@ -32,7 +32,7 @@ static bool has_fixed_size(struct bdev *bdev)
 	return false;
 }
 
-static bool is_under_mirror(struct bdev *bdev)
+static bool is_under_changing_bases(struct bdev *bdev)
 {
 	for (struct bdev *each = NULL; (each = bdev_next(each));)
 		if (each->driver->changes_bases && bdev_is_above(each, bdev))
@@ -55,8 +55,9 @@ static const char *shortfall(struct bdev *old, struct bdev *successor)
 		return "it is smaller";
 	if (successor->nblocks > old->nblocks && has_fixed_size(old))
 		return "it is larger, and the base of clones must keep its size";
-	if (bdev_is_shared(successor) && is_under_mirror(old))
-		return "other hosts can reach it, so it cannot be part of a mirror";
+	if (bdev_is_shared(successor) && is_under_changing_bases(old))
+		return "other hosts can reach it, so it cannot be under a device that changes its "
+		       "bases";
 	if (successor->read_only > old->read_only)
 		return "it is read-only";
 	if (successor->ephemeral > old->ephemeral || keeps_data(successor) < keeps_data(old))

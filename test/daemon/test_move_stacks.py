@@ -155,3 +155,11 @@ def test_a_disk_moves_to_a_pcie_drive_and_back(start_daemon):
 def test_a_disk_moves_to_a_kernel_block_device_and_back(host, kept, engine):
     device = serve(kept, engine, host.loop(mib=4), "device")
     move_there_and_back(kept, device, *files(kept, "file", mib=4))
+
+
+def test_a_member_of_a_mirror_cannot_move_to_shared_storage(daemon):
+    mirror(daemon, files(daemon, "left", "right"))
+    wait_whole(daemon)
+    serve(daemon, "uring", daemon.image("shared", 64), "shared", shared=True)
+    error = daemon.error("bdev_move_start", name="left", destination="shared")
+    assert "under a device that changes its bases" in error.message
