@@ -142,10 +142,11 @@ int scsi_cluster_store(struct scsi_cluster *cluster, struct scsi_record *draft, 
 int scsi_cluster_spread(struct scsi_cluster *cluster, struct error *error)
 {
 	uint64_t serial = cluster->record->serial;
+	bool is_reserved = scsi_state_excludes(cluster->lu->state);
 	int rc;
 
 	await_aborted(cluster->lu);
-	WITHOUT_CONTROL_LOCK(rc = cluster->ops->spread(&cluster->member, error));
+	WITHOUT_CONTROL_LOCK(rc = cluster->ops->spread(&cluster->member, is_reserved, error));
 	if (rc == 0)
 		cluster->spread_serial = serial;
 	return rc;

@@ -341,6 +341,31 @@ def test_a_writer_whose_lock_is_taken_stays_blocklisted(ceph, start_daemon, atta
     assert ceph.admin.read(image, 0, 512) == B
 
 
+@pytest.mark.parametrize("reserved", [False, True])
+def test_the_owner_of_the_lock_comes_back_only_to_a_reservation(
+    ceph, start_daemon, attach, reserved
+):
+    """Any change cuts it off. Without a reservation, its writes would undo its heir's."""
+    image, hung, heir = ceph.image(), start_daemon(), start_daemon()
+    hung.rpc("bdev_rbd_create", name="disk", **ceph.disk(image))
+    heir.rpc("bdev_rbd_create", name="disk", **ceph.disk(image), timeout_sec=rounds(2, 15))
+    old, new = attach(hung, "old"), attach(heir, "new")
+    register(old)
+    if reserved:
+        out(old, RESERVE, 1, kind=5).check()
+    old.write(0, A)
+    with frozen(hung.process):
+        late = old.submit_write(0, C)
+        out(new, REGISTER, new_key=2).check()
+        if reserved:
+            out(new, PREEMPT_AND_ABORT, 2, 1, kind=5).check()
+        new.write(0, B)
+    assert not late.wait().ok
+    if reserved:
+        wait_until(lambda: old.submit_write(0, C).wait().status == CONFLICT, "the conflict")
+    assert ceph.admin.read(image, 0, 512) == B
+
+
 # ---- Other users of the image ----
 
 

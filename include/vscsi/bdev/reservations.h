@@ -45,8 +45,11 @@ struct bdev_record_ops {
 	int (*replace)(struct bdev_member *member, struct bdev_record old, struct bdev_record new,
 		       struct error *error);
 
-	/* Returns 0 once every other member has reloaded, or can no longer reach the storage. */
-	int (*spread)(struct bdev_member *member, struct error *error);
+	/*
+	 * Returns 0 once every other member has reloaded, or can no longer reach the storage.
+	 * `is_reserved` means that a reservation decides what one that comes back may write.
+	 */
+	int (*spread)(struct bdev_member *member, bool is_reserved, struct error *error);
 
 	/* Returns how many other members answered, up to `most`. */
 	int (*ask)(struct bdev_member *member, const char *question, struct bdev_answer *answers,

@@ -56,6 +56,6 @@ static inline struct ceph_notification ceph_notification_for(const struct bdev_m
 
 /* ---- spread.c ---- */
 
-int ceph_spread(struct bdev_member *member, struct error *error);
+int ceph_spread(struct bdev_member *member, bool is_reserved, struct error *error);
 int ceph_ask(struct bdev_member *member, const char *question, struct bdev_answer *answers,
 	     unsigned most, struct error *error);

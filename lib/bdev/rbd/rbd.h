@@ -151,6 +151,9 @@ int ceph_forget_client(struct ceph_disk *disk, const char *client); /* once it i
 int ceph_enrol_writer(struct ceph_disk *disk, struct error *error);
 void ceph_withdraw_writer(struct ceph_disk *disk);
 
+/* 1 if the client has librbd's exclusive lock, 0 if not, or -errno. */
+int ceph_is_owner(struct ceph_disk *disk, const char *client);
+
 /* Blocklists the owner of librbd's exclusive lock, if that is another client and is silent. */
 int ceph_check_owner(struct ceph_disk *disk, uint64_t patience_ms);
 

@@ -7,6 +7,7 @@
 /* One notification, and the lock's holders before and after it. */
 struct round {
 	struct ceph_member *ours;
+	bool is_reserved;
 	struct ceph_lockers before, after;
 	struct ceph_acks acks;
 };
@@ -69,15 +70,25 @@ static bool is_silent(const struct round *round, const struct ceph_locker *locke
 }
 
 /*
- * The attribute lets the peer reconnect. One that somebody else has blocklisted gets none, as no
- * reservation guards whoever took its place.
+ * Returns 1 if the peer must not reconnect, as no reservation guards whoever takes its place: it is
+ * blocklisted already, or is about to lose the exclusive lock.
  */
-static int cut_off(struct ceph_disk *disk, const struct ceph_locker *peer)
+static int must_stay_out(const struct round *round, const struct ceph_locker *peer)
 {
-	char *name = xasprintf(CEPH_CUT_OFF_PREFIX "%s", peer->cookie);
-	int listed = ceph_is_blocklisted(disk, peer->address), rc = MIN(listed, 0);
+	struct ceph_disk *disk = round->ours->disk;
+	int rc = round->is_reserved ? 0 : ceph_is_owner(disk, peer->client);
 
-	if (listed == 0)
+	return rc ?: ceph_is_blocklisted(disk, peer->address);
+}
+
+/* The attribute lets the peer reconnect. */
+static int cut_off(const struct round *round, const struct ceph_locker *peer)
+{
+	struct ceph_disk *disk = round->ours->disk;
+	char *name = xasprintf(CEPH_CUT_OFF_PREFIX "%s", peer->cookie);
+	int stays_out = must_stay_out(round, peer), rc = MIN(stays_out, 0);
+
+	if (stays_out == 0)
 		rc = libceph.rados_setxattr(disk->pool, disk->header, name, peer->client,
 					    strlen(peer->client));
 	if (rc == 0)
@@ -85,7 +96,7 @@ static int cut_off(struct ceph_disk *disk, const struct ceph_locker *peer)
 	if (rc == 0)
 		log_warning("%s: blocklisted %s, a daemon that serves %s and did not answer",
 			    disk->bdev.name, peer->address, disk->spec);
-	else if (listed == 0)
+	else if (stays_out == 0)
 		libceph.rados_rmxattr(disk->pool, disk->header, name);
 	free(name);
 	return rc;
@@ -103,7 +114,7 @@ static int deal_with_silent(const struct round *round, const struct round *last)
 	for (const struct ceph_locker *each = round->before.all; each->client && !rc; each++) {
 		if (is_silent(round, each) &&
 		    !(ceph_is_among(each, &last->before) && is_silent(last, each))) {
-			rc = cut_off(disk, each);
+			rc = cut_off(round, each);
 			again = 1;
 		}
 	}
@@ -122,7 +133,7 @@ static bool has_twin(const struct round *round)
 	return false;
 }
 
-int ceph_spread(struct bdev_member *member, struct error *error)
+int ceph_spread(struct bdev_member *member, bool is_reserved, struct error *error)
 {
 	struct ceph_notification notification = ceph_notification_for(member);
 	struct ceph_disk *disk = ceph_disk_of(member->keeper);
@@ -132,7 +143,7 @@ int ceph_spread(struct bdev_member *member, struct error *error)
 
 	ceph_use(disk);
 	do {
-		struct round round = { .ours = member->driver };
+		struct round round = { .ours = member->driver, .is_reserved = is_reserved };
 
 		rc = run_round(&round, &notification) ?: deal_with_silent(&round, &last);
 		free_round(&last);

@@ -112,6 +112,16 @@ void ceph_withdraw_writer(struct ceph_disk *disk)
 	libceph.rados_unlock(disk->pool, disk->header, CEPH_WRITERS_LOCK, our_cookie().text);
 }
 
+int ceph_is_owner(struct ceph_disk *disk, const char *client)
+{
+	struct ceph_lockers owners;
+	int rc = ceph_list_lockers(disk, LIBRBD_LOCK, &owners);
+
+	rc = rc ?: owners.count && !strcmp(owners.all->client, client);
+	ceph_free_lockers(&owners);
+	return rc;
+}
+
 int ceph_check_owner(struct ceph_disk *disk, uint64_t patience_ms)
 {
 	struct ceph_lockers owners;
