@@ -133,19 +133,6 @@ static bool has_spared_victim(const struct attempt *attempt)
 	return false;
 }
 
-/* After a command that the target says it has done. Other hosts may have made changes since. */
-static bool was_ignored(const struct attempt *attempt)
-{
-	const struct scsi_state *before = &attempt->before, *after = &attempt->after;
-	bool holds = scsi_holds_reservation(after, attempt->name);
-
-	if (attempt->request.action == RELEASE)
-		return holds && after->type == before->type;
-	return preempts(&attempt->request) &&
-	       (has_spared_victim(attempt) ||
-		(holds && attempt->wanted.type != before->type && after->type == before->type));
-}
-
 /* After a command whose answer does not say. */
 static enum scsi_effect find_effect(const struct attempt *attempt)
 {
@@ -166,6 +153,21 @@ static enum scsi_effect find_effect(const struct attempt *attempt)
 	return are_alike(after, wanted) && attempt->request.action != PREEMPT_AND_ABORT
 		       ? EFFECT_LANDED
 		       : EFFECT_UNKNOWN;
+}
+
+/* After a command that the target says it has done. Other hosts may have made changes since. */
+static bool was_ignored(const struct attempt *attempt)
+{
+	const struct scsi_state *before = &attempt->before, *after = &attempt->after;
+	bool holds = scsi_holds_reservation(after, attempt->name);
+
+	if (attempt->request.action == RESERVE || attempt->request.action == CLEAR)
+		return find_effect(attempt) == EFFECT_NONE;
+	if (attempt->request.action == RELEASE)
+		return holds && after->type == before->type;
+	return preempts(&attempt->request) &&
+	       (has_spared_victim(attempt) ||
+		(holds && attempt->wanted.type != before->type && after->type == before->type));
 }
 
 /* ---- PERSISTENT RESERVE OUT ---- */

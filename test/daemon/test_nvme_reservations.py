@@ -336,6 +336,17 @@ def test_a_target_that_fails_or_ignores_a_preemption_does_not_get_good(target, s
         assert pr.keys(vm) == [0xA, 0xB]
 
 
+def test_a_target_that_ignores_a_reserve_or_a_clear_does_not_get_good(target, state, new_host):
+    with node(new_host(), 1) as vm:
+        out(vm, scsi.REGISTER, 0, 0xA).check()
+        target.inject(model.ACQUIRE, 0)
+        assert out(vm, scsi.RESERVE, 0xA, 0, 5).sense_code == REFUSED
+        out(vm, scsi.RESERVE, 0xA, 0, 5).check()
+        target.inject(model.RELEASE, 0)
+        assert out(vm, scsi.CLEAR, 0xA).sense_code == REFUSED
+        assert pr.keys(vm) == [0xA] and state.type
+
+
 @pytest.mark.parametrize("head", [(7, 0), (0, 0xFFFF), (0, 129)])
 def test_a_malformed_report_is_an_error(target, new_host, head):
     def answer(command):
