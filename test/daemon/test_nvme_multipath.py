@@ -490,6 +490,7 @@ def test_a_mirror_goes_on_without_a_member_that_has_no_path(target, daemon):
     with visit(daemon, "mirror") as vm:
         vm.write(0, A)
         port.fail()
+        wait_until(lambda: state(daemon) == "stalled")  # or the exit awaits an unanswered write
         vm.write(0, B)
         assert vm.read(0, 8) == B
         vm.stop()
