@@ -68,7 +68,7 @@ uint64_t scsi_port_failures(const struct scsi_port *port);
 void scsi_port_resume(struct scsi_port *port);
 
 /* Waits, briefly. The initiator has no command left, and sends none until it resumes. */
-void scsi_port_suspend(struct scsi_port *port);
+void scsi_port_suspend(struct scsi_port *port, bool migrating);
 
 /* The initiator may be about to migrate: log any state that will not follow it. */
 void scsi_port_migrating(struct scsi_port *port);

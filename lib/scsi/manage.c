@@ -109,7 +109,6 @@ static void set_running(struct scsi_port *port, bool running)
 void scsi_port_resume(struct scsi_port *port)
 {
 	port->connected = true;
-	port->migrating = false;
 	port->arriving = true;
 	set_running(port, true);
 	visit_port(port, resume);
@@ -127,10 +126,11 @@ static bool has_departed(const struct scsi_port *port)
 }
 
 /* Another daemon may be about to fence, and is refused while we still seem to run. */
-void scsi_port_suspend(struct scsi_port *port)
+void scsi_port_suspend(struct scsi_port *port, bool migrating)
 {
 	uint64_t deadline_ns = monotonic_ns() + DEPARTURE_PATIENCE_NS;
 
+	port->migrating = migrating;
 	set_running(port, false);
 	control_wait_deadline(&scsi_departures, has_departed(port), deadline_ns);
 }

@@ -227,6 +227,23 @@ def test_controllers_of_one_name_on_two_hosts_are_two_initiators(host, attach):
     assert one.clear_unit_attentions() == [PREEMPTED] and is_fenced(one) and not is_fenced(two)
 
 
+@pytest.mark.parametrize("cancelled", [True, False])
+def test_only_a_stop_during_a_migration_hands_a_reservation_on(host, attach, cancelled):
+    holder, namesake = attach(host(), "vhost.0"), attach(host(), "vhost.0")
+    register(holder)
+    out(holder, RESERVE, 1, kind=5).check()
+    namesake.stop()
+    holder.start_logging()
+    if cancelled:
+        holder.stop_logging()
+    else:
+        holder.stop()
+        holder.start()
+    holder.stop()
+    namesake.start()
+    assert is_fenced(namesake) == cancelled
+
+
 # ---- Daemons that are stopped or killed ----
 
 

@@ -52,7 +52,7 @@ static void notify(struct vhost_ctrlr *ctrlr, enum device_event event)
 		scsi_port_resume(scsi->port);
 		break;
 	case DEVICE_SUSPENDED:
-		scsi_port_suspend(scsi->port);
+		scsi_port_suspend(scsi->port, session_is_migrating(ctrlr->session));
 		break;
 	case DEVICE_RECONNECTED:
 		scsi->events_missed = true; /* disks may have come or gone meanwhile */

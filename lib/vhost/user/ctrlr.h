@@ -129,6 +129,7 @@ bool session_wants_dma(struct session *session);
 void session_map_for_dma(struct session *session);
 struct queue *session_queue(struct session *session, unsigned index);
 bool session_is_running(const struct session *session);
+bool session_is_migrating(const struct session *session);
 void session_stop_queue(struct session *session, struct queue *queue);
 bool session_try_stop_queue(struct session *session, struct queue *queue, uint64_t deadline_ns);
 void session_stop_queues(struct session *session);

@@ -46,7 +46,7 @@ bool session_is_running(const struct session *session)
 	return false;
 }
 
-static bool is_migrating(const struct session *session)
+bool session_is_migrating(const struct session *session)
 {
 	return session->features & BIT(VHOST_F_LOG_ALL);
 }
@@ -221,7 +221,7 @@ static int start_queue(struct session *session, unsigned index, bool may_defer, 
 		.device = ctrlr,
 		.features = session->features,
 		.mem = &session->memory.table,
-		.dirty_log = is_migrating(session) ? session->dirty_log : NULL,
+		.dirty_log = session_is_migrating(session) ? session->dirty_log : NULL,
 		.counters = &queue->counters,
 		.size = queue->size,
 		.call_fd = queue->call_fd,
@@ -241,7 +241,7 @@ static int start_queue(struct session *session, unsigned index, bool may_defer, 
 	if (find_records(session, &config, error))
 		return -EINVAL;
 	/* Without a log, it would write pages that the migration does not send again. */
-	if (is_migrating(session) && !session->dirty_log)
+	if (session_is_migrating(session) && !session->dirty_log)
 		return 0;
 
 	session_map_for_dma(session);
@@ -299,7 +299,7 @@ struct session *session_open(struct vhost_ctrlr *ctrlr, struct connection *conne
 void session_close(struct session *session)
 {
 	struct vhost_ctrlr *ctrlr = session->ctrlr;
-	bool has_migrated = is_migrating(session) && !session->resumed;
+	bool has_migrated = session_is_migrating(session) && !session->resumed;
 
 	session_stop_queues(session);
 	session_suspend_if_stopped(session);
