@@ -36,6 +36,14 @@ def is_asleep(tid):
     return "State:\tS" in Path(f"/proc/{tid}/status").read_text()
 
 
+def thread_names(pid):
+    names = []
+    for path in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append((path / "comm").read_text().strip())
+    return names
+
+
 def descriptors(pid):
     """What each is open on, by number."""
     targets = {}
