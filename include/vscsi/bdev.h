@@ -36,9 +36,8 @@ enum bdev_io_flag {
 	BDEV_WAITED_FOR_ROOM = 1 << 5, /* private */
 	/* Must not be left half done, so it never waits for room and is not cancelled part way. */
 	BDEV_INDIVISIBLE = 1 << 6,
-	BDEV_CHILD = 1 << 7,	     /* private: `parent` is set */
-	BDEV_CANCEL_WANTED = 1 << 8, /* private */
-	BDEV_HOST_MASK = 0xf << 12,  /* the number of its host: see bdev/hosts.h */
+	BDEV_CHILD = 1 << 7,	    /* private: `parent` is set */
+	BDEV_HOST_MASK = 0xf << 12, /* the number of its host: see bdev/hosts.h */
 };
 
 #define BDEV_HOST_SHIFT 12
@@ -92,6 +91,7 @@ struct bdev_io {
 	struct bdev_chan *origin; /* where it was submitted */
 	uint64_t start_ns;
 	uint32_t *counted_in; /* see bdev_forward_counted() */
+	bool cancelled;	      /* not among the flags, which a driver's worker may be reading */
 	STAILQ_ENTRY(bdev_io) link;
 
 	union {

@@ -28,7 +28,7 @@ bool bdev_io_is_cancelled(struct bdev_io *io)
 	/* Other parts of it may have been written already. */
 	if (root != io && root->flags & BDEV_INDIVISIBLE)
 		return false;
-	return root->flags & BDEV_CANCEL_WANTED;
+	return root->cancelled;
 }
 
 void bdev_take_from(struct bdev_io_queue *from, bdev_io_test *wanted, struct bdev_io_queue *to)
@@ -70,6 +70,6 @@ static enum poll_result sweep(struct poller *poller)
 
 void bdev_cancel(struct bdev_io *io)
 {
-	io->flags |= BDEV_CANCEL_WANTED;
+	io->cancelled = true;
 	poller_wake(&sweeper);
 }

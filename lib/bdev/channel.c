@@ -198,7 +198,7 @@ static inline enum bdev_result start(struct bdev_chan *chan, struct bdev_io *io,
 				     enum bdev_status status)
 {
 	io->origin = chan;
-	io->flags &= ~BDEV_CANCEL_WANTED;
+	io->cancelled = false;
 	io->counted_in = NULL;
 	io->start_ns = reactor_now_ns();
 	io->status = status;

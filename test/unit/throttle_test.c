@@ -111,7 +111,7 @@ static void run_to_the_end(void)
 
 static bool is_cancelled(struct bdev_io *io)
 {
-	return io->flags & BDEV_CANCEL_WANTED;
+	return io->cancelled;
 }
 
 /* As the reactor's poller would, which cannot run within a scenario. */
