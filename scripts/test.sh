@@ -24,7 +24,7 @@ step() {
 		tee "$STEP_LOG"
 	status=$?
 	read -r good bad < <(awk '
-		/^ +tests +[0-9]+ +[0-9]+ +[0-9]+ +[0-9]+ / { good = $4; bad = $5 }
+		/^ +tests +[0-9]+ +[0-9]+ +[0-9]+ +[0-9]+ / { good += $4; bad += $5 }
 		/^[0-9]+ [a-z]+.* in [0-9.]+s/ {
 			good = bad = 0
 			for (i = 1; i < NF; i++)
@@ -119,19 +119,17 @@ stage_lint() {
 	step shellcheck 2 shellcheck configure .ci/run "${shell_files[@]}"
 }
 
+# run_unit_tests FLAVOUR [NAME]...
+run_unit_tests() {
+	step "unit tests ($1)" 15 make --no-print-directory --keep-going --output-sync -j"$CORES" \
+		FLAVOUR="$1" run-unit-tests ${2:+"UNITS=${*:2}"}
+}
+
 stage_unit() {
-	local flavour source name
-	for flavour in release asan; do
-		build "$flavour" unit-tests || continue
-		for source in test/unit/*_test.c; do
-			name=$(basename "$source" .c)
-			step "$name ($flavour)" 5 "$(output_folder "$flavour")/test/$name"
-		done
-	done
+	run_unit_tests release
+	run_unit_tests asan
 	# These share their state among reactors, and no daemon test can have a drive.
-	for name in nvme_{io,faults,durability,namespaces}_test lvol_race_test; do
-		build tsan "build/tsan/test/$name" && step "$name (tsan)" 5 "build/tsan/test/$name"
-	done
+	run_unit_tests tsan nvme_{io,faults,durability,namespaces} lvol_race
 }
 
 stage_daemon() {

@@ -1,0 +1,11 @@
+# `make run-unit-tests` builds and runs each program in test/unit, or those that UNITS names.
+UNITS ?= $(patsubst test/unit/%_test.c,%,$(wildcard test/unit/*_test.c))
+UNIT_RUNS := $(addprefix run-unit/,$(UNITS))
+
+.PHONY: run-unit-tests $(UNIT_RUNS)
+
+run-unit-tests: $(UNIT_RUNS)
+
+$(UNIT_RUNS): run-unit/%: $(OUT)/test/%_test
+	@echo "  RUN $<"
+	@timeout 5m $<
