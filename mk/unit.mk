@@ -1,6 +1,6 @@
-# `make run-unit-tests` builds and runs each program in test/unit, or those that UNITS names.
-UNITS ?= $(patsubst test/unit/%_test.c,%,$(wildcard test/unit/*_test.c))
-UNIT_RUNS := $(addprefix run-unit/,$(UNITS))
+# `make run-unit-tests` builds and runs each program in test/unit, or those that TESTS names.
+TESTS ?= $(patsubst test/unit/%_test.c,%,$(wildcard test/unit/*_test.c))
+UNIT_RUNS := $(addprefix run-unit/,$(TESTS))
 
 .PHONY: run-unit-tests $(UNIT_RUNS)
 

@@ -122,7 +122,7 @@ stage_lint() {
 # run_unit_tests FLAVOUR [NAME]...
 run_unit_tests() {
 	step "unit tests ($1)" 15 make --no-print-directory --keep-going --output-sync -j"$CORES" \
-		FLAVOUR="$1" run-unit-tests ${2:+"UNITS=${*:2}"}
+		FLAVOUR="$1" run-unit-tests ${2:+"TESTS=${*:2}"}
 }
 
 stage_unit() {
