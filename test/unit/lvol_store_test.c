@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bdev/lvol/map.h"
+#include "bdev/lvol/store.h"
 #include "support/initiator.h"
 #include "support/lvol_rig.h"
 #include "support/unit.h"
@@ -365,6 +365,7 @@ static enum bdev_status fail_bad_writes(struct cut_disk *unused, const struct bd
 
 static void make_unwritable(uint32_t block, unsigned copies)
 {
+	object_lock(&store->tables_lock); /* not between a repair's two copies */
 	cut_disks_lock();
 	for (unsigned copy = 0; copy < COPIES; copy++)
 		bad_lbas[copy] = copy < copies
@@ -372,6 +373,7 @@ static void make_unwritable(uint32_t block, unsigned copies)
 					 : UINT64_MAX;
 	disk->fault = fail_bad_writes;
 	cut_disks_unlock();
+	object_unlock(&store->tables_lock);
 }
 
 static void make_map_unwritable(unsigned copies)
