@@ -237,7 +237,7 @@ void layer_close_cache(struct lvol_store *store, struct cache *cache);
 uint32_t entry_reserved_clusters(const struct lvol_store *store, const struct catalog_entry *entry);
 
 #define LAYER_FOREACH_IN_TREE(each, root)                                                          \
-	for (struct layer *each = (root); each; each = layer_next_in_tree(root, each))
+	for (struct layer * (each) = (root); each; (each) = layer_next_in_tree(root, each))
 
 /* ---- transaction.c. Control, with the store entered. ---- */
 
