@@ -418,7 +418,7 @@ static void test_an_unwritable_block_stops_no_other_volume(void)
 		rig_write(other, CLUSTER, CLUSTER, 4); /* needs a new record */
 		MUST(bdev_flush(rig_bdev(other)));
 		lvol_store_close(store);
-		make_map_unwritable(0);
+		disk->fault = NULL;
 		store = rig_open_store(&disk->bdev);
 		CU_ASSERT(is_intact() && rig_holds(named("other"), CLUSTER, CLUSTER, 4));
 	}
