@@ -358,6 +358,19 @@ def test_a_writer_whose_lock_is_taken_stays_blocklisted(ceph, start_daemon, atta
     assert ceph.admin.read(image, 0, 512) == B
 
 
+@pytest.mark.parametrize("owner", ["another program", "version 1"])
+def test_only_a_daemon_loses_the_lock_for_a_year(ceph, start_daemon, attach, owner):
+    image, heir, before = ceph.image(), start_daemon(), ceph.blocklist()
+    with ceph.client() as silent:
+        silent.own(image)
+        if owner == "version 1":
+            silent.lock(image, "vscsid.writers", f"1 {uuid.uuid4()}")
+    heir.rpc("bdev_rbd_create", name="disk", **ceph.disk(image))
+    attach(heir, "new").write(0, B)
+    (address,) = ceph.blocklist() - before
+    assert round(days_blocklisted(ceph, address)) == (365 if owner == "version 1" else 0)
+
+
 @pytest.mark.parametrize("reserved", [False, True])
 def test_the_owner_of_the_lock_comes_back_only_to_a_reservation(
     ceph, start_daemon, attach, reserved

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import struct
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 from .daemon import PATIENCE_S
@@ -160,6 +161,17 @@ class Client:
         self._call(
             "rados_lock_shared", self._pool, self._header(name), lock, cookie, "", "", None, 0
         )
+
+    def own(self, name):
+        """Takes the exclusive lock as librbd and the kernel do, but with no watch to answer by."""
+
+        def counted(data):
+            return struct.pack("<I", len(data)) + data
+
+        lock = counted(b"rbd_lock") + b"\1" + counted(b"auto 1") + counted(b"internal") + bytes(13)
+        request = b"\1\1" + counted(lock)
+        place = self._pool, self._header(name), "lock", "lock"
+        self._call("rados_exec", *place, request, c_size_t(len(request)), None, c_size_t(0))
 
     def unlock(self, name, lock, cookie):
         self._call("rados_unlock", self._pool, self._header(name), lock, cookie)

@@ -69,7 +69,8 @@ void ceph_lose_image(struct ceph_disk *disk, int cause)
  *
  * For a write, librbd breaks the exclusive lock of an owner that has been silent for 20 to 30 s,
  * and blocklists it for only an hour. If that owner is frozen, the writes that it has would land
- * when it thaws after that. So a disk that writes blocklists it sooner, and for longer.
+ * when it thaws after that. So a disk that writes blocklists it sooner, and for longer, if it is
+ * one of our daemons.
  */
 
 static void check_owner(struct ceph_disk *disk)

@@ -154,7 +154,7 @@ void ceph_withdraw_writer(struct ceph_disk *disk);
 /* 1 if the client has librbd's exclusive lock, 0 if not, or -errno. */
 int ceph_is_owner(struct ceph_disk *disk, const char *client);
 
-/* Blocklists the owner of librbd's exclusive lock, if that is another client and is silent. */
+/* Blocklists the owner of librbd's exclusive lock, if that is another daemon and is silent. */
 int ceph_check_owner(struct ceph_disk *disk, uint64_t patience_ms);
 
 /* Keeps version 0.1.0 from opening the image for writing. -EBUSY if it has. */

@@ -112,14 +112,27 @@ void ceph_withdraw_writer(struct ceph_disk *disk)
 	libceph.rados_unlock(disk->pool, disk->header, CEPH_WRITERS_LOCK, our_cookie().text);
 }
 
+/* Returns 1, 0 or -errno. */
+static int holds(struct ceph_disk *disk, const char *lock, const char *client)
+{
+	struct ceph_lockers lockers;
+	int rc = ceph_list_lockers(disk, lock, &lockers);
+
+	for (const struct ceph_locker *each = lockers.all; each->client && rc == 0; each++)
+		rc = !strcmp(each->client, client);
+	ceph_free_lockers(&lockers);
+	return rc;
+}
+
 int ceph_is_owner(struct ceph_disk *disk, const char *client)
 {
-	struct ceph_lockers owners;
-	int rc = ceph_list_lockers(disk, LIBRBD_LOCK, &owners);
+	return holds(disk, LIBRBD_LOCK, client);
+}
 
-	rc = rc ?: owners.count && !strcmp(owners.all->client, client);
-	ceph_free_lockers(&owners);
-	return rc;
+/* A daemon enrols before its first write, and stays enrolled until it has closed or is shut out. */
+static int is_daemon(struct ceph_disk *disk, const char *client)
+{
+	return holds(disk, CEPH_WRITERS_LOCK, client) ?: holds(disk, OLD_WRITERS_LOCK, client);
 }
 
 int ceph_check_owner(struct ceph_disk *disk, uint64_t patience_ms)
@@ -128,14 +141,16 @@ int ceph_check_owner(struct ceph_disk *disk, uint64_t patience_ms)
 	int rc = ceph_list_lockers(disk, LIBRBD_LOCK, &owners);
 	const struct ceph_locker *owner = owners.all;
 
-	/* Other cookies are those of locks that somebody has taken by hand. */
-	if (owner->client && !strncmp(owner->cookie, "auto ", 5) &&
-	    !ceph_is_us(disk, owner->client))
+	/* Another program's connection may serve other images too, as the kernel's does. */
+	if (owner->client && !ceph_is_us(disk, owner->client))
+		rc = is_daemon(disk, owner->client);
+	if (rc > 0)
 		rc = shut_out_if_silent(disk, LIBRBD_LOCK, owner, MAX(patience_ms, ROLL_CALL_MS),
 					CEPH_BLOCKLIST_SILENT_S);
 	if (rc > 0)
-		log_warning("%s: blocklisted %s, which has the lock of %s and did not answer",
-			    disk->bdev.name, owner->address, disk->spec);
+		log_warning(
+			"%s: blocklisted %s, a daemon that has the lock of %s and did not answer",
+			disk->bdev.name, owner->address, disk->spec);
 	ceph_free_lockers(&owners);
 	return MIN(rc, 0);
 }
