@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import re
 import socket
 import struct
 import time
@@ -273,6 +274,31 @@ def test_a_frozen_daemon_is_cut_off_and_comes_back_fenced(ceph, image, host, att
     out(victim, REGISTER, new_key=1).check()
     out(b, PREEMPT, 3, 2, kind=6).check()
     assert friend.clear_unit_attentions() == [PREEMPTED] and not is_fenced(victim)
+
+
+@pytest.mark.parametrize("how", ["its host", "its address", "the attribute"])
+def test_an_operator_keeps_out_a_daemon_that_was_cut_off(ceph, image, host, attach, how):
+    """The operator's entries have expired, and no reservation stands in the late write's way."""
+    stalled, healthy = host(timeout_sec=1), host(timeout_sec=1)
+    a, b, before = attach(stalled, "a"), attach(healthy, "b"), ceph.blocklist()
+    with frozen(stalled.process):
+        late = a.submit_write(0, C)
+        register(b)
+        b.close()
+        healthy.stop()
+        (address,) = ceph.blocklist() - before
+        if how == "the attribute":
+            ceph.admin.remove_attribute(image, re.search(r"rmxattr \S+ (\S+)", healthy.log())[1])
+        elif how == "its host":
+            with ceph.blocklisted("127.0.0.1"):
+                pass
+        else:
+            ceph.admin.command("osd blocklist", blocklistop="rm", addr=address)
+            with ceph.blocklisted(address):
+                pass
+        ceph.admin.write(image, 0, B)
+    assert late.wait().sense_code == (4, 0x3E, 1)
+    assert ceph.admin.read(image, 0, 512) == B
 
 
 def test_a_write_that_librbd_held_during_a_freeze_never_lands(ceph, image, host, attach):

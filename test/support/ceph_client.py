@@ -156,6 +156,9 @@ class Client:
         place = self._pool, self._header(name), attribute
         self._call("rados_setxattr", *place, value, c_size_t(len(value)))
 
+    def remove_attribute(self, name, attribute):
+        self._call("rados_rmxattr", self._pool, self._header(name), attribute)
+
     def lock(self, name, lock, cookie):
         """Takes a shared advisory lock on the image's header, with an empty tag."""
         self._call(

@@ -43,41 +43,53 @@ static bool share_prefix(const struct address *a, const struct address *b, unsig
 	return a->family == b->family;
 }
 
-static bool is_listed(json_object *list, bool of_ranges, const struct address *ours)
-{
-	if (!json_object_is_type(list, json_type_object))
-		return false;
-	json_object_object_foreach(list, text, expiry) {
-		struct address entry = parse_address(text);
-
-		(void)expiry;
-		if (share_prefix(&entry, ours, of_ranges ? entry.suffix : ULONG_MAX) &&
-		    (of_ranges || entry.suffix == 0 || entry.suffix == ours->suffix))
-			return true;
-	}
-	return false;
-}
-
 /* What matters of one OSD map. */
 struct map {
 	int64_t epoch;
 	time_t made;
-	bool lists_us;
+	bool lists_host; /* or a range with it */
+	time_t expiry;	 /* of the entry for the client alone; 0 if there is none */
 };
+
+/* -1 if it is no time. */
+static time_t parse_time(json_object *string)
+{
+	const char *text = json_object_get_string(string);
+	struct tm time = { 0 };
+	const char *rest = text ? strptime(text, "%Y-%m-%dT%H:%M:%S.", &time) : NULL;
+	long offset;
+
+	if (!rest || !strptime(rest + strspn(rest, "0123456789"), "%z", &time))
+		return -1;
+	offset = time.tm_gmtoff; /* which timegm() clears */
+	return timegm(&time) - offset;
+}
+
+static void find_entries(json_object *list, bool of_ranges, const struct address *ours,
+			 struct map *map)
+{
+	if (!json_object_is_type(list, json_type_object))
+		return;
+	json_object_object_foreach(list, text, expiry) {
+		struct address entry = parse_address(text);
+
+		if (!share_prefix(&entry, ours, of_ranges ? entry.suffix : ULONG_MAX))
+			continue;
+		if (of_ranges || entry.suffix == 0)
+			map->lists_host = true;
+		else if (entry.suffix == ours->suffix)
+			map->expiry = parse_time(expiry);
+	}
+}
 
 static int parse_map(json_object *dump, const struct address *ours, struct map *map)
 {
-	const char *modified = json_object_get_string(json_object_object_get(dump, "modified"));
-	struct tm made = { 0 };
-	const char *rest = modified ? strptime(modified, "%Y-%m-%dT%H:%M:%S.", &made) : NULL;
-
-	if (!rest || !strptime(rest + strspn(rest, "0123456789"), "%z", &made))
+	*map = (struct map){ .made = parse_time(json_object_object_get(dump, "modified")) };
+	if (map->made < 0)
 		return -EPROTO;
-	map->made = -made.tm_gmtoff; /* which timegm() clears */
-	map->made += timegm(&made);
 	map->epoch = json_object_get_int64(json_object_object_get(dump, "epoch"));
-	map->lists_us = is_listed(json_object_object_get(dump, "blocklist"), false, ours) ||
-			is_listed(json_object_object_get(dump, "range_blocklist"), true, ours);
+	find_entries(json_object_object_get(dump, "blocklist"), false, ours, map);
+	find_entries(json_object_object_get(dump, "range_blocklist"), true, ours, map);
 	return 0;
 }
 
@@ -127,7 +139,7 @@ int ceph_is_blocklisted(struct ceph_disk *disk, const char *address)
 	struct address parsed = parse_address(address);
 	struct map map = { 0 };
 
-	return read_map(disk->cluster, 0, &parsed, &map) ?: map.lists_us;
+	return read_map(disk->cluster, 0, &parsed, &map) ?: map.lists_host || map.expiry;
 }
 
 int ceph_skip_old_blocklists(struct ceph_disk *disk, struct error *error)
@@ -141,21 +153,34 @@ int ceph_skip_old_blocklists(struct ceph_disk *disk, struct error *error)
 	return 0;
 }
 
-int ceph_search_blocklists(struct ceph_disk *disk, time_t since)
+/* A map does not say who made an entry. A daemon's is known by how long it lasts. */
+static bool is_by_a_daemon(time_t expiry, time_t since)
 {
-	struct address ours;
+	time_t made = expiry - CEPH_BLOCKLIST_SILENT_S;
+
+	return made >= since - CLOCK_SKEW_S && made <= time(NULL) + CLOCK_SKEW_S;
+}
+
+int ceph_search_blocklists(struct ceph_disk *disk, rados_t through, bool was_cut_off)
+{
+	time_t since = ceph_lease_renewed_at(disk);
 	struct map map = { 0 };
-	int rc = our_address(disk->cluster, &ours) ?: read_map(disk->cluster, 0, &ours, &map);
+	struct address ours;
+	int rc = our_address(disk->cluster, &ours) ?: read_map(through, 0, &ours, &map);
 	int64_t newest = map.epoch;
 
-	while (rc == 0 && !map.lists_us && map.epoch > disk->lease.searched_epoch + 1 &&
-	       map.made >= since - CLOCK_SKEW_S)
+	while (rc == 0) {
+		if (map.lists_host ||
+		    (map.expiry && !(was_cut_off && is_by_a_daemon(map.expiry, since))))
+			return -EBLOCKLISTED;
+		if (map.epoch <= disk->lease.searched_epoch + 1 || map.made < since - CLOCK_SKEW_S)
+			break;
 		rc = disk->lease.ending ? -ECANCELED
-					: read_map(disk->cluster, map.epoch - 1, &ours, &map);
+					: read_map(through, map.epoch - 1, &ours, &map);
+	}
 	if (rc == -ENOENT)
 		rc = newest && map.made < since ? 0 : -ENODATA;
-	if (rc)
-		return rc;
-	disk->lease.searched_epoch = newest;
-	return map.lists_us ? -EBLOCKLISTED : 0;
+	if (rc == 0 && !was_cut_off)
+		disk->lease.searched_epoch = newest;
+	return rc;
 }

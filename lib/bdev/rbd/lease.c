@@ -33,6 +33,11 @@ static uint64_t age_ns(const struct ceph_disk *disk)
 	return boottime_ns() - renewed_ns;
 }
 
+time_t ceph_lease_renewed_at(const struct ceph_disk *disk)
+{
+	return time(NULL) - (time_t)(age_ns(disk) / NS_PER_S) - 1;
+}
+
 static bool has_lapsed(const struct ceph_disk *disk)
 {
 	return age_ns(disk) > ceph_lease_ns(disk);
@@ -119,12 +124,9 @@ static int renew_once(struct ceph_disk *disk)
 	ceph_use(disk);
 	rc = stat_header(disk);
 	if (rc == 0 && has_lapsed(disk) && !disk->unheld)
-		rc = ceph_search_blocklists(disk,
-					    time(NULL) - (time_t)(age_ns(disk) / NS_PER_S) - 1);
+		rc = ceph_search_blocklists(disk, disk->cluster, false);
 	if (rc == 0)
 		disk->lease.renewed_ns = start_ns;
-	if (rc == -ENODATA)
-		ceph_suspend(disk, disk->resumptions, rc);
 	return ceph_end_use(disk, rc);
 }
 
@@ -146,7 +148,7 @@ static void renew(void *arg)
 	if (rc == 0)
 		ceph_tend_members(disk);
 	control_lock();
-	if (rc == -ENOENT)
+	if (rc == -ENOENT || rc == -ENODATA)
 		ceph_lose_image(disk, rc);
 	else if (rc && !disk->lease.ending && !disk->lease.suspended && !disk->lease.loss)
 		log_error("%s: cannot check that %s is still this disk's, so I/O may have to wait: "

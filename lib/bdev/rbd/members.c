@@ -94,21 +94,22 @@ static char *cut_off_name(const struct ceph_member *ours)
 	return xasprintf(CEPH_CUT_OFF_PREFIX "%s", ours->cookie);
 }
 
-/* Whether the attribute, as read through `through`, names the disk's present connection. */
-static bool is_cut_off(const struct ceph_member *ours, struct ceph_disk *through)
+/* 1 if the attribute, read through `through`, names the disk's present connection; 0 or -errno. */
+static int is_cut_off(const struct ceph_member *ours, struct ceph_disk *through)
 {
 	char *name = cut_off_name(ours), client[32] = "";
+	int rc = libceph.rados_getxattr(through->pool, through->header, name, client,
+					sizeof(client) - 1);
 
-	libceph.rados_getxattr(through->pool, through->header, name, client, sizeof(client) - 1);
 	free(name);
-	return ceph_is_us(ours->disk, client);
+	return rc < 0 && rc != -ENODATA && rc != -ERANGE ? rc : ceph_is_us(ours->disk, client);
 }
 
 static void forget_earlier_cut_off(const struct ceph_member *ours)
 {
 	char *name = cut_off_name(ours);
 
-	if (!is_cut_off(ours, ours->disk))
+	if (is_cut_off(ours, ours->disk) == 0)
 		libceph.rados_rmxattr(ours->disk->pool, ours->disk->header, name);
 	free(name);
 }
@@ -217,14 +218,14 @@ void ceph_tend_members(struct ceph_disk *disk)
 	pthread_mutex_unlock(&disk->members_mutex);
 }
 
-bool ceph_members_were_cut_off(struct ceph_disk *disk, struct ceph_disk *fresh)
+int ceph_members_were_cut_off(struct ceph_disk *disk, struct ceph_disk *fresh)
 {
 	struct ceph_member *ours;
-	bool found = false;
+	int rc = 0;
 
 	LIST_FOREACH(ours, &disk->members, link)
-		found |= is_cut_off(ours, fresh);
-	return found;
+		rc = rc ?: is_cut_off(ours, fresh);
+	return rc;
 }
 
 void ceph_members_unwatch(struct ceph_disk *disk, struct ceph_disk *old)

@@ -29,7 +29,6 @@ struct ceph_lease {
 	_Atomic int loss; /* the -errno for which the disk has failed for good, or 0 */
 	atomic_bool ending;
 	atomic_bool suspended; /* see reconnect.c */
-	int suspicion;	       /* the `loss`, if no reservation explains the suspension */
 	struct message resume_message;
 	atomic_bool has_written; /* since the last renewal; only with `has_exclusive_lock` */
 	bool was_busy;		 /* Control; at the last tick */
@@ -164,7 +163,7 @@ void ceph_admit_old_writers(struct ceph_disk *disk, const char *fence);
 /* ---- members.c. These block too, and all but the first need `members_mutex`. ---- */
 
 void ceph_tend_members(struct ceph_disk *disk); /* reloads those that have no watch */
-bool ceph_members_were_cut_off(struct ceph_disk *disk, struct ceph_disk *fresh);
+int ceph_members_were_cut_off(struct ceph_disk *disk, struct ceph_disk *fresh); /* or -errno */
 void ceph_members_unwatch(struct ceph_disk *disk, struct ceph_disk *old);
 int ceph_members_rejoin(struct ceph_disk *disk);
 
@@ -178,8 +177,8 @@ void ceph_use(struct ceph_disk *disk);
 int ceph_end_use(struct ceph_disk *disk, int rc);
 
 /*
- * From any thread. The `cause` is a loss, or -ESTALE for a stamp that has changed. It was found
- * when the disk had had that many `resumptions`.
+ * From any thread. The `cause` is -EBLOCKLISTED, or -ESTALE for a stamp that has changed. It was
+ * found when the disk had had that many `resumptions`.
  */
 void ceph_suspend(struct ceph_disk *disk, unsigned resumptions, int cause);
 
@@ -187,6 +186,7 @@ void ceph_suspend(struct ceph_disk *disk, unsigned resumptions, int cause);
 
 uint64_t ceph_lease_ns(const struct ceph_disk *disk);
 bool ceph_lease_holds(const struct ceph_disk *disk);
+time_t ceph_lease_renewed_at(const struct ceph_disk *disk);
 
 void ceph_lease_init(struct ceph_disk *disk);			   /* before it connects */
 int ceph_lease_start(struct ceph_disk *disk, struct error *error); /* Control */
@@ -208,8 +208,11 @@ int ceph_is_blocklisted(struct ceph_disk *disk, const char *address); /* blocks;
 /* Blocks. For a new connection: what befell its host before does not concern it. */
 int ceph_skip_old_blocklists(struct ceph_disk *disk, struct error *error);
 
-/* Blocks. -EBLOCKLISTED if the disk has been at any time since, or -ENODATA if nobody knows. */
-int ceph_search_blocklists(struct ceph_disk *disk, time_t since);
+/*
+ * Blocks. -EBLOCKLISTED if the disk has been at any time since its lease was renewed, or -ENODATA
+ * if nobody knows. If it `was_cut_off`, the entry that a daemon made for that does not count.
+ */
+int ceph_search_blocklists(struct ceph_disk *disk, rados_t through, bool was_cut_off);
 
 /* ---- queue.c ---- */
 

@@ -83,9 +83,22 @@ static int open_again(struct ceph_disk *disk, struct ceph_disk *fresh, struct er
 		libceph.rados_set_pool_full_try(fresh->pool);
 		rc = libceph.rbd_open_by_id(fresh->pool, disk->image_id, &fresh->image, NULL);
 	}
-	if (rc)
-		return ceph_failure(disk, "open", rc, error);
-	return ceph_members_were_cut_off(disk, fresh) ? 0 : -EBLOCKLISTED;
+	return rc ? ceph_failure(disk, "open", rc, error) : 0;
+}
+
+/* Whoever else has blocklisted the disk, even for a while, means it to stay out. */
+static int check_welcome(struct ceph_disk *disk, struct ceph_disk *fresh, struct error *error)
+{
+	int rc = ceph_members_were_cut_off(disk, fresh) ?: -EBLOCKLISTED;
+
+	if (rc > 0)
+		rc = ceph_search_blocklists(disk, fresh->cluster, true);
+	return rc ? ceph_failure(disk, "find out who has blocklisted this user of", rc, error) : 0;
+}
+
+static bool is_final(int rc)
+{
+	return rc == -EBLOCKLISTED || rc == -ENODATA || rc == -ENOENT;
 }
 
 /* Closing the old connection ends every request that it still has. */
@@ -100,6 +113,7 @@ static int reconnect(struct ceph_disk *disk, struct error *error)
 	other->timeout_s = disk->timeout_s;
 	ceph_lease_init(other);
 	rc = open_again(disk, other, error) ?: ceph_skip_old_blocklists(other, error);
+	rc = rc ?: check_welcome(disk, other, error);
 	if (rc == 0 && !disk->bdev.read_only)
 		rc = ceph_enrol_writer(other, error);
 	if (rc == 0) {
@@ -143,7 +157,7 @@ static int try_to_resume(struct ceph_disk *disk, bool *is_connected)
 	} else if (!*is_connected) {
 		rc = reconnect(disk, &error);
 		*is_connected = rc == 0;
-		if (rc && rc != -EBLOCKLISTED)
+		if (rc && !is_final(rc))
 			log_error("%s: its I/O waits. %s", disk->bdev.name, error.text);
 	}
 	if (rc == 0 && (rc = ceph_members_rejoin(disk)) == -EAGAIN)
@@ -158,11 +172,10 @@ static void resume(struct message *message)
 	bool is_connected = false;
 	int rc;
 
-	while ((rc = try_to_resume(disk, &is_connected)) && rc != -EBLOCKLISTED && rc != -ENOENT &&
-	       !disk->lease.ending)
+	while ((rc = try_to_resume(disk, &is_connected)) && !is_final(rc) && !disk->lease.ending)
 		usleep(RETRY_US);
 	if (rc) {
-		ceph_lose_image(disk, rc == -EBLOCKLISTED ? disk->lease.suspicion : rc);
+		ceph_lose_image(disk, rc);
 		return;
 	}
 	disk->resumptions++;
@@ -173,10 +186,8 @@ void ceph_suspend(struct ceph_disk *disk, unsigned resumptions, int cause)
 {
 	if (resumptions != disk->resumptions || disk->lease.suspended)
 		return;
-	if (cause != -ESTALE && (disk->unheld || !disk->member_count)) {
+	if (cause != -ESTALE && (disk->unheld || !disk->member_count))
 		ceph_lose_image(disk, cause);
-	} else if (!atomic_exchange(&disk->lease.suspended, true)) {
-		disk->lease.suspicion = cause == -ESTALE ? -EBLOCKLISTED : cause;
+	else if (!atomic_exchange(&disk->lease.suspended, true))
 		workqueue_post(&disk->events, &disk->lease.resume_message, resume);
-	}
 }

@@ -96,6 +96,11 @@ static int cut_off(const struct round *round, const struct ceph_locker *peer)
 	if (rc == 0)
 		log_warning("%s: blocklisted %s, a daemon that serves %s and did not answer",
 			    disk->bdev.name, peer->address, disk->spec);
+	if (rc == 0 && !stays_out)
+		log_notice(
+			"%s: that daemon will reconnect when it can. To keep it out: rados -p POOL "
+			"rmxattr %s %s",
+			disk->bdev.name, disk->header, name);
 	else if (stays_out == 0)
 		libceph.rados_rmxattr(disk->pool, disk->header, name);
 	free(name);
