@@ -62,6 +62,21 @@ def test_an_inline_key_rests_in_the_state_folder_until_it_is_destroyed(start_dae
     assert stored_keys(daemon) == []
 
 
+@pytest.mark.parametrize("name, status", [("key", 0), ("kye", 1)])
+def test_a_check_finds_a_misspelt_key(new_daemon, name, status):
+    checker = new_daemon("--check-config", "config.json")
+    (checker.dir / "config.json").write_text(
+        config_of(
+            (CREATE, inline(KEY)),
+            ("bdev_malloc_create", {"name": "ram", "num_blocks": 8, "block_size": 512}),
+            ("bdev_crypto_create", {"name": "crypt", "base_bdev_name": "ram", "key_name": name}),
+        )
+    )
+    checker.spawn()
+    assert checker.wait() == status
+    assert ("entry 3 (bdev_crypto_create): There is no key" in checker.log()) == bool(status)
+
+
 def test_only_a_copy_that_nothing_needs_is_deleted(daemon):
     path = key_file(daemon.dir / "mine", KEY)
     daemon.rpc(CREATE, name="mine", cipher="AES_XTS", path=path)

@@ -77,18 +77,39 @@ struct secret *keyring_read(const char *name, struct error *error)
 
 /* ---- Users ---- */
 
+static bool has_type(const struct config_entry *entry, const char *param, const char *type)
+{
+	json_object *declared = rpc_declared_param(entry->kind->method, param);
+
+	return !strcmp(rpc_string(declared, "type") ?: "", type);
+}
+
 static bool uses(const struct config_entry *entry, const char *type, const char *name)
 {
 	for (size_t i = 0; entry->kind->method && i < entry_call_count(entry); i++) {
 		json_object_object_foreach(entry_call(entry, i), param, value) {
-			json_object *declared = rpc_declared_param(entry->kind->method, param);
-
-			if (!strcmp(rpc_string(declared, "type") ?: "", type) &&
+			if (has_type(entry, param, type) &&
 			    !strcmp(json_object_get_string(value), name))
 				return true;
 		}
 	}
 	return false;
+}
+
+int keys_check_declared(const struct config_entry *entry, struct error *error)
+{
+	for (size_t i = 0; entry->kind->method && i < entry_call_count(entry); i++) {
+		json_object_object_foreach(entry_call(entry, i), param, value) {
+			const char *method = has_type(entry, param, "key") ? "keyring_file_add_key"
+					     : has_type(entry, param, "crypto_key")
+						     ? "accel_crypto_key_create"
+						     : NULL;
+
+			if (method && !key_find(method, json_object_get_string(value), error))
+				return -ENOKEY;
+		}
+	}
+	return 0;
 }
 
 unsigned key_count_users(const struct config_entry *key, const char *type,

@@ -13,6 +13,9 @@
 /* Waits. The key that keyring_file_add_key has given this name. Use secret_free(). */
 struct secret *keyring_read(const char *name, struct error *error);
 
+/* Fails if the entry names a key that no entry declares. */
+int keys_check_declared(const struct config_entry *entry, struct error *error);
+
 /* ---- For the methods that declare keys, with "name" and either "path" or "credential" ---- */
 
 void keys_define_types(void); /* before rpc_declare() */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "devices.h"
+#include "keys.h"
 #include "plan.h"
 #include "private.h"
 #include "spdk/defaults.h"
@@ -268,7 +269,9 @@ static int check_entry(struct config_entry *entry, const struct start *start)
 	for (unsigned i = 0; start->plan->whole && i < entry->use_count; i++)
 		if (!may_yet_come(entry->uses[i].disk, start))
 			return report_unknown(entry->origin, entry->uses[i].disk->name, start);
-	if (entry_check_depth(entry, start->error))
+	/* At a start, the disk waits for the key instead. */
+	if (entry_check_depth(entry, start->error) ||
+	    (start->only_checks && start->plan->whole && keys_check_declared(entry, start->error)))
 		return config_step_fail(entry->origin, start->error->text, start->error);
 	return 0;
 }
