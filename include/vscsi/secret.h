@@ -12,6 +12,12 @@ void *secret_alloc(size_t bytes, struct error *error);
 void *secret_realloc(void *memory, size_t bytes);
 void secret_free(void *memory); /* may be NULL */
 
+/*
+ * With AVX-512, memcpy() uses registers that little else overwrites. New threads inherit them, and
+ * the dynamic linker saves them on the stack. Call this after copying what may hold a key.
+ */
+void secret_wipe_registers(void);
+
 #define SECRET_MAX_BYTES (64 * KiB)
 
 /* The content of a key file, exactly as it is, and then a NUL. Use secret_free(). */

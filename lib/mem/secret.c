@@ -16,6 +16,16 @@ struct allocation {
 	alignas(CACHE_LINE) uint8_t memory[];
 };
 
+/* Moves zeroes through the same registers. A short move and a long one use different ones. */
+void secret_wipe_registers(void)
+{
+	void *(*volatile move)(void *, const void *, size_t) = memmove; /* never inlined */
+	uint8_t zeroes[2 * KiB] = { 0 };
+
+	move(zeroes + 1, zeroes, 512);
+	move(zeroes + 1, zeroes, sizeof(zeroes) - 1);
+}
+
 static bool keep_out_of_swap(void *memory, size_t bytes)
 {
 	struct sysinfo host;
@@ -67,6 +77,7 @@ void secret_free(void *memory)
 		return;
 	allocation = container_of(memory, struct allocation, memory);
 	explicit_bzero(memory, size_of(memory));
+	secret_wipe_registers();
 	mem_unreserve(allocation, allocation->bytes);
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "private.h"
+#include "vscsi/secret.h"
 
 /* ---- Buffers ---- */
 
@@ -35,6 +36,7 @@ void rpc_text_append(struct printbuf *text, const char *more, size_t bytes)
 void rpc_text_free(struct printbuf *text)
 {
 	explicit_bzero(text->buf, text->size);
+	secret_wipe_registers();
 	printbuf_free(text);
 }
 
@@ -87,6 +89,7 @@ json_object *rpc_parse(json_tokener *parser, const char *text, size_t bytes)
 	make_room(parser->pb, bytes);
 	value = json_tokener_parse_ex(parser, text, (int)bytes);
 	json_c_visit(value, 0, visit, NULL);
+	secret_wipe_registers();
 	return value;
 }
 

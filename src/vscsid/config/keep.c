@@ -6,6 +6,7 @@
 #include "host/paths.h"
 #include "plan.h"
 #include "private.h"
+#include "vscsi/secret.h"
 
 #define RETRY_NS (2 * NS_PER_S)
 
@@ -49,6 +50,15 @@ void config_keep_release(void)
 		path_unlock(lock_path, claim);
 }
 
+static void forget_written(void)
+{
+	if (written) /* the first is the operator's own text, which may hold keys */
+		explicit_bzero(written, strlen(written));
+	secret_wipe_registers();
+	free(written);
+	written = NULL;
+}
+
 /* Takes `text`. */
 static int write_if_changed(char *text, struct error *error)
 {
@@ -56,12 +66,11 @@ static int write_if_changed(char *text, struct error *error)
 
 	if (!written || strcmp(text, written) != 0)
 		rc = take_claim(error) ?: file_replace(path, text, strlen(text), error);
-	if (written) /* the first is the operator's own text, which may hold keys */
-		explicit_bzero(written, strlen(written));
-	free(written);
-	written = rc ? NULL : text;
+	forget_written();
 	if (rc)
 		free(text);
+	else
+		written = text;
 	return rc;
 }
 
@@ -109,8 +118,7 @@ int config_keep_again(struct error *error)
 
 	control_unlock();
 	pthread_mutex_lock(&writer);
-	free(written);
-	written = NULL;
+	forget_written();
 	written_changes = UINT64_MAX;
 	pthread_mutex_unlock(&writer);
 	rc = save(error);
