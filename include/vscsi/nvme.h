@@ -120,7 +120,7 @@ struct nvme_controller_info {
 	uint16_t vendor_id, controller_id;
 	uint32_t version;
 	int numa_node;
-	unsigned queue_count;
+	unsigned queue_count; /* one for each reactor, unless they must share */
 	unsigned queue_depth;
 	bool write_cache;
 	bool can_deallocate;
@@ -131,6 +131,8 @@ struct nvme_controller_info {
 	uint32_t segment_align;
 
 	/* Over TCP only, where segments may have any number, size and alignment. */
+	unsigned queue_limit; /* of I/O connections: a reactor whose queue keeps filling opens more
+			       */
 	bool reports_ana;
 	bool multi_controller;	    /* its subsystem may have other controllers */
 	uint32_t keep_alive_ms;	    /* the time-out that the target granted */
@@ -144,7 +146,7 @@ struct nvme_controller_info {
 
 struct nvme_controller_config {
 	const char *name;    /* for messages; must outlive the controller */
-	unsigned max_queues; /* 0: one for each reactor */
+	unsigned max_queues; /* 0 for no limit */
 	/*
 	 * Control; must not wait. Something has changed: the state, `wanted_back`, the namespaces,
 	 * their ANA states or reservation notices, or `discovery_changes`.

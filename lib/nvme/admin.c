@@ -122,11 +122,11 @@ int nvme_set_feature(struct nvme_controller *controller, uint8_t feature, uint32
 	return run(controller, "Set Features", command, 0, error);
 }
 
-int nvme_abort(struct nvme_controller *controller, uint16_t queue_id, uint16_t command_id)
+int nvme_abort(struct nvme_controller *controller, uint32_t ids)
 {
 	struct nvme_command command = {
 		.opcode = nvme_admin_abort_cmd,
-		.dword10 = (uint32_t)command_id << 16 | queue_id,
+		.dword10 = ids,
 	};
 
 	return run(controller, "Abort", command, 0, NULL);

@@ -111,9 +111,8 @@ int nvme_identify_controller(struct nvme_controller *controller, struct error *e
 	return controller->transport->learn_limits(controller, error);
 }
 
-int nvme_request_queues(struct nvme_controller *controller, unsigned most, struct error *error)
+int nvme_request_queues(struct nvme_controller *controller, unsigned count, struct error *error)
 {
-	unsigned count = MIN(reactor_count(), most);
 	uint32_t granted;
 	int rc;
 

@@ -85,7 +85,7 @@ int nvme_admin_run(struct nvme_controller *controller, const char *name,
 		   struct nvme_command command, struct error *error);
 int nvme_set_feature(struct nvme_controller *controller, uint8_t feature, uint32_t value,
 		     struct error *error);
-int nvme_abort(struct nvme_controller *controller, uint16_t queue_id, uint16_t command_id);
+int nvme_abort(struct nvme_controller *controller, uint32_t ids); /* as a queue's `overdue` */
 
 /* The data is in the admin buffer. */
 int nvme_identify(struct nvme_controller *controller, uint8_t what, uint32_t nsid,
@@ -105,8 +105,8 @@ bool nvme_has_modern_identify(const struct nvme_controller *controller);
 int nvme_identify_controller(struct nvme_controller *controller, struct error *error);
 void nvme_learn_command_limits(struct nvme_controller *controller);
 
-/* Asks for one for each reactor, and at most `most`. Returns how many it may have, or -errno. */
-int nvme_request_queues(struct nvme_controller *controller, unsigned most, struct error *error);
+/* Asks for `count`, or the user's limit. Returns how many it may have, or -errno. */
+int nvme_request_queues(struct nvme_controller *controller, unsigned count, struct error *error);
 
 /* ---- namespaces.c ---- */
 

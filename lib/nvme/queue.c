@@ -208,7 +208,7 @@ void nvme_check_deadlines(struct nvme_queue *queue)
 
 		if (!slot->request || now_ns - slot->issued_ns < timeout_ns)
 			continue;
-		queue->overdue_id = slot->command_id;
+		queue->overdue = (uint32_t)slot->command_id << 16 | slot->queue_id;
 		nvme_report(queue, has_timed_out(slot) ? NVME_TROUBLE_STILL_OVERDUE
 						       : NVME_TROUBLE_OVERDUE);
 		slot->overdue_ns = slot->issued_ns = now_ns;
@@ -264,6 +264,16 @@ static void take_back_commands(struct nvme_queue *queue, enum nvme_blame blame)
 	queue->outstanding = 0;
 }
 
+static void free_slots_from(struct nvme_queue *queue, uint32_t first)
+{
+	queue->running = !queue->refusal;
+	for (uint32_t i = queue->depth; queue->running && i-- > first;) {
+		queue->slots[i].next_free = queue->free_slots;
+		queue->free_slots = &queue->slots[i];
+	}
+	nvme_start_waiting(queue);
+}
+
 static void restart_here(void *arg)
 {
 	const struct order *order = arg;
@@ -272,12 +282,13 @@ static void restart_here(void *arg)
 	take_back_commands(queue, order->blame);
 	queue->trouble = NVME_TROUBLE_NONE;
 	queue->refusal = order->refusal;
-	queue->running = !order->refusal;
-	for (uint32_t i = queue->depth; queue->running && i-- > 0;) {
-		queue->slots[i].next_free = queue->free_slots;
-		queue->free_slots = &queue->slots[i];
-	}
-	nvme_start_waiting(queue);
+	free_slots_from(queue, 0);
+}
+
+void nvme_queue_deepen(struct nvme_queue *queue, uint32_t more)
+{
+	queue->depth += more;
+	free_slots_from(queue, queue->depth - more);
 }
 
 void nvme_queue_pause(struct nvme_queue *queue)
@@ -296,12 +307,12 @@ void nvme_queue_refuse(struct nvme_queue *queue, uint16_t status)
 }
 
 void nvme_cut_off(struct nvme_queue *queue, uint16_t refusal,
-		  uint16_t (*verdict)(struct nvme_queue *, const struct nvme_slot *))
+		  uint16_t (*verdict)(const struct nvme_slot *))
 {
 	pause_here(queue);
 	for (struct nvme_slot *slot = queue->slots; slot < queue->slots + queue->depth; slot++) {
 		if (slot->request)
-			refuse(queue, slot->request, verdict(queue, slot));
+			refuse(queue, slot->request, verdict(slot));
 		slot->request = NULL;
 	}
 	STAILQ_CONCAT(&queue->waiting, &queue->resting);
@@ -316,8 +327,8 @@ void nvme_queue_init(struct nvme_queue *queue, const char *name, unsigned reacto
 	queue->depth = depth;
 	/* As many as an ID can name, so that a wild one needs no check of its own. */
 	queue->slots = xalloc(NVME_MAX_QUEUE_ENTRIES * sizeof(*queue->slots));
-	for (uint32_t i = 0; i < depth; i++)
-		queue->slots[i].command_id = i;
+	for (uint32_t i = 0; i < NVME_MAX_QUEUE_ENTRIES; i++)
+		queue->slots[i] = (struct nvme_slot){ .command_id = i, .queue_id = queue->id };
 	queue->rest_timer.expire = end_rest;
 	STAILQ_INIT(&queue->waiting);
 	STAILQ_INIT(&queue->resting);

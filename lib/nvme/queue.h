@@ -15,7 +15,8 @@ struct nvme_slot {
 	uint64_t issued_ns;
 	uint64_t overdue_ns; /* equals `issued_ns` once the command has timed out */
 	uint16_t command_id;
-	void *context; /* the transport's */
+	uint16_t queue_id; /* by which the controller knows the command's queue */
+	void *context;	   /* the transport's */
 };
 
 /* In rising order of gravity. */
@@ -50,7 +51,8 @@ struct nvme_queue {
 
 	/* For the controller's watch, which clears them. */
 	_Atomic enum nvme_trouble trouble;
-	_Atomic uint16_t overdue_id;
+	_Atomic uint32_t
+		overdue; /* a command's ID in the upper half, and its queue's in the lower */
 	_Atomic bool answered;
 };
 

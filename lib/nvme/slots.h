@@ -22,7 +22,10 @@ COLD void nvme_check_deadlines(struct nvme_queue *queue);
  * and every other request with `refusal`.
  */
 void nvme_cut_off(struct nvme_queue *queue, uint16_t refusal,
-		  uint16_t (*verdict)(struct nvme_queue *, const struct nvme_slot *));
+		  uint16_t (*verdict)(const struct nvme_slot *));
+
+/* Adds slots, and runs the queue, unless it has been cut off. */
+void nvme_queue_deepen(struct nvme_queue *queue, uint32_t more);
 
 /* ---- Submitting ---- */
 

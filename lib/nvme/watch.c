@@ -132,7 +132,7 @@ static void check_queue(struct nvme_controller *controller, struct nvme_queue *q
 		log_warning("%s: a command is overdue", controller->config.name);
 	} else if (action == NVME_TIMEOUT_ABORT && trouble == NVME_TROUBLE_OVERDUE) {
 		log_warning("%s: a command is overdue; aborting it", controller->config.name);
-		nvme_abort(controller, queue->id, queue->overdue_id);
+		nvme_abort(controller, queue->overdue);
 	} else {
 		recover(controller, NVME_BLAME_OVERDUE, "has let a command time out");
 	}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import socket
 import uuid
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from support import kept, keys, monitors, scsi, spdk_client
 from support import nvme_target_controller as nvme
 from support.daemon import wait_until
-from support.frontend import ScsiFrontend, Shape
+from support.frontend import ScsiFrontend, Shape, wait_all
 from support.nvme_paths import DISK, attach, path_params, ports_that_are, refusal, wait_for_paths
 from support.nvme_relay import Relay
 from support.nvme_target import AUTH_SEND, Target
@@ -69,6 +70,26 @@ def test_data_and_listings_over_ipv6_with_digests(target, daemon):
     assert drive["ctrlrs"][0]["state"] == "enabled"
     health = daemon.rpc("bdev_nvme_get_controller_health_info", name="san")
     assert (health["serial_number"], health["temperature_celsius"]) == (target.serial, 27)
+
+
+@pytest.mark.parametrize("limit, connections", [({}, 4), ({"num_io_queues": 1}, 1)])
+def test_a_busy_reactor_spreads_over_more_connections(target, daemon, limit, connections):
+    target.queue_entries = 3
+    attach(daemon, target, target.add_port(), **limit)
+    daemon.controller("vm", DISK)
+    (controller,) = target.controllers
+    with kept.visit(daemon, "vm") as vm:
+
+        def burst():
+            blocks = [os.urandom(8192) for _ in range(24)]
+            writes = [vm.submit_write(16 * i, block) for i, block in enumerate(blocks)]
+            assert all(reply.ok for reply in wait_all(writes))
+            reads = [vm.submit_read(16 * i, 16) for i in range(len(blocks))]
+            assert [reply.data for reply in wait_all(reads)] == blocks
+            return len(controller.queues) - 1
+
+        wait_until(lambda: burst() == connections)
+        assert burst() == burst() == connections
 
 
 def test_bad_calls_change_nothing(target, daemon):

@@ -148,6 +148,75 @@ static void reactors_share_a_queue_if_they_must(void)
 	end();
 }
 
+#define DEPTH 63 /* the peer's */
+
+static struct io crowd[12 * DEPTH];
+
+/* The peer answers none of them. A queue asks for more only once it has a connection to fill. */
+static void submit_crowd(unsigned first, unsigned count)
+{
+	peer.holds_io = true;
+	for (unsigned i = first; i < first + count; i++)
+		submit(&crowd[i], 0, nvme_cmd_write);
+	reactor_call(0, NULL, NULL);
+}
+
+/* Returns how many of them the peer may yet execute. */
+static unsigned cut_crowd_off(unsigned queue, unsigned count)
+{
+	unsigned unanswered = 0;
+
+	shutdown(peer.queues[queue].fd, SHUT_WR);
+	for (unsigned i = 0; i < count; i++) {
+		unanswered += status_of(&crowd[i]) == NVME_STATUS_UNANSWERED;
+		CU_ASSERT(crowd[i].status == NVME_STATUS_UNANSWERED ||
+			  crowd[i].status == NVME_STATUS_NOT_SENT);
+	}
+	CU_ASSERT(has_failed_with("closed"));
+	return unanswered;
+}
+
+static void a_queue_that_keeps_filling_gets_more_connections(void)
+{
+	/* Queue 2 is the other reactor's. */
+	for (unsigned granted = 3; granted < PEER_QUEUES; granted += 5) {
+		unsigned most = MIN(granted - 1, TCP_QUEUE_CONNECTIONS), count = DEPTH;
+
+		begin();
+		peer.io_queues = granted;
+		open_path();
+		submit_crowd(0, count);
+		rig_wait_until(peer.queues[1].commands == DEPTH);
+		for (unsigned have = 1; have <= most; have++) {
+			CU_ASSERT(peer.queues[have + 2].fd < 0);
+			submit_crowd(count, have * DEPTH + 1);
+			count += have * DEPTH + 1;
+			rig_wait_until(have == most || peer.queues[have + 2].commands == DEPTH);
+		}
+		peer.holds_io = false;
+		CU_ASSERT_EQUAL(run(1, nvme_cmd_read), 0); /* so the watch has had its turn */
+		CU_ASSERT(peer.queues[2].commands == 1 && peer.queues[most + 2].fd < 0);
+		CU_ASSERT_EQUAL(cut_crowd_off(most + 1, count), most * DEPTH);
+		end();
+	}
+}
+
+static void a_path_outlasts_the_refusal_of_a_further_connection(void)
+{
+	begin();
+	peer.io_queues = 4;
+	open_path();
+	CU_ASSERT_EQUAL(run(0, nvme_cmd_read), 0);
+	peer.connect_status = NVME_STATUS(CMD_SPECIFIC, CONNECT_CTRL_BUSY);
+	submit_crowd(0, 2 * DEPTH + 1);
+	rig_wait_until(info->queue_limit == 2 && peer.queues[1].commands == 1 + DEPTH);
+	peer.connect_status = 0;
+	peer.holds_io = false;
+	CU_ASSERT(run(1, nvme_cmd_read) == 0 && info->state == NVME_RUNNING);
+	CU_ASSERT_EQUAL(cut_crowd_off(1, 2 * DEPTH + 1), DEPTH);
+	end();
+}
+
 /* Binds two ports in a row, as the driver does, and returns the first. */
 static unsigned reserve_ports(int fds[2])
 {
@@ -493,6 +562,8 @@ int main(void)
 	CU_TestInfo tests[] = {
 		TEST(only_a_reactor_that_uses_it_connects),
 		TEST(reactors_share_a_queue_if_they_must),
+		TEST(a_queue_that_keeps_filling_gets_more_connections),
+		TEST(a_path_outlasts_the_refusal_of_a_further_connection),
 		TEST(the_hosts_address_and_port_are_used),
 		TEST(a_refusal_names_its_cause),
 		TEST(bad_identify_data_is_refused),

@@ -61,7 +61,8 @@ static int alloc_queues(struct nvme_pcie *pcie, unsigned count, struct error *er
 static int set_up_queues(struct nvme_pcie *pcie, struct error *error)
 {
 	struct nvme_controller *controller = &pcie->controller;
-	int count = nvme_request_queues(controller, nvme_doorbell_pairs(pcie) - 1, error);
+	int count = nvme_request_queues(controller,
+					MIN(reactor_count(), nvme_doorbell_pairs(pcie) - 1), error);
 	int rc = 0;
 
 	if (count < 0)

@@ -88,9 +88,10 @@ void tcp_serve(struct tcp_association *tcp)
 {
 	/* Read first: if this process is held up, what came meanwhile must count. */
 	uint64_t now_ns = monotonic_ns();
+	const struct tcp_io_connection *io;
 
-	for (unsigned i = 0; i < tcp->controller.info.queue_count; i++)
-		note_failure(tcp, &tcp_queue_at(tcp, i)->connection);
+	SLIST_FOREACH(io, &tcp->io_connections, link)
+		note_failure(tcp, &io->connection);
 	if (tcp->controller.admin.broken)
 		return;
 	tcp_receive(&tcp->admin);
@@ -141,9 +142,11 @@ int tcp_await(struct tcp_association *tcp, struct tcp_connection *connection, co
 		if (late)
 			tcp_fail(connection, ETIMEDOUT, "The target has not answered in %.3g s.",
 				 (double)timeout_ns / NS_PER_S);
-		note_failure(tcp, connection);
+		note_failure(tcp, &tcp->admin);
 		if (tcp->controller.admin.broken)
 			return fail(error, tcp->fault.errnum, "%s", tcp->fault.text);
+		if (connection->failed)
+			return fail(error, connection->fault.errnum, "%s", connection->fault.text);
 	}
 }
 

@@ -38,17 +38,44 @@ static void recover(struct nvme_controller *controller, enum nvme_blame blame, c
 
 /* ---- The watch ---- */
 
-static void connect_io(struct tcp_association *tcp, struct tcp_queue *queue)
+static int connect_io(struct tcp_association *tcp, struct tcp_queue *queue, uint16_t queue_id,
+		      struct error *error)
 {
+	struct tcp_io_connection *io = xalloc(sizeof(*io));
+	int rc;
+
+	tcp_connection_init(&io->connection, TCP_QUEUE_CONNECTIONS * queue->connection_depth,
+			    tcp->admin.digests);
+	rc = tcp_connect_queue(tcp, &io->connection, queue_id, error);
+	if (rc) {
+		tcp_io_connection_free(io);
+		return rc;
+	}
+	io->queue_id = queue_id;
+	io->connection.in_capsule_bytes = tcp->in_capsule_bytes;
+	SLIST_INSERT_HEAD(&tcp->io_connections, io, link);
+	tcp_queue_add(queue, io);
+	return 0;
+}
+
+/* The path works without any but the first. A wish that is not met stays, and wakes nobody again.
+ */
+static void add_connection(struct tcp_association *tcp, struct tcp_queue *queue)
+{
+	struct nvme_controller *controller = &tcp->controller;
 	struct error error;
 
-	if (tcp_connect_queue(tcp, &queue->connection, queue->queue.id, &error)) {
-		tcp_break(tcp, &error);
-		return;
+	if (!queue->connection_count) {
+		if (connect_io(tcp, queue, queue->queue.id, &error))
+			tcp_break(tcp, &error);
+	} else if (queue->connection_count < TCP_QUEUE_CONNECTIONS &&
+		   tcp->last_queue_id < controller->info.queue_limit &&
+		   connect_io(tcp, queue, ++tcp->last_queue_id, &error)) {
+		controller->info.queue_limit = --tcp->last_queue_id;
+		if (!tcp->closing && !controller->admin.broken)
+			log_warning("%s: cannot add an I/O queue. %s", controller->config.name,
+				    error.text);
 	}
-	queue->connection.in_capsule_bytes = tcp->in_capsule_bytes;
-	queue->connected = true;
-	nvme_queue_resume(&queue->queue, NVME_BLAME_NONE);
 }
 
 static void check(struct tcp_association *tcp)
@@ -60,8 +87,8 @@ static void check(struct tcp_association *tcp)
 	for (unsigned i = 0; i < controller->info.queue_count && !controller->admin.broken; i++) {
 		struct tcp_queue *queue = tcp_queue_at(tcp, i);
 
-		if (queue->wanted && !queue->connected)
-			connect_io(tcp, queue);
+		if (queue->wants_connection)
+			add_connection(tcp, queue);
 		saw_ana_status |= atomic_exchange(&queue->saw_ana_status, false);
 	}
 	if (!controller->admin.broken)
@@ -77,14 +104,15 @@ static bool sleep_until_needed(struct tcp_association *tcp)
 {
 	bool runs = tcp->controller.info.state == NVME_RUNNING, closed = false;
 	int timeout_ms = runs ? tcp_poll_timeout_ms(tcp_keep_alive_due_ns(tcp)) : -1;
-	struct pollfd fds[2 + MAX_REACTORS] = {
+	struct pollfd fds[2 + MAX_REACTORS * TCP_QUEUE_CONNECTIONS] = {
 		{ .fd = tcp->wake_fd, .events = POLLIN },
 		tcp_interest_in(&tcp->admin),
 	};
+	const struct tcp_io_connection *io;
 	unsigned count = 2;
 
-	for (unsigned i = 0; i < tcp->controller.info.queue_count; i++)
-		fds[count++] = (struct pollfd){ tcp_queue_at(tcp, i)->connection.fd, POLLRDHUP, 0 };
+	SLIST_FOREACH(io, &tcp->io_connections, link)
+		fds[count++] = (struct pollfd){ io->connection.fd, POLLRDHUP, 0 };
 	WITHOUT_CONTROL_LOCK(poll(fds, count, timeout_ms));
 	if (fds[0].revents)
 		eventfd_read(tcp->wake_fd, &(eventfd_t){ 0 });

@@ -18,6 +18,8 @@ struct tcp_association {
 	uint64_t capabilities;
 	uint16_t controller_id; /* as Connect gave it */
 	uint32_t in_capsule_bytes;
+	SLIST_HEAD(, tcp_io_connection) io_connections; /* of all its queues */
+	uint16_t last_queue_id; /* each queue's first connection has that queue's ID */
 
 	uint32_t keep_alive_ms;	     /* what we asked for, or what was granted if that is less */
 	uint64_t keep_alive_sent_ns; /* 0 until keep-alives begin */
@@ -52,7 +54,7 @@ uint64_t tcp_keep_alive_due_ns(const struct tcp_association *tcp);
 int tcp_poll_timeout_ms(uint64_t deadline_ns);
 struct pollfd tcp_interest_in(const struct tcp_connection *connection);
 
-/* Serves `connection` too, until `*flag` is `wanted`. A failure breaks the association. */
+/* Serves `connection` too, until `*flag` is `wanted`, or it or the association has failed. */
 int tcp_await(struct tcp_association *tcp, struct tcp_connection *connection, const bool *flag,
 	      bool wanted, uint64_t timeout_ns, struct error *error);
 

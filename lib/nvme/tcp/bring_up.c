@@ -3,7 +3,6 @@
 
 #include "association.h"
 
-#define MAX_QUEUE_DEPTH	   255 /* a target sets buffers aside for each command */
 #define MAX_TRANSFER_BYTES MiB
 #define CAPSULE_UNIT_BYTES 16
 #define KEEP_ALIVE_UNIT_MS 100
@@ -51,7 +50,7 @@ int tcp_learn_limits(struct nvme_controller *controller, struct error *error)
 	info->max_transfer_bytes = MIN(info->max_transfer_bytes, MAX_TRANSFER_BYTES);
 	info->max_segments = UINT32_MAX;
 	info->segment_align = 1;
-	info->queue_depth = MIN(NVME_CAP_MQES(tcp->capabilities), MAX_QUEUE_DEPTH);
+	info->queue_depth = MIN(NVME_CAP_MQES(tcp->capabilities), TCP_CONNECTION_DEPTH);
 	if (identity->maxcmd)
 		info->queue_depth = MIN(info->queue_depth, identity->maxcmd);
 	info->reports_ana = identity->cmic & NVME_CTRL_CMIC_MULTI_ANA_REPORTING;
@@ -105,20 +104,20 @@ static int learn_keep_alive(struct tcp_association *tcp, struct error *error)
 static int alloc_queues(struct tcp_association *tcp, struct error *error)
 {
 	struct nvme_controller *controller = &tcp->controller;
-	uint32_t depth = controller->info.queue_depth;
-	int count = nvme_request_queues(controller, MAX_REACTORS, error);
+	struct nvme_controller_info *info = &controller->info;
+	int granted =
+		nvme_request_queues(controller, reactor_count() * TCP_QUEUE_CONNECTIONS, error);
 
-	if (count < 0)
-		return count;
-	controller->queues = xalloc(count * sizeof(*controller->queues));
-	for (int i = 0; i < count; i++) {
-		struct tcp_queue *queue = xalloc(sizeof(*queue));
-
-		nvme_queue_init(&queue->queue, controller->config.name, i, depth);
-		tcp_connection_init(&queue->connection, depth, tcp->admin.digests);
-		tcp_queue_init(queue, tcp->wake_fd);
-		controller->queues[controller->info.queue_count++] = &queue->queue;
-	}
+	if (granted < 0)
+		return granted;
+	info->queue_limit = granted;
+	info->queue_count = MIN(info->queue_limit, reactor_count());
+	tcp->last_queue_id = info->queue_count;
+	controller->queues = xalloc(info->queue_count * sizeof(*controller->queues));
+	for (unsigned i = 0; i < info->queue_count; i++)
+		controller->queues[i] = &tcp_queue_create(controller->config.name, i,
+							  info->queue_depth, tcp->wake_fd)
+						 ->queue;
 	return 0;
 }
 

@@ -100,7 +100,7 @@ static int send_connect(struct tcp_association *tcp, struct tcp_connection *conn
 	struct nvme_command command = FABRICS_COMMAND(connect, .dword10 = (uint32_t)queue_id << 16);
 
 	if (queue_id) {
-		command.dword11 = NO_SQ_FLOW_CONTROL << 16 | connection->depth;
+		command.dword11 = NO_SQ_FLOW_CONTROL << 16 | tcp->controller.info.queue_depth;
 	} else {
 		command.dword11 = ADMIN_QUEUE_SIZE;
 		command.dword12 = tcp->keep_alive_ms;

@@ -23,6 +23,9 @@
 #define MAX_LULL_NS (2 * NS_PER_US)
 #define MAX_HOLD_NS (20 * NS_PER_US)
 
+_Static_assert(TCP_QUEUE_CONNECTIONS *TCP_CONNECTION_DEPTH <= NVME_MAX_QUEUE_ENTRIES,
+	       "a command's ID names its slot");
+
 COLD static void wake_watch(const struct tcp_queue *queue)
 {
 	eventfd_write(queue->wake_fd, 1);
@@ -59,12 +62,37 @@ COLD static void complete_with_path_error(struct tcp_queue *queue,
 
 static void complete(struct tcp_connection *connection, const struct nvme_completion *completion)
 {
-	struct tcp_queue *queue = container_of(connection, struct tcp_queue, connection);
+	struct tcp_io_connection *io =
+		container_of(connection, struct tcp_io_connection, connection);
 
+	io->outstanding--;
 	if (unlikely(nvme_status_type(nvme_status_of(completion)) == NVME_SCT_PATH))
-		complete_with_path_error(queue, *completion);
+		complete_with_path_error(io->queue, *completion);
 	else
-		nvme_complete(&queue->queue, completion);
+		nvme_complete(&io->queue->queue, completion);
+}
+
+static void note_crowding(struct tcp_queue *queue)
+{
+	if (!queue->wants_connection && ++queue->crowded > queue->queue.depth)
+		raise_flag(queue, &queue->wants_connection);
+}
+
+/* The first with room: a light load then goes in one batch, and leaves the others idle. */
+static struct tcp_io_connection *choose_connection(const struct tcp_queue *queue)
+{
+	struct tcp_io_connection *const *io = queue->connections;
+
+	while ((*io)->outstanding == queue->connection_depth)
+		io++;
+	return *io;
+}
+
+static struct tcp_command *command_of(const struct nvme_slot *slot)
+{
+	const struct tcp_io_connection *io = slot->context;
+
+	return &io->connection.commands[slot->command_id % NVME_MAX_QUEUE_ENTRIES];
 }
 
 static void start(struct nvme_channel *channel, struct nvme_request *request)
@@ -72,16 +100,18 @@ static void start(struct nvme_channel *channel, struct nvme_request *request)
 	struct tcp_queue *queue = tcp_queue_of(channel->queue);
 	struct nvme_slot *slot = nvme_take_slot(&queue->queue, channel->ns, request);
 	const struct io_vec *data = NULL;
+	struct tcp_io_connection *io;
 	struct tcp_command *command;
 	enum nvme_payload payload;
 	struct io_vec range;
 
 	if (unlikely(!slot)) {
-		if (!queue->wanted)
-			raise_flag(queue, &queue->wanted);
+		note_crowding(queue);
 		return;
 	}
-	command = slot->context;
+	slot->context = io = choose_connection(queue);
+	slot->queue_id = io->queue_id;
+	command = command_of(slot);
 	payload = nvme_build(&command->entry, request, channel->ns, slot);
 	if (likely(payload == NVME_PAYLOAD_DATA)) {
 		data = request->data;
@@ -90,85 +120,88 @@ static void start(struct nvme_channel *channel, struct nvme_request *request)
 		range = io_vec_over(&command->segment, &command->range, sizeof(command->range));
 		data = &range;
 	}
-	tcp_enqueue(&queue->connection, command, data, complete);
-	if (!queue->held++)
-		queue->held_since_ns = reactor_now_ns();
-	queue->progress_ns = queue->started_ns = reactor_now_ns();
-	queue->next_try_ns = 0;
-	poller_wake(&queue->queue.poller);
+	tcp_enqueue(&io->connection, command, data, complete);
+	io->outstanding++;
+	if (!io->held++)
+		io->held_since_ns = reactor_now_ns();
+	io->progress_ns = io->started_ns = reactor_now_ns();
+	io->next_try_ns = 0;
+	poller_wake(&io->poller);
 }
 
 /* ---- Failing ---- */
 
-static uint16_t verdict(struct nvme_queue *queue, const struct nvme_slot *slot)
+static uint16_t verdict(const struct nvme_slot *slot)
 {
-	return tcp_may_have_left(&tcp_queue_of(queue)->connection, slot->context)
-		       ? NVME_STATUS_UNANSWERED
-		       : NVME_STATUS_NOT_SENT;
+	const struct tcp_io_connection *io = slot->context;
+
+	return tcp_may_have_left(&io->connection, command_of(slot)) ? NVME_STATUS_UNANSWERED
+								    : NVME_STATUS_NOT_SENT;
 }
 
-static void stop_here(void *arg)
+static void cut_off(struct tcp_queue *queue)
 {
-	struct tcp_queue *queue = arg;
-
-	timer_stop(&queue->silence_timer);
 	nvme_cut_off(&queue->queue, NVME_STATUS_NOT_SENT, verdict);
+}
+
+static enum poll_result finish_refused(struct poller *poller)
+{
+	nvme_finish_refused(container_of(poller, struct nvme_queue, poller));
+	return POLL_DONE;
 }
 
 /* ---- Polling ---- */
 
-static bool is_batch_growing(const struct tcp_queue *queue)
+static bool is_batch_growing(const struct tcp_io_connection *io)
 {
-	return queue->held && queue->held < MIN(FULL_BATCH, queue->queue.outstanding) &&
-	       reactor_now_ns() - queue->started_ns < MAX_LULL_NS &&
-	       reactor_now_ns() - queue->held_since_ns < MAX_HOLD_NS;
+	return io->held && io->held < MIN(FULL_BATCH, io->outstanding) &&
+	       reactor_now_ns() - io->started_ns < MAX_LULL_NS &&
+	       reactor_now_ns() - io->held_since_ns < MAX_HOLD_NS;
 }
 
-static bool exchange(struct tcp_queue *queue)
+static bool exchange(struct tcp_io_connection *io)
 {
 	bool sent = false;
 
-	if (tcp_has_unsent(&queue->connection) && !is_batch_growing(queue)) {
-		queue->held = 0;
-		sent = tcp_send(&queue->connection);
+	if (tcp_has_unsent(&io->connection) && !is_batch_growing(io)) {
+		io->held = 0;
+		sent = tcp_send(&io->connection);
 	}
-	return tcp_receive(&queue->connection) || sent;
+	return tcp_receive(&io->connection) || sent;
 }
 
 static void end_gap(struct timer *timer)
 {
-	poller_wake(&container_of(timer, struct tcp_queue, silence_timer)->queue.poller);
+	poller_wake(&container_of(timer, struct tcp_io_connection, silence_timer)->poller);
 }
 
-static enum poll_result back_off(struct tcp_queue *queue)
+static enum poll_result back_off(struct tcp_io_connection *io)
 {
-	uint64_t gap_ns =
-		MIN((reactor_now_ns() - queue->progress_ns) / SILENCE_PER_GAP, MAX_GAP_NS);
+	uint64_t gap_ns = MIN((reactor_now_ns() - io->progress_ns) / SILENCE_PER_GAP, MAX_GAP_NS);
 
-	queue->next_try_ns = reactor_now_ns() + gap_ns;
+	io->next_try_ns = reactor_now_ns() + gap_ns;
 	if (gap_ns < TIMER_GAP_NS)
 		return POLL_WAITING;
-	timer_start(&queue->silence_timer, queue->next_try_ns);
+	timer_start(&io->silence_timer, io->next_try_ns);
 	return POLL_DONE;
 }
 
-static enum poll_result poll_queue(struct poller *poller)
+static enum poll_result poll_connection(struct poller *poller)
 {
-	struct tcp_queue *queue = container_of(poller, struct tcp_queue, queue.poller);
+	struct tcp_io_connection *io = container_of(poller, struct tcp_io_connection, poller);
+	struct tcp_queue *queue = io->queue;
 	bool progress;
 
-	if (unlikely(!STAILQ_EMPTY(&queue->queue.refused)))
-		nvme_finish_refused(&queue->queue);
-	if (!queue->queue.running || !queue->queue.outstanding)
+	if (!queue->queue.running || !io->outstanding)
 		return POLL_DONE;
-	if (reactor_now_ns() < queue->next_try_ns)
-		return queue->silence_timer.running ? POLL_DONE : POLL_WAITING;
-	if (unlikely(queue->silence_timer.running))
-		timer_stop(&queue->silence_timer);
+	if (reactor_now_ns() < io->next_try_ns)
+		return io->silence_timer.running ? POLL_DONE : POLL_WAITING;
+	if (unlikely(io->silence_timer.running))
+		timer_stop(&io->silence_timer);
 
-	progress = exchange(queue);
-	if (unlikely(queue->connection.failed)) {
-		stop_here(queue);
+	progress = exchange(io);
+	if (unlikely(io->connection.failed)) {
+		cut_off(queue);
 		wake_watch(queue);
 		return POLL_DONE;
 	}
@@ -178,34 +211,76 @@ static enum poll_result poll_queue(struct poller *poller)
 			wake_watch(queue);
 	}
 	if (!progress)
-		return back_off(queue);
-	queue->progress_ns = reactor_now_ns();
-	return queue->queue.outstanding ? POLL_PROGRESS : POLL_DONE;
+		return back_off(io);
+	io->progress_ns = reactor_now_ns();
+	if (!queue->queue.outstanding)
+		queue->crowded = 0;
+	return io->outstanding ? POLL_PROGRESS : POLL_DONE;
 }
 
 /* ---- Control ---- */
 
-void tcp_queue_init(struct tcp_queue *queue, int wake_fd)
+struct tcp_queue *tcp_queue_create(const char *name, unsigned reactor, uint32_t connection_depth,
+				   int wake_fd)
 {
-	queue->wake_fd = wake_fd;
-	queue->silence_timer.expire = end_gap;
+	struct tcp_queue *queue = xalloc(sizeof(*queue));
+
+	nvme_queue_init(&queue->queue, name, reactor, 0);
 	queue->queue.start = start;
-	queue->queue.poller.poll = poll_queue;
+	queue->queue.poller.poll = finish_refused;
 	queue->queue.passes_path_errors = true;
-	for (uint32_t i = 0; i < queue->queue.depth; i++)
-		queue->queue.slots[i].context = &queue->connection.commands[i];
+	queue->connection_depth = connection_depth;
+	queue->wake_fd = wake_fd;
+	return queue;
+}
+
+static void add_here(void *arg)
+{
+	struct tcp_io_connection *io = arg;
+	struct tcp_queue *queue = io->queue;
+
+	queue->connections[queue->connection_count++] = io;
+	queue->crowded = 0;
+	queue->wants_connection = false;
+	nvme_queue_deepen(&queue->queue, queue->connection_depth);
+}
+
+void tcp_queue_add(struct tcp_queue *queue, struct tcp_io_connection *io)
+{
+	io->queue = queue;
+	io->poller.poll = poll_connection;
+	io->silence_timer.expire = end_gap;
+	reactor_call(queue->queue.reactor, add_here, io);
+}
+
+static void stop_here(void *arg)
+{
+	struct tcp_queue *queue = arg;
+
+	for (unsigned i = 0; i < queue->connection_count; i++) {
+		poller_cancel(&queue->connections[i]->poller);
+		timer_stop(&queue->connections[i]->silence_timer);
+	}
+	cut_off(queue);
 }
 
 void tcp_queue_stop(struct tcp_queue *queue)
 {
 	reactor_call(queue->queue.reactor, stop_here, queue);
-	tcp_connection_close(&queue->connection);
-	queue->connected = false;
+	for (unsigned i = 0; i < queue->connection_count; i++)
+		tcp_connection_close(&queue->connections[i]->connection);
+}
+
+void tcp_io_connection_free(struct tcp_io_connection *io)
+{
+	tcp_connection_destroy(&io->connection);
+	free(io);
 }
 
 void tcp_queue_free(struct tcp_queue *queue)
 {
 	nvme_queue_destroy(&queue->queue);
-	tcp_connection_destroy(&queue->connection);
+	for (unsigned i = 0; i < queue->connection_count; i++)
+		tcp_io_connection_free(queue->connections[i]);
 	free(queue);
 }

@@ -57,7 +57,7 @@ static void add_controller(json_object *list, const struct bdev_nvme_path *path)
 	rpc_add_string(host, "nqn", tcp->hostnqn);
 	rpc_add_string(host, "addr", tcp->host_address ?: "");
 	rpc_add_string(host, "svcid", tcp->host_port ?: "");
-	rpc_add_number(listed, "num_io_queues", info ? info->queue_count : 0);
+	rpc_add_number(listed, "num_io_queues", info ? info->queue_limit : 0);
 	rpc_add_number(listed, "queue_depth", info ? info->queue_depth : 0);
 	rpc_add_number(listed, "resets", (int64_t)path->disconnections);
 }

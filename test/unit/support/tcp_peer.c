@@ -226,7 +226,7 @@ void peer_start(const char *loopback_address)
 		.namespace = { .nsze = 1000, .anagrpid = 1, .lbaf = { { .ds = 9 } } },
 		.connect_result = PEER_CONTROLLER_ID,
 		.granted_keep_alive_ms = 60000,
-		.io_queues = PEER_QUEUES - 1,
+		.io_queues = 2,
 	};
 	for (unsigned i = 0; i < PEER_QUEUES; i++)
 		peer.queues[i].fd = -1;

@@ -8,7 +8,7 @@
 
 #define PEER_NQN	   "nqn.2016-06.io.vscsid:peer"
 #define PEER_CONTROLLER_ID 7
-#define PEER_QUEUES	   3 /* with the admin queue */
+#define PEER_QUEUES	   9 /* with the admin queue */
 
 struct peer_queue {
 	int fd; /* -1 unless it is connected */
