@@ -214,6 +214,25 @@ def test_a_completed_write_outlasts_the_targets_cache(target, daemon):
         assert vm.read(0, 16) == A + bytes(4096)
 
 
+def test_only_a_controller_with_a_cache_gets_fua_and_flushes(target, daemon):
+    ports = target.add_port(), target.add_port()
+    for port, target.write_cache in zip(ports, (False, True), strict=True):
+        attach(daemon, target, port, policy="active_active")
+    has_fua = {}
+
+    def note(command):
+        has_fua[command.connection.port] = bool(command.control & nvme.FUA)
+        target.resume(command)
+
+    with visit(daemon) as vm:
+        target.inject(nvme.WRITE, note, count=2)
+        vm.write(0, A)
+        vm.write(8, B)
+        vm.flush()
+        assert [has_fua[port] for port in ports] == [False, True]
+        assert [port.executed[nvme.FLUSH] for port in ports] == [0, 1]
+
+
 @pytest.mark.parametrize("write_back", [True, False])
 def test_a_flush_follows_every_path_that_has_written(target, daemon, write_back):
     target.honours_fua = write_back

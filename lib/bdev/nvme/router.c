@@ -134,7 +134,8 @@ static void finish(struct nvme_request *request, uint16_t status);
 static void log_write(struct router_port *port, struct nvme_request *request, unsigned host,
 		      unsigned path, unsigned slot)
 {
-	const struct route *route = &paths_of(port, host)->routing.routes[path];
+	const struct routing *routing = &paths_of(port, host)->routing;
+	const struct route *route = &routing->routes[path];
 	struct router *router = port->router;
 
 	write_log_begin(&port->slots[slot], request->lba, request->nblocks, route->controller,
@@ -142,7 +143,7 @@ static void log_write(struct router_port *port, struct nvme_request *request, un
 	if (unlikely(!(router->written[host] & BIT(path))))
 		router->written[host] |= BIT(path);
 	/* A target that restarts loses its cache, and nothing tells that from a cut cable. */
-	if (!router->write_back && request->opcode != nvme_cmd_dsm)
+	if (!router->write_back && routing->cached & BIT(path) && request->opcode != nvme_cmd_dsm)
 		request->control |= NVME_IO_FUA;
 }
 
