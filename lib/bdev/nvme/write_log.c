@@ -15,6 +15,36 @@
 
 _Static_assert(sizeof(struct logged_write) == 32, "a stored layout");
 
+/* ---- Buckets, which take the disk's stretches in turn ---- */
+
+#define BUCKETS	       2048
+#define STRETCH_BLOCKS 256
+
+static unsigned buckets_spanned(uint64_t lba, uint64_t nblocks)
+{
+	return MIN(howmany(lba % STRETCH_BLOCKS + nblocks, STRETCH_BLOCKS), BUCKETS);
+}
+
+static _Atomic unsigned *bucket(const struct write_log *log, uint64_t lba, unsigned index)
+{
+	return &log->buckets[(lba / STRETCH_BLOCKS + index) % BUCKETS];
+}
+
+static void count_unanswered(struct write_log *log, uint64_t lba, uint32_t nblocks, int change)
+{
+	for (unsigned i = 0; i < buckets_spanned(lba, nblocks); i++)
+		*bucket(log, lba, i) += change;
+	log->unanswered += change;
+}
+
+static bool may_conflict(const struct write_log *log, uint64_t lba, uint64_t nblocks)
+{
+	for (unsigned i = 0; log->unanswered && i < buckets_spanned(lba, nblocks); i++)
+		if (*bucket(log, lba, i))
+			return true;
+	return false;
+}
+
 /* ---- Opening and closing ---- */
 
 /* The slots are allocated now, so that no reactor's store can fail. */
@@ -80,7 +110,8 @@ static bool load(struct write_log *log, int fd)
 	if (!map(log, fd, blocks))
 		return false;
 	for (size_t i = 0; i < log->count; i++)
-		log->unanswered += inherit(&log->slots[i], now_ns);
+		if (inherit(&log->slots[i], now_ns))
+			count_unanswered(log, log->slots[i].lba, log->slots[i].nblocks, 1);
 	return map(log, fd, MAX(blocks, count_busy_blocks(log) + reactor_count()));
 }
 
@@ -94,6 +125,7 @@ int write_log_open(struct write_log *log, const uuid_t storage, struct logged_wr
 	bdev_derive_uuid(id, storage, "writes of %s", bdev_instance());
 	uuid_unparse_lower(id, text);
 	log->name = xasprintf("/vscsid-nvme-1-%s", text);
+	log->buckets = xalloc(BUCKETS * sizeof(*log->buckets));
 	fd = shm_open(log->name, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
 	if (fd < 0 || !load(log, fd))
 		rc = fail(error, EIO,
@@ -115,6 +147,7 @@ void write_log_close(struct write_log *log)
 		munmap(log->slots, log->count * sizeof(*log->slots));
 	}
 	free(log->name);
+	free(log->buckets);
 }
 
 /* ---- Unanswered writes ---- */
@@ -132,7 +165,15 @@ uint64_t write_log_name_controller(const char *address, const char *port, uint16
 void write_log_note_unanswered(struct write_log *log, struct logged_write *slot)
 {
 	if (atomic_exchange(&slot->stopped_ns, NO_DEADLINE) == WRITE_SENT)
-		log->unanswered++;
+		count_unanswered(log, slot->lba, slot->nblocks, 1);
+}
+
+void write_log_end_unanswered(struct write_log *log, struct logged_write *slot)
+{
+	uint32_t nblocks = atomic_exchange(&slot->nblocks, 0);
+
+	slot->stopped_ns = WRITE_SENT;
+	count_unanswered(log, slot->lba, nblocks, -1);
 }
 
 void write_log_note_stop(struct write_log *log, uint64_t controller, uint64_t stopped_ns)
@@ -176,7 +217,9 @@ enum write_conflict write_log_find_conflict(const struct write_log *log, uint64_
 {
 	enum write_conflict conflict = WRITE_NO_CONFLICT;
 
-	for (size_t i = 0; log->unanswered && i < log->count; i++) {
+	if (!may_conflict(log, lba, nblocks))
+		return conflict;
+	for (size_t i = 0; i < log->count; i++) {
 		const struct logged_write *slot = &log->slots[i];
 		uint64_t stopped_ns = slot->stopped_ns;
 

@@ -29,6 +29,8 @@ struct write_log {
 	struct logged_write *slots;
 	size_t count;
 	char *name;
+	/* Those slots, counted by where they write. Most requests then need not search the log. */
+	_Atomic unsigned *buckets;
 };
 
 /* ---- Control ---- */
@@ -60,13 +62,14 @@ static inline void write_log_begin(struct logged_write *slot, uint64_t lba, uint
 	atomic_store_explicit(&slot->nblocks, nblocks, memory_order_release);
 }
 
+void write_log_end_unanswered(struct write_log *log, struct logged_write *slot);
+
 static inline void write_log_end(struct write_log *log, struct logged_write *slot)
 {
-	atomic_store_explicit(&slot->nblocks, 0, memory_order_relaxed);
-	if (unlikely(slot->stopped_ns != WRITE_SENT)) {
-		slot->stopped_ns = WRITE_SENT;
-		log->unanswered--;
-	}
+	if (unlikely(slot->stopped_ns != WRITE_SENT))
+		write_log_end_unanswered(log, slot);
+	else
+		atomic_store_explicit(&slot->nblocks, 0, memory_order_relaxed);
 }
 
 void write_log_note_unanswered(struct write_log *log, struct logged_write *slot);
