@@ -270,7 +270,10 @@ struct nvme_request {
 	void (*done)(struct nvme_request *request, uint16_t status);
 
 	/* With protection only. */
-	uint64_t tuples_iova;
+	union {
+		uint64_t tuples_iova;
+		uint32_t refusals; /* the caller's, over TCP, which carries no protection */
+	};
 	uint32_t ref_tag;
 	uint16_t app_tag, app_mask;
 
@@ -292,7 +295,8 @@ struct nvme_request {
 /*
  * Over TCP, when the controller has failed. After the second, some of the command may have left the
  * host, so it may still take effect: see `stop_ns`. The target's own statuses of type NVME_SCT_PATH
- * are passed on with no retry, and those about ANA make the driver read the ANA log again.
+ * are passed on with no retry. Those about ANA make the driver read the ANA log again, and the
+ * others keep NVME_SC_DNR.
  */
 #define NVME_STATUS_NOT_SENT   (NVME_SCT_PATH << NVME_SCT_SHIFT | 0x7e)
 #define NVME_STATUS_UNANSWERED (NVME_SCT_PATH << NVME_SCT_SHIFT | 0x7f)

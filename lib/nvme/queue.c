@@ -169,7 +169,7 @@ void nvme_retry_or_fail(struct nvme_queue *queue, struct nvme_request *request, 
 	const struct nvme_namespace *ns = request->channel->ns;
 
 	if (queue->passes_path_errors && nvme_status_type(status) == NVME_SCT_PATH) {
-		nvme_finish(request, status & NVME_STATUS_MASK);
+		nvme_finish(request, status & (NVME_STATUS_MASK | NVME_SC_DNR));
 		return;
 	}
 	if (may_retry(request, retries_for(request, status))) {

@@ -19,6 +19,7 @@ from support.nvme_target import Target
 
 A, B, C = (bytes([letter]) * 4096 for letter in b"abc")
 INTERNAL_PATH_ERROR = 0x300
+SYNCHRONIZE_CACHE = "35 00 00000000 00 0000 00"
 SHORT_KEEP_ALIVE_MS = 400
 # No controller provably stops by time during a test, and none is given up on a busy machine.
 LONG_KEEP_ALIVE_MS = 600_000
@@ -164,7 +165,33 @@ def test_a_read_fails_over_and_the_path_returns(target, start_daemon, fails_back
         assert reads_by_port(vm, ports) == ([12, 0] if fails_back else [0, 12])
 
 
-def test_a_vm_stops_while_its_request_fails_over_for_ever(target, daemon):
+@pytest.mark.parametrize("opcode", [nvme.READ, nvme.WRITE, nvme.FLUSH])
+def test_a_path_error_that_lasts_reaches_the_guest(target, start_daemon, opcode):
+    """So short a time-out leaves the retry count to decide, and ends no command."""
+    daemon = start_daemon(timeout_us=1000, action_on_timeout="none", bdev_retry_count=2)
+    attach(daemon, target, target.add_port(), target.add_port())
+
+    def outcome(status, times):
+        """Whether the request succeeds, and how often it was refused."""
+        fault = target.inject(opcode, lambda command: command.answer(status), count=times)
+        if opcode == nvme.FLUSH:
+            request = vm.command(SYNCHRONIZE_CACHE)
+        else:
+            request = (
+                vm.submit_read(0, 8) if opcode == nvme.READ else vm.submit_write(0, A)
+            ).wait()
+        left, fault.count = fault.count, 0
+        return request.ok, times - left
+
+    with visit(daemon) as vm:
+        assert outcome(INTERNAL_PATH_ERROR, 5) == (True, 5)
+        assert outcome(INTERNAL_PATH_ERROR, 100) == (False, 6)
+        assert outcome(INTERNAL_PATH_ERROR | nvme.DNR, 100) == (False, 1)
+        assert outcome(nvme.ANA_STATUS[nvme.INACCESSIBLE] | nvme.DNR, 1) == (True, 1)
+        assert state(daemon) == "online" and unanswered_writes(daemon) == 0
+
+
+def test_a_vm_stops_while_its_request_keeps_failing_over(target, daemon):
     """The target is so slow that each path is trusted again before the other has failed."""
     attach(daemon, target, target.add_port(), target.add_port())
 

@@ -150,8 +150,10 @@ static void log_write(struct router_port *port, struct nvme_request *request, un
 static void send(struct router_port *port, struct bdev_io *io, unsigned host, unsigned path,
 		 union tag tag)
 {
+	uint32_t refusals = bdev_io_scratch(io, struct nvme_request)->refusals;
 	struct nvme_request *request = bdev_nvme_prepare(&port->router->commands, io);
 
+	request->refusals = refusals;
 	tag.route = route_of(host, path);
 	request->done = finish;
 	request->tag = tag.word;
@@ -357,6 +359,7 @@ FLAT enum bdev_result router_submit(void *queue, struct bdev_io *io)
 
 	if (unlikely(port->router->commands.missing_ops & BIT(io->op)))
 		return bdev_done(io, BDEV_UNSUPPORTED);
+	bdev_io_scratch(io, struct nvme_request)->refusals = 0;
 	if (unlikely(!port->is_plain || port->router->log.unanswered))
 		return submit_as_its_host(port, io);
 	return start(port, io, 0);
@@ -367,7 +370,28 @@ FLAT enum bdev_result router_submit(void *queue, struct bdev_io *io)
 /* A namespace may have been detached from this controller alone. */
 static bool is_path_error(uint16_t status)
 {
-	return status >> NVME_SCT_SHIFT == NVME_SCT_PATH || status == NVME_STATUS_NO_DEVICE;
+	return (status & ~NVME_SC_DNR) >> NVME_SCT_SHIFT == NVME_SCT_PATH ||
+	       status == NVME_STATUS_NO_DEVICE;
+}
+
+/*
+ * A target that answers with a path error is there, and may never say anything else. Do Not Retry
+ * holds for all its controllers. Otherwise each path may refuse a request for about as long as a
+ * command may take. A wait with no path does not count, and nor does a broken connection.
+ */
+COLD static bool may_fail_over(struct router_port *port, struct bdev_io *io, uint16_t status)
+{
+	struct nvme_request *request = bdev_io_scratch(io, struct nvme_request);
+	unsigned paths = __builtin_popcount(paths_of(port, host_of(io))->routing.usable);
+	uint64_t rounds = MAX(nvme_policy.retries, nvme_policy.io_timeout_ns / RECHECK_NS) + 1;
+
+	if (status == NVME_STATUS_NOT_SENT || status == NVME_STATUS_UNANSWERED)
+		return true;
+	if (!(status & NVME_SC_DNR) && (!paths || ++request->refusals < rounds * paths))
+		return true;
+	log_warning("%s: command %#04x failed with the path error %#05x",
+		    bdev_of_channel(io->chan)->name, request->opcode, status & ~NVME_SC_DNR);
+	return false;
 }
 
 /* The control side soon learns what is wrong with the path. Until then, others are tried. */
@@ -432,7 +456,7 @@ static FLAT void finish(struct nvme_request *request, uint16_t status)
 	union tag tag = tag_of(io);
 
 	counter_add(&port->outstanding[tag.route], -1);
-	if (unlikely(status) && is_path_error(status)) {
+	if (unlikely(status) && is_path_error(status) && may_fail_over(port, io, status)) {
 		fail_over(port, io, status);
 		return;
 	}

@@ -46,6 +46,8 @@ COLD static void complete_with_path_error(struct tcp_queue *queue,
 	case NVME_STATUS(PATH, ANA_PERSISTENT_LOSS):
 	case NVME_STATUS(PATH, ANA_INACCESSIBLE):
 	case NVME_STATUS(PATH, ANA_TRANSITION):
+		/* It is about this controller alone, whatever the target says of retrying. */
+		completion.status_and_phase &= ~(NVME_SC_DNR << 1);
 		raise_flag(queue, &queue->saw_ana_status);
 		break;
 	/* Only we may say these. */
