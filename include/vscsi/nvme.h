@@ -64,6 +64,7 @@ struct nvme_tcp_config {
 	bool header_digest, data_digest; /* a target that declines one is refused */
 	uint64_t connect_timeout_ns;	 /* for each step of connecting a queue */
 	uint32_t keep_alive_ms;		 /* the time-out to ask for; not 0 */
+	uint32_t quiesce_ms; /* assumed of a controller that reports no command quiesce time */
 	/*
 	 * For DH-HMAC-CHAP: "DHHC-1:..." or NULL. With `controller_secret`, a target that does not
 	 * prove that it has that secret is refused.

@@ -347,6 +347,23 @@ def write_log_of(daemon):
     return Path(next(word for word in maps if word.startswith("/dev/shm/vscsid-nvme-1-")))
 
 
+@pytest.mark.parametrize(
+    "options, quiesce_ms", [({}, 2000), ({"command_quiesce_time_ms": 10_000}, 10_000)]
+)
+def test_the_operator_gives_a_quiesce_time_that_the_target_lacks(
+    target, start_daemon, options, quiesce_ms
+):
+    target.quiesce_ms = 0
+    daemon = start_daemon(**options)
+    attach(daemon, target, target.add_port())
+    with visit(daemon) as vm:
+        vm.write(0, A)
+    stop_ms = max(
+        slot[2] for slot in struct.iter_unpack("<QIIQQ", write_log_of(daemon).read_bytes())
+    )
+    assert stop_ms == 2 * LONG_KEEP_ALIVE_MS + quiesce_ms + 1
+
+
 def test_the_write_log_outlasts_two_kills_and_holds_back_nothing_else(target, relay, start_daemon):
     daemon = start_daemon()
     attach(daemon, target, relay, target.add_port())

@@ -33,6 +33,7 @@ static void begin_at(const char *address)
 		.host_id = { 1, 2, 3 },
 		.connect_timeout_ns = 60 * NS_PER_S,
 		.keep_alive_ms = 60000,
+		.quiesce_ms = 2000,
 	};
 }
 

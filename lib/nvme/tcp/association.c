@@ -188,6 +188,7 @@ static int prepare(struct tcp_association *tcp, const struct nvme_tcp_config *co
 	memcpy(tcp->host_id, config->host_id, sizeof(tcp->host_id));
 	tcp->connect_timeout_ns = config->connect_timeout_ns;
 	tcp->keep_alive_ms = config->keep_alive_ms;
+	tcp->assumed_quiesce_ms = config->quiesce_ms;
 	tcp->controller.info.numa_node = -1;
 	tcp->wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
 	if (tcp->wake_fd < 0)

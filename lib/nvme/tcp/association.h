@@ -21,7 +21,8 @@ struct tcp_association {
 	SLIST_HEAD(, tcp_io_connection) io_connections; /* of all its queues */
 	uint16_t last_queue_id; /* each queue's first connection has that queue's ID */
 
-	uint32_t keep_alive_ms;	     /* what we asked for, or what was granted if that is less */
+	uint32_t keep_alive_ms; /* what we asked for, or what was granted if that is less */
+	uint32_t assumed_quiesce_ms;
 	uint64_t keep_alive_sent_ns; /* 0 until keep-alives begin */
 	bool awaits_keep_alive;
 

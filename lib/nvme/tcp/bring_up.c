@@ -6,8 +6,7 @@
 #define MAX_TRANSFER_BYTES MiB
 #define CAPSULE_UNIT_BYTES 16
 #define KEEP_ALIVE_UNIT_MS 100
-#define CQT_OFFSET	   386	/* of the command quiesce time, which libnvme does not name */
-#define ASSUMED_CQT_MS	   2000 /* if the controller states none */
+#define CQT_OFFSET	   386 /* of the command quiesce time, which libnvme does not name */
 
 static bool is_discovery(const struct tcp_association *tcp)
 {
@@ -65,17 +64,18 @@ int tcp_learn_limits(struct nvme_controller *controller, struct error *error)
 /* ---- How long the controller may outlive its path ---- */
 
 /*
- * The specification's time-based recovery. A keep-alive that was on its way may restart the timer
- * just before it expires, and a timer that goes by traffic may notice only one period later. The
- * controller then needs its command quiesce time to end what it has begun.
+ * The rule of section 9.6.2 of the base specification 2.1. A keep-alive that was on its way may
+ * restart the timer just before it expires, and a timer that goes by traffic may notice only one
+ * period later. The controller then needs its command quiesce time to end what it has begun.
  */
-static uint64_t stop_time_ns(const struct nvme_id_ctrl *identity, uint64_t keep_alive_ms)
+static uint64_t stop_time_ns(const struct tcp_association *tcp, uint64_t keep_alive_ms)
 {
+	const struct nvme_id_ctrl *identity = &tcp->controller.identity;
 	unsigned periods = identity->ctratt & NVME_CTRL_CTRATT_TBKAS ? 3 : 2;
 	uint16_t quiesce_ms;
 
 	memcpy(&quiesce_ms, (const uint8_t *)identity + CQT_OFFSET, sizeof(quiesce_ms));
-	return (periods * keep_alive_ms + (quiesce_ms ?: ASSUMED_CQT_MS)) * NS_PER_MS;
+	return (periods * keep_alive_ms + (quiesce_ms ?: tcp->assumed_quiesce_ms)) * NS_PER_MS;
 }
 
 /* A target may round the time-out up, and may have a minimum that only this feature shows. */
@@ -95,7 +95,7 @@ static int learn_keep_alive(struct tcp_association *tcp, struct error *error)
 		return fail(error, EPROTO, "The target has turned its keep-alive timer off.");
 	tcp->keep_alive_ms = MIN(tcp->keep_alive_ms, granted_ms);
 	controller->info.keep_alive_ms = granted_ms;
-	controller->info.stop_ns = stop_time_ns(&controller->identity, MAX(longest_ms, granted_ms));
+	controller->info.stop_ns = stop_time_ns(tcp, MAX(longest_ms, granted_ms));
 	return 0;
 }
 

@@ -19,7 +19,8 @@ static const char *const group_names[] = { "null",	"ffdhe2048", "ffdhe3072", "ff
 					   "ffdhe6144", "ffdhe8192", NULL };
 
 static const char default_options[] =
-	"{\"keep_alive_timeout_ms\": 0, \"ctrlr_loss_timeout_sec\": 0, \"reconnect_delay_sec\": 0,"
+	"{\"keep_alive_timeout_ms\": 0, \"command_quiesce_time_ms\": 2000,"
+	" \"ctrlr_loss_timeout_sec\": 0, \"reconnect_delay_sec\": 0,"
 	" \"fast_io_fail_timeout_sec\": 0, \"disable_auto_failback\": false,"
 	" \"multipath_opts\": {\"policy\": \"active_passive\"},"
 	" \"dhchap_digests\": [\"sha256\", \"sha384\", \"sha512\"], \"dhchap_dhgroups\": [\"null\","
@@ -308,6 +309,7 @@ struct bdev_nvme_path_config nvme_path_config(json_object *params)
 			.data_digest = rpc_bool(params, "ddgst"),
 			.connect_timeout_ns = (connect_us ?: DEFAULT_CONNECT_TIMEOUT_US) * NS_PER_US,
 			.keep_alive_ms = rpc_number(options(), "keep_alive_timeout_ms") ?: DEFAULT_KEEP_ALIVE_MS,
+			.quiesce_ms = rpc_number(options(), "command_quiesce_time_ms"),
 			.digests = mask_of(rpc_member(options(), "dhchap_digests"), digest_names),
 			.dh_groups = mask_of(rpc_member(options(), "dhchap_dhgroups"), group_names),
 		},
