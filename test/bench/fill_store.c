@@ -25,24 +25,36 @@ static uint32_t scatter(uint32_t number, uint32_t count)
 	return number * UINT64_C(2654435761) % count; /* a prime above any count */
 }
 
-static void fill(int fd, const struct superblock *super, uint32_t volumes)
+/* The record at a place in a map block, without its partner's layer. */
+static struct stored_record record_at(const struct superblock *super, uint32_t volumes,
+				      uint32_t block, unsigned place)
 {
 	struct group group = format_group(super, 0);
 	uint32_t count = group.end_cluster - group.first_data_cluster;
+	uint32_t number = (block - super->catalog_blocks) * RECORDS_PER_BLOCK + place;
 
-	for (uint32_t first = 0; first < count; first += RECORDS_PER_BLOCK) {
+	if (number >= count)
+		return (struct stored_record){ 0 };
+	return (struct stored_record){ .present = UINT64_MAX,
+				       .data = UINT64_MAX,
+				       .layer = 1 + scatter(number, count) % volumes,
+				       .index = scatter(number, count) / volumes,
+				       .cluster = group.first_data_cluster + number };
+}
+
+static void fill(int fd, const struct superblock *super, uint32_t volumes)
+{
+	for (uint32_t block = super->catalog_blocks; block < format_table_blocks(super); block++) {
+		uint32_t partner = format_partner_block(super, block);
 		struct sector sectors[SECTORS_PER_BLOCK] = { 0 };
 
-		for (uint32_t i = 0; i < MIN(RECORDS_PER_BLOCK, count - first); i++)
-			sectors[i / RECORDS_PER_SECTOR].records[i % RECORDS_PER_SECTOR] =
-				(struct stored_record){
-					.present = UINT64_MAX,
-					.data = UINT64_MAX,
-					.layer = 1 + scatter(first + i, count) % volumes,
-					.index = scatter(first + i, count) / volumes,
-					.cluster = group.first_data_cluster + first + i,
-				};
-		write_block(fd, super, super->catalog_blocks + first / RECORDS_PER_BLOCK, sectors);
+		for (unsigned i = 0; i < RECORDS_PER_BLOCK; i++) {
+			struct stored_record record = record_at(super, volumes, block, i);
+
+			record.partner_layer = record_at(super, volumes, partner, i).layer;
+			sectors[i / RECORDS_PER_SECTOR].records[i % RECORDS_PER_SECTOR] = record;
+		}
+		write_block(fd, super, block, sectors);
 	}
 }
 

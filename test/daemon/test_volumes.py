@@ -589,11 +589,31 @@ def test_the_check_reports_damage_and_changes_nothing(drive, pool):
         assert drive.read_bytes() == before
 
 
-def test_a_store_with_part_of_its_map_lost_opens_only_for_salvage(drive, pool):
+def lose_map_sector(drive, number):
+    header = b"VMAP.{24}" + re.escape(number.to_bytes(4, "little"))
+    for copy in re.finditer(header, drive.read_bytes(), re.DOTALL):
+        storage.overwrite(drive, copy.start() + 100, b"damage")
+
+
+def test_a_lost_map_sector_withholds_only_the_volumes_in_it(drive, pool):
+    filled(pool)
+    pool.rpc("bdev_lvol_create", lvs_name="pool", lvol_name="empty", size_in_mib=1)
+    pool.rpc("bdev_lvol_close_lvstore", lvs_name="pool")
+    lose_map_sector(drive, 0)
+    pool.rpc("bdev_lvol_open_lvstore", bdev_name="drive", lvs_name="pool")
+    pool.restart()
+    assert "Part of its map is lost" in pool.cli("bdev_lvol_list").stdout
+    assert [volume["is_degraded"] for volume in pool.rpc("bdev_lvol_get_lvols")] == [True, False]
+    pool.rpc("bdev_lvol_snapshot", lvol_name="pool/empty", snapshot_name="s")
+    pool.rpc("bdev_lvol_delete", name="pool/a")
+    assert "errors: 0, warnings: 0" in pool.cli("bdev_lvol_check_lvstore", "-l", "pool").stdout
+
+
+def test_a_store_with_a_map_sector_and_its_partner_lost_opens_only_for_salvage(drive, pool):
     filled(pool)
     pool.rpc("bdev_lvol_close_lvstore", lvs_name="pool")
-    for copy in re.finditer(b"VMAP.{24}\x09\0{3}", drive.read_bytes(), re.DOTALL):
-        storage.overwrite(drive, copy.start() + 100, b"damage")
+    lose_map_sector(drive, 1)
+    lose_map_sector(drive, 9)
     before, params = drive.read_bytes(), {"bdev_name": "drive", "lvs_name": "pool"}
     assert "salvage" in pool.error("bdev_lvol_open_lvstore", **params).message
     pool.rpc("bdev_lvol_open_lvstore", **params, salvage=True)

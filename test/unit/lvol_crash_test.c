@@ -3,9 +3,10 @@
  *
  * In each round, both reactors run random requests while one random change is made to the volumes.
  * At every write to the device, the test takes an image of what a kill or a power cut would leave.
- * It then opens each image, with one metadata block damaged in some, and compares every sector of
- * every volume with what the requests so far allow. Recovery is cut too. Now and then the test
- * goes on from a recovered image. VSCSI_CUTS sets the number of cuts; VSCSI_SOAK=1 makes a million.
+ * It then opens each image, and compares every sector of every volume with what the requests so far
+ * allow. In some, one metadata block is damaged. In others, both copies of a map sector are, and a
+ * volume may be withheld instead. Recovery is cut too. Now and then the test goes on from a
+ * recovered image. VSCSI_CUTS sets the number of cuts; VSCSI_SOAK=1 makes a million.
  */
 #include <inttypes.h>
 #include <stdlib.h>
@@ -73,7 +74,8 @@ static struct {
 	struct model models[MOST_VOLUMES + 3];
 	uint64_t change_began, change_ended;
 	bool change_failed, is_revert;
-	bool had_faults; /* in this round, so one copy of a block may be damaged already */
+	bool had_faults;  /* in this round, so one copy of a block may be damaged already */
+	bool lost_sector; /* in the image that is being checked */
 	struct cuts cuts, recovery_cuts;
 	uint32_t stamps, names;
 	uint64_t hook_random;
@@ -228,6 +230,16 @@ static void damage_one_block(struct cut_disk *disk)
 		cut_disk_spoil(disk, offset / disk->bdev.block_size);
 }
 
+static void lose_map_sector(struct cut_disk *disk)
+{
+	uint32_t block = run.super.catalog_blocks + (unit_random(8) == 0);
+	uint64_t within = (uint64_t)unit_random(3) * SECTOR_BYTES;
+
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		cut_disk_poke(disk, format_block_offset(&run.super, block, copy) + within,
+			      "lost: ", 6);
+}
+
 /* ---- Checking a recovered store ---- */
 
 static bool change_may_be_made(struct view view)
@@ -300,11 +312,13 @@ static void check_store(struct lvol_store *store, struct view view, struct model
 	unsigned count = 0;
 
 	check_existence(store, view);
-	for (struct lvol *volume = NULL; (volume = lvol_next(store, volume)); count++) {
+	for (struct lvol *volume = NULL; (volume = lvol_next(store, volume));) {
+		if (run.lost_sector && rig_info(volume).fault)
+			continue;
 		MUST(count == ARRAY_SIZE(reads));
 		rig_io_prepare(&reads[count], rig_bdev(volume), BDEV_READ, 0,
 			       rig_info(volume).bytes, 0);
-		rig_io_start(&reads[count], 0);
+		rig_io_start(&reads[count++], 0);
 	}
 	for (unsigned i = 0; i < count; i++) {
 		struct lvol *volume = lvol_of_bdev(reads[i].bdev);
@@ -328,7 +342,9 @@ static struct lvol_store *recover(struct cut cut)
 	struct lvol_store *store;
 
 	cut_disk_load(run.spare, cut.image);
-	if (!run.had_faults && unit_random(4) == 0)
+	if (run.lost_sector)
+		lose_map_sector(run.spare);
+	else if (!run.had_faults && unit_random(4) == 0)
 		damage_one_block(run.spare);
 	store = rig_open_store(&run.spare->bdev);
 	MUST(lvol_store_attach_external(store, &run.external->bdev, &rig_error));
@@ -338,10 +354,13 @@ static struct lvol_store *recover(struct cut cut)
 
 static void check_cut(struct cut cut)
 {
-	struct lvol_store *store = recover(cut);
+	struct lvol_store *store;
 
+	run.lost_sector = unit_random(6) == 0;
+	store = recover(cut);
 	check_store(store, cut.view, NULL);
 	lvol_store_close(store);
+	run.lost_sector = false;
 }
 
 static void check_cut_with_its_recovery(struct cut cut)

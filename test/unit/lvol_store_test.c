@@ -94,10 +94,10 @@ struct literal {
 
 /* clang-format off */
 static const struct literal superblock_v1[] = {
-	AT(0, "VSCSLVOL\1\0\0\0" "\xf8\x53\x7e\xc1" STORE_UUID),
+	AT(0, "VSCSLVOL\1\0\0\0" "\x0f\x57\x97\x42" STORE_UUID),
 	AT(48, "\7\0\0\0\0\0\0\0" "\3\0\0\0\0\0\0\0"), /* sequence, transaction */
 	AT(64, "\0\2\0\0" "\0\x40\0\0" "\x10\0\0\0" "\x10\0\0\0"), /* 16 clusters of 16 KiB */
-	AT(80, "\1\0\0\0" "\1\0\0\0" "\2\0\0\0"), /* a block for each table; UNMAP */
+	AT(80, "\1\0\0\0" "\2\0\0\0" "\2\0\0\0"), /* blocks of each table; UNMAP */
 	AT(96, "old"),
 };
 
@@ -117,11 +117,18 @@ static const struct literal volume_v1[] = {
 	AT(274 + 32, "\1\0\0\0" "\1\0\0\0" "vvvvvvvvvvvvvvvv" "vol"),
 };
 
-/* At index 1, the snapshot has all of cluster 9. The volume has a part of 10, and zeroes one. */
+/* At index 1, the snapshot has all of cluster 10. The volume has a part of 11, and zeroes one. */
 static const struct literal records_v1[] = {
-	AT(0, "\xf2\x0c\xb6\xa2" "VMAP" STORE_UUID "\6"),
-	AT(36, "\x0f\0\0\0\0\0\0\0" "\x0f\0\0\0\0\0\0\0" "\1\0\0\0" "\1\0\0\0" "\x09\0\0\0"),
-	AT(64, "\x06\0\0\0\0\0\0\0" "\x02\0\0\0\0\0\0\0" "\2\0\0\0" "\1\0\0\0" "\x0a\0\0\0"),
+	AT(0, "\x65\x64\x4f\xcc" "VMAP" STORE_UUID "\6"),
+	AT(36, "\x0f\0\0\0\0\0\0\0" "\x0f\0\0\0\0\0\0\0" "\1\0\0\0" "\1\0\0\0" "\x0a\0\0\0"),
+	AT(64, "\x06\0\0\0\0\0\0\0" "\x02\0\0\0\0\0\0\0" "\2\0\0\0" "\1\0\0\0" "\x0b\0\0\0"),
+};
+
+/* The partner block has no record of its own, and names the layers of those two. */
+static const struct literal partners_v1[] = {
+	AT(0, "\xac\xd9\xc8\x86" "VMAP" STORE_UUID "\6\0\0\0\0\0\0\0" "\x08"),
+	AT(36 + 18, "\1\0"),
+	AT(64 + 18, "\2\0"),
 };
 
 /* clang-format on */
@@ -136,9 +143,9 @@ static void poke_sector(uint64_t first, uint64_t second, const struct literal *p
 	cut_disk_poke(disk, second, sector, sizeof(sector));
 }
 
-static void poke_empty_table(uint64_t offset, const char *magic)
+static void poke_empty_table(uint64_t offset, const char *magic, unsigned blocks)
 {
-	for (uint8_t i = 0; i < SECTORS_PER_BLOCK; i++) {
+	for (uint8_t i = 0; i < blocks * SECTORS_PER_BLOCK; i++) {
 		uint8_t sector[SECTOR_BYTES] = { [32] = i };
 		uint32_t checksum;
 
@@ -147,7 +154,7 @@ static void poke_empty_table(uint64_t offset, const char *magic)
 		checksum = format_crc(sector + 4, sizeof(sector) - 4);
 		memcpy(sector, &checksum, sizeof(checksum));
 		cut_disk_poke(disk, offset + i * sizeof(sector), sector, sizeof(sector));
-		cut_disk_poke(disk, offset + 8 * KiB + i * sizeof(sector), sector, sizeof(sector));
+		cut_disk_poke(disk, offset + 12 * KiB + i * sizeof(sector), sector, sizeof(sector));
 	}
 }
 
@@ -164,19 +171,23 @@ static void test_version_1_opens(void)
 	struct lvol_store_info info;
 
 	create_disk(16 * CLUSTER);
-	poke_empty_table(128 * KiB, "VCAT");
-	poke_empty_table(132 * KiB, "VMAP");
+	poke_empty_table(128 * KiB, "VCAT", 1);
+	poke_empty_table(132 * KiB, "VMAP", 2);
 	poke_sector(0, 64 * KiB, superblock_v1, ARRAY_SIZE(superblock_v1));
-	poke_sector(128 * KiB, 136 * KiB, snapshot_v1, ARRAY_SIZE(snapshot_v1));
-	poke_sector(128 * KiB + 512, 136 * KiB + 512, volume_v1, ARRAY_SIZE(volume_v1));
-	poke_sector(132 * KiB, 140 * KiB, records_v1, ARRAY_SIZE(records_v1));
-	poke_cluster(9, 1);
-	poke_cluster(10, 2);
+	poke_sector(128 * KiB, 140 * KiB, snapshot_v1, ARRAY_SIZE(snapshot_v1));
+	poke_sector(128 * KiB + 512, 140 * KiB + 512, volume_v1, ARRAY_SIZE(volume_v1));
+	poke_sector(132 * KiB, 144 * KiB, records_v1, ARRAY_SIZE(records_v1));
+	poke_sector(136 * KiB, 148 * KiB, partners_v1, ARRAY_SIZE(partners_v1));
+	poke_cluster(10, 1);
+	poke_cluster(11, 2);
 	CU_ASSERT(check_finds(0, 0));
+	store = MUST_GET(lvol_store_open(&disk->bdev, false, &rig_error));
+	CU_ASSERT_EQUAL(rig_store_info(store).damaged_blocks, 1); /* the uncommitted renaming */
+	lvol_store_close(store);
 	store = rig_open_store(&disk->bdev);
 	info = rig_store_info(store);
 	CU_ASSERT(strcmp(info.name, "old") == 0 && memcmp(info.uuid, STORE_UUID, 16) == 0);
-	CU_ASSERT(info.total_clusters == 7 && info.free_clusters == 5 && info.volumes == 2);
+	CU_ASSERT(info.total_clusters == 6 && info.free_clusters == 4 && info.volumes == 2);
 	CU_ASSERT_STRING_EQUAL(rig_bdev(named("vol"))->name,
 			       "76767676-7676-7676-7676-767676767676");
 	CU_ASSERT_PTR_EQUAL(rig_info(named("vol")).parent, named("snap"));
@@ -278,15 +289,104 @@ static void test_a_lost_entry_withholds_only_its_descendants(void)
 	CU_ASSERT(check_finds(0, 0));
 }
 
-static void test_a_lost_map_sector_allows_only_salvage(void)
+static void lose_map_sector(uint32_t block, unsigned sector)
+{
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		damage(format_block_offset(&super, super.catalog_blocks + block, copy) +
+		       (size_t)sector * SECTOR_BYTES);
+}
+
+static bool is_withheld(const char *name)
+{
+	return !rig_info(named(name)).bdev && rig_info(named(name)).fault;
+}
+
+/* The second sector gets the records of "lossy" alone. The first has those of its snapshot. */
+static void set_up_lossy(void)
+{
+	const uint64_t bytes = (RECORDS_PER_SECTOR - 4) * CLUSTER;
+
+	set_up();
+	rig_write(rig_create(store, "lossy", bytes, true), 0, bytes, 4);
+	rig_snapshot(named("lossy"), "whole");
+	rig_write(named("lossy"), 0, 2 * CLUSTER, 5);
+}
+
+static void test_a_lost_map_sector_withholds_only_the_volumes_in_it(void)
+{
+	uint64_t free_clusters;
+
+	set_up_lossy();
+	free_clusters = rig_store_info(store).free_clusters;
+	lvol_store_close(store);
+	lose_map_sector(0, 1);
+	CU_ASSERT(check_finds(2, 0));
+	for (uint32_t stamp = 6; stamp < 8; stamp++) {
+		store = rig_open_store(&disk->bdev);
+		CU_ASSERT(is_intact() && is_withheld("lossy") && check_finds(1, 0));
+		rig_write(rig_create(store, "new", 2 * CLUSTER, true), 0, 2 * CLUSTER, stamp);
+		MUST(lvol_delete(named("new"), &rig_error));
+		rig_store_info(store);
+		lvol_store_close(store);
+	}
+	store = MUST_GET(lvol_store_open(&disk->bdev, true, &rig_error));
+	lvol_store_publish(store);
+	CU_ASSERT(rig_holds(named("lossy"), 0, 3 * CLUSTER, 4));
+	lvol_store_close(store);
+
+	store = rig_open_store(&disk->bdev);
+	MUST(lvol_revert(named("lossy"), named("whole"), &rig_error));
+	CU_ASSERT(rig_holds(named("lossy"), 0, 3 * CLUSTER, 4));
+	CU_ASSERT_EQUAL(rig_store_info(store).free_clusters, free_clusters + 2);
+	lvol_store_close(store);
+	CU_ASSERT(check_finds(0, 0));
+}
+
+static void test_a_snapshot_with_lost_records_is_never_merged(void)
+{
+	struct lvol_store_info info;
+
+	set_up_lossy();
+	rig_snapshot(named("lossy"), "holed");
+	lvol_store_close(store);
+	lose_map_sector(0, 1);
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(is_withheld("holed") && is_withheld("lossy") && !is_withheld("whole"));
+	MUST(lvol_delete(named("holed"), &rig_error));
+	MUST(lvol_delete(named("whole"), &rig_error));
+	rig_store_info(store);
+	lvol_store_close(store);
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(is_withheld("lossy"));
+	MUST(lvol_delete(named("lossy"), &rig_error));
+	info = rig_store_info(store);
+	CU_ASSERT(info.free_clusters == info.total_clusters - 4 && info.volumes == 3);
+	CU_ASSERT(is_intact() && check_finds(0, 0));
+}
+
+/* Also when a volume has the number of one that had records there. */
+static void test_a_lost_map_sector_that_has_been_emptied_withholds_nothing(void)
+{
+	set_up_lossy();
+	MUST(lvol_delete(named("lossy"), &rig_error));
+	rig_store_info(store);
+	rig_create(store, "successor", CLUSTER, true);
+	lvol_store_close(store);
+	lose_map_sector(0, 1);
+	lose_map_sector(1, 0);
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(is_intact() && !is_withheld("successor") && check_finds(0, 0));
+}
+
+static void test_a_map_sector_lost_with_its_partner_allows_only_salvage(void)
 {
 	uint64_t changes;
 
 	set_up();
 	lvol_store_close(store);
-	for (unsigned copy = 0; copy < COPIES; copy++)
-		damage(format_block_offset(&super, super.catalog_blocks + 1, copy));
-	CU_ASSERT(check_finds(1, 0));
+	lose_map_sector(0, 1);
+	lose_map_sector(1, 1);
+	CU_ASSERT(check_finds(2, 0));
 	CU_ASSERT_EQUAL(open_errno(), EUCLEAN);
 	changes = count_changes();
 	store = MUST_GET(lvol_store_open(&disk->bdev, true, &rig_error));
@@ -704,7 +804,10 @@ int main(void)
 		TEST(test_any_one_block_can_be_lost_and_is_repaired),
 		TEST(test_a_copy_that_missed_a_write_rolls_nothing_back),
 		TEST(test_a_lost_entry_withholds_only_its_descendants),
-		TEST(test_a_lost_map_sector_allows_only_salvage),
+		TEST(test_a_lost_map_sector_withholds_only_the_volumes_in_it),
+		TEST(test_a_snapshot_with_lost_records_is_never_merged),
+		TEST(test_a_lost_map_sector_that_has_been_emptied_withholds_nothing),
+		TEST(test_a_map_sector_lost_with_its_partner_allows_only_salvage),
 		TEST(test_an_earlier_stores_metadata_is_damage),
 		TEST(test_what_cannot_be_opened),
 		TEST(test_records_cannot_be_aimed_at_one_bucket),

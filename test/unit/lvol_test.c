@@ -145,7 +145,7 @@ static void test_every_cluster_size_copies_on_write(void)
 	}
 }
 
-static void test_a_first_write_after_a_snapshot_writes_72_kib(void)
+static void test_a_first_write_after_a_snapshot_writes_80_kib(void)
 {
 	struct lvol *volume;
 
@@ -155,6 +155,9 @@ static void test_a_first_write_after_a_snapshot_writes_72_kib(void)
 	rig_snapshot(volume, "s");
 	disk->blocks[BDEV_WRITE] = 0;
 	rig_write(volume, 68 * KiB, 4 * KiB, 2);
+	CU_ASSERT_EQUAL(disk->blocks[BDEV_WRITE] * CUT_SECTOR, 80 * KiB);
+	disk->blocks[BDEV_WRITE] = 0;
+	rig_write(volume, 132 * KiB, 4 * KiB, 2); /* its cluster has a record by now */
 	CU_ASSERT_EQUAL(disk->blocks[BDEV_WRITE] * CUT_SECTOR, 72 * KiB);
 	disk->blocks[BDEV_WRITE] = disk->requests[BDEV_FLUSH] = 0;
 	rig_write(volume, 72 * KiB, 4 * KiB, 3);
@@ -802,7 +805,7 @@ int main(void)
 	CU_TestInfo tests[] = {
 		TEST(test_a_volume_shows_only_what_it_wrote),
 		TEST(test_every_cluster_size_copies_on_write),
-		TEST(test_a_first_write_after_a_snapshot_writes_72_kib),
+		TEST(test_a_first_write_after_a_snapshot_writes_80_kib),
 		TEST(test_first_writes_share_commits),
 		TEST(test_data_in_tiny_segments),
 		TEST(test_a_group_snapshot_is_of_one_instant),

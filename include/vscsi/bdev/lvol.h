@@ -64,8 +64,8 @@ struct lvol_store *lvol_store_create(struct bdev *base, const struct lvol_store_
 
 /*
  * Control, waits. Holds `base` as a live reader, writes nothing, publishes nothing, and does not
- * compare the store's name or UUID with any other's. With `salvage`, it opens read-only even if
- * both copies of some map block are lost; the data that those described then reads as unwritten.
+ * compare the store's name or UUID with any other's. With `salvage`, it opens read-only, and
+ * withholds no volume for lost records; the data that those described then reads as unwritten.
  */
 struct lvol_store *lvol_store_open(struct bdev *base, bool salvage, struct error *error);
 

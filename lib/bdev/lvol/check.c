@@ -20,7 +20,6 @@ static int check_live_tables(struct lvol_store *store, struct findings *findings
 {
 	struct table_reader reader = { .findings = findings };
 	struct superblock super;
-	struct lvol *volume;
 	unsigned stale;
 	int rc;
 
@@ -30,9 +29,7 @@ static int check_live_tables(struct lvol_store *store, struct findings *findings
 	if (rc)
 		return rc;
 	findings_add_superblocks(findings, stale);
-	TAILQ_FOREACH(volume, &store->volumes, link)
-		if (volume->layer->over_lost)
-			findings_add_withheld(findings, volume);
+	findings_add_withheld(findings, store);
 	return tables_read(store, 0, format_table_blocks(&store->super), &reader, error);
 }
 

@@ -16,11 +16,6 @@ static struct bdev *base_of(struct commit *commit)
 	return bdev_of_channel(store_shard(store_of(commit))->base);
 }
 
-static uint32_t block_of(const struct change *change)
-{
-	return block_of_slot(change->layer->store, change->slot);
-}
-
 static void submit(struct commit *commit, struct request *request, void (*done)(struct bdev_io *io))
 {
 	request->context = commit;
@@ -52,7 +47,7 @@ static void end_change(struct change *change, enum bdev_status status)
 
 	/* Its cluster may be the child's by now, so it must not outlive the child's lock. */
 	if (status != BDEV_OK && change->kind == CHANGE_DROP)
-		store->stale[block_of(change)] = BOTH_COPIES;
+		mark_record_stale(store, change->slot);
 	if (status != BDEV_OK && store->unsettled)
 		unsettle_layer(change);
 	if (status == BDEV_OK || change->kind == CHANGE_DROP)
@@ -93,8 +88,12 @@ static void end_batch(struct commit *commit)
 	for (unsigned i = 0; i < commit->block_count; i++)
 		results[i] = review_block(commit, i);
 	while ((change = change_dequeue(&commit->batch))) {
-		enum bdev_status status = results[change->commit_position];
+		enum bdev_status status =
+			results[change->position] ?: results[change->partner_position];
 
+		/* One of the two may have been written. */
+		if (status != BDEV_OK && change->position != change->partner_position)
+			mark_record_stale(store_of(commit), change->slot);
 		change->interrupted =
 			status == BDEV_CANCELLED && commit->cancelled && !change->cancelled;
 		end_change(change, status);
@@ -164,18 +163,31 @@ static struct sector *sectors_at(const struct commit *commit, unsigned position)
 	return (struct sector *)commit->buffer.data + (size_t)position * SECTORS_PER_BLOCK;
 }
 
+static struct stored_record *record_at(const struct commit *commit, unsigned position,
+				       uint32_t slot)
+{
+	unsigned place = (slot - 1) % RECORDS_PER_BLOCK;
+
+	return &sectors_at(commit, position)[place / RECORDS_PER_SECTOR]
+			.records[place % RECORDS_PER_SECTOR];
+}
+
 /* Several changes may be to one record, so it builds on what the buffer holds. */
 static void encode_change(struct commit *commit, const struct change *change)
 {
-	unsigned place = (change->slot - 1) % RECORDS_PER_BLOCK;
-	struct sector *sector =
-		sectors_at(commit, change->commit_position) + place / RECORDS_PER_SECTOR;
-	struct stored_record stored = sector->records[place % RECORDS_PER_SECTOR];
-	struct holding holding = { stored.present, stored.data,
+	struct stored_record *stored = record_at(commit, change->position, change->slot);
+	struct holding holding = { stored->present, stored->data,
 				   map_record(&store_of(commit)->map, change->slot)->cluster };
 
-	sector->records[place % RECORDS_PER_SECTOR] =
-		map_stored(change->layer->number, change->index, change_apply(change, holding));
+	map_encode_record(stored, change->layer->number, change->index,
+			  change_apply(change, holding));
+}
+
+static void encode_partner(struct commit *commit, const struct change *change)
+{
+	if (change->partner_position != change->position)
+		record_at(commit, change->partner_position, change->slot)->partner_layer =
+			record_at(commit, change->position, change->slot)->layer;
 }
 
 static void write_blocks(struct commit *commit)
@@ -189,6 +201,8 @@ static void write_blocks(struct commit *commit)
 				 sectors_at(commit, i));
 	STAILQ_FOREACH(change, &commit->batch, link)
 		encode_change(commit, change);
+	STAILQ_FOREACH(change, &commit->batch, link)
+		encode_partner(commit, change);
 	for (unsigned i = 0; i < commit->block_count; i++)
 		format_seal_block(&store->super, commit->blocks[i], sequence,
 				  sectors_at(commit, i));
@@ -222,20 +236,27 @@ static void data_flushed(struct bdev_io *io)
 	end_batch(commit);
 }
 
-/* False if the batch has no room for the change's block. */
-static bool find_position(struct commit *commit, struct change *change)
+static unsigned add_block(struct commit *commit, uint32_t block)
 {
-	uint32_t block = block_of(change);
 	unsigned position = 0;
 
 	while (position < commit->block_count && commit->blocks[position] != block)
 		position++;
-	if (position == COMMIT_BLOCKS)
-		return false;
 	if (position == commit->block_count)
 		commit->blocks[commit->block_count++] = block;
-	change->commit_position = position;
-	return true;
+	return position;
+}
+
+/* The partner block changes only if the record may come or go. */
+static void add_blocks(struct commit *commit, struct change *change)
+{
+	const struct lvol_store *store = store_of(commit);
+	uint32_t block = block_of_slot(store, change->slot);
+
+	change->position = change->partner_position = add_block(commit, block);
+	if (change->forgotten || !map_record(&store->map, change->slot)->present)
+		change->partner_position =
+			add_block(commit, format_partner_block(&store->super, block));
 }
 
 static enum poll_result start_batch(struct poller *poller)
@@ -252,8 +273,9 @@ static enum poll_result start_batch(struct poller *poller)
 	}
 	commit->running = true;
 	commit->block_count = 0;
-	while ((change = STAILQ_FIRST(&commit->ready)) && find_position(commit, change)) {
-		STAILQ_REMOVE_HEAD(&commit->ready, link);
+	while (commit->block_count + 2 <= COMMIT_BLOCKS &&
+	       (change = change_dequeue(&commit->ready))) {
+		add_blocks(commit, change);
 		STAILQ_INSERT_TAIL(&commit->batch, change, link);
 		wrote_data |= change->wrote_data;
 	}

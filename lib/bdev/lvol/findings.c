@@ -31,10 +31,14 @@ void findings_add_superblocks(struct findings *findings, unsigned stale)
 			     format_superblock_offset(stale != BIT(0)));
 }
 
-void findings_add_withheld(struct findings *findings, const struct lvol *volume)
+void findings_add_withheld(struct findings *findings, const struct lvol_store *store)
 {
-	findings_add(findings, true, "'%s' is withheld. %s", volume->layer->entry.name,
-		     volume_withholding(volume));
+	const struct lvol *volume;
+
+	TAILQ_FOREACH(volume, &store->volumes, link)
+		if (volume->layer->over_lost)
+			findings_add(findings, true, "'%s' is withheld. %s",
+				     volume->layer->entry.name, volume_withholding(volume));
 }
 
 void findings_free(struct findings *findings)

@@ -42,7 +42,8 @@ bool format_lay_out(struct superblock *super, uint64_t device_bytes, uint32_t ma
 	super->clusters = super->first_clusters = clusters;
 	super->catalog_blocks = howmany(MIN(max_layers ?: layers, MAX_LAYERS), SECTORS_PER_BLOCK);
 	super->first_map_blocks =
-		howmany(clusters + clusters / 4 + spare + FEWEST_SPARE_RECORDS, RECORDS_PER_BLOCK);
+		2 * howmany(clusters + clusters / 4 + spare + FEWEST_SPARE_RECORDS,
+			    2 * RECORDS_PER_BLOCK);
 	return first_metadata_clusters(super) < clusters;
 }
 
@@ -138,6 +139,7 @@ static bool has_valid_geometry(const struct superblock *super)
 	    !is_size_within(super->cluster_bytes, MIN_CLUSTER_BYTES, MAX_CLUSTER_BYTES) ||
 	    super->clusters > MAX_CLUSTERS || super->first_clusters > super->clusters ||
 	    super->catalog_blocks - 1 >= MAX_LAYERS / SECTORS_PER_BLOCK ||
+	    super->first_map_blocks % 2 ||
 	    super->first_map_blocks - 1 >=
 		    (super->first_clusters / 2 * 3 + 2 * MOST_SPARE_RECORDS) / RECORDS_PER_BLOCK ||
 	    first_metadata_clusters(super) >= super->first_clusters)

@@ -74,7 +74,8 @@ struct __attribute__((packed)) catalog_entry {
 struct __attribute__((packed)) stored_record {
 	uint64_t present;
 	uint64_t data;
-	uint32_t layer;
+	uint16_t layer;
+	uint16_t partner_layer; /* of the record at this place in the partner block */
 	uint32_t index;
 	uint32_t cluster;
 };
@@ -131,6 +132,18 @@ static inline uint32_t format_layers(const struct superblock *super)
 static inline uint32_t format_records(const struct superblock *super)
 {
 	return (format_table_blocks(super) - super->catalog_blocks) * RECORDS_PER_BLOCK;
+}
+
+/* Map blocks come in pairs. If one is lost, its partner tells whose records it had. */
+static inline uint32_t format_partner_block(const struct superblock *super, uint32_t block)
+{
+	return super->catalog_blocks + ((block - super->catalog_blocks) ^ 1);
+}
+
+/* What takes the place of a lost record. Its index is one that no volume has. */
+static inline struct stored_record format_tombstone(uint16_t layer, uint32_t slot)
+{
+	return (struct stored_record){ .present = 1, .layer = layer, .index = MAX_CLUSTERS + slot };
 }
 
 /* ---- Checksums ---- */

@@ -47,7 +47,8 @@ struct change {
 	/* private */
 	atomic_bool cancelled;
 	uint64_t forgotten; /* zeroed, with nothing under them to hide */
-	unsigned reactor, commit_position;
+	unsigned reactor;
+	uint8_t position, partner_position; /* in the commit; the same if it needs no partner */
 	void (*next)(struct change *change);
 	struct message message;
 	LIST_ENTRY(change) lock_link;

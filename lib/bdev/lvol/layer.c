@@ -47,7 +47,8 @@ void layer_spread_to_descendants(struct layer *layer)
 {
 	LAYER_FOREACH_IN_TREE(each, layer) {
 		each->external = external_under(each);
-		each->over_lost = each->lost || (each->parent && each->parent->over_lost);
+		each->over_lost = each->lost || (each->incomplete && !each->store->salvaging) ||
+				  (each->parent && each->parent->over_lost);
 	}
 }
 

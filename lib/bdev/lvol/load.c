@@ -9,6 +9,7 @@ struct loader {
 	struct table_reader reader;
 	struct lvol_store *store;
 	uint64_t highest_sequence;
+	struct table_block first_of_pair; /* both come from one read */
 };
 
 int store_allocate_tables(struct lvol_store *store, struct error *error)
@@ -125,9 +126,6 @@ static void link_layers(struct lvol_store *store)
 			give_up(layer);
 	}
 	break_cycles(store);
-	TAILQ_FOREACH(layer, &store->used_layers, link)
-		if (!layer->parent)
-			layer_spread_to_descendants(layer);
 }
 
 static int compare_births(const void *a, const void *b)
@@ -139,7 +137,7 @@ static int compare_births(const void *a, const void *b)
 	return (int)first->number - (int)second->number;
 }
 
-static int open_layer(struct layer *layer, struct findings *findings, struct error *error)
+static int open_layer(struct layer *layer, struct error *error)
 {
 	struct lvol_store *store = layer->store;
 
@@ -149,15 +147,13 @@ static int open_layer(struct layer *layer, struct findings *findings, struct err
 		layer->volume = volume_alloc(store);
 		layer->volume->layer = layer;
 		TAILQ_INSERT_TAIL(&store->volumes, layer->volume, link);
-		if (layer->over_lost)
-			findings_add_withheld(findings, layer->volume);
 	}
 	if (layer->entry.bytes == 0)
 		return 0;
 	return layer_open_cache(store, &layer->cache, layer->entry.bytes, error);
 }
 
-static int open_layers(struct lvol_store *store, struct findings *findings, struct error *error)
+static int open_layers(struct lvol_store *store, struct error *error)
 {
 	struct layer **sorted = xalloc((store->layer_count + 1) * sizeof(*sorted)), *layer;
 	unsigned count = 0;
@@ -167,14 +163,20 @@ static int open_layers(struct lvol_store *store, struct findings *findings, stru
 		sorted[count++] = layer;
 	qsort(sorted, count, sizeof(*sorted), compare_births);
 	for (unsigned i = 0; i < count && rc == 0; i++)
-		rc = open_layer(sorted[i], findings, error);
+		rc = open_layer(sorted[i], error);
 	free(sorted);
 	return rc;
 }
 
 /* ---- The map ---- */
 
-static bool is_valid_record(const struct lvol_store *store, const struct stored_record *record)
+static bool is_tombstone(const struct stored_record *record, uint32_t slot)
+{
+	return record->index == format_tombstone(record->layer, slot).index && !record->data;
+}
+
+static bool is_valid_record(const struct lvol_store *store, uint32_t slot,
+			    const struct stored_record *record)
 {
 	const struct layer *layer;
 
@@ -182,7 +184,8 @@ static bool is_valid_record(const struct lvol_store *store, const struct stored_
 		return false;
 	layer = &store->layers[record->layer];
 	return layer->entry.state != LAYER_FREE &&
-	       record->index < (layer->cache.length ?: MAX_CLUSTERS) &&
+	       (record->index < (layer->cache.length ?: MAX_CLUSTERS) ||
+		is_tombstone(record, slot)) &&
 	       !(record->present & ~store->map.all_subclusters) &&
 	       !(record->data & ~record->present) && !record->data == !record->cluster &&
 	       map_find(&store->map, record->layer, record->index) == NO_SLOT;
@@ -197,10 +200,10 @@ static bool is_taken_over(const struct layer *parent, struct holding of_parent,
 	       of_parent.cluster == of_child.cluster && !(of_parent.data & ~of_child.present);
 }
 
-static void erase_before_writes_to(struct layer *child, uint32_t parent_slot)
+static void rewrite_before_writes_to(struct layer *layer, uint32_t slot)
 {
-	child->store->stale[block_of_slot(child->store, parent_slot)] = BOTH_COPIES;
-	child->unsettled = true;
+	mark_record_stale(layer->store, slot);
+	layer->unsettled = true;
 }
 
 static void add_record(struct layer *layer, uint32_t index, uint32_t slot, struct holding holding)
@@ -218,7 +221,7 @@ static bool resolve_sharing(struct layer *layer, uint32_t index, uint32_t slot,
 	uint32_t parent_slot;
 
 	if (child && is_taken_over(layer, holding, map_holding(child, index))) {
-		erase_before_writes_to(child, slot);
+		rewrite_before_writes_to(child, slot);
 		return true;
 	}
 	if (!parent || !is_taken_over(parent, map_holding(parent, index), holding))
@@ -227,7 +230,7 @@ static bool resolve_sharing(struct layer *layer, uint32_t index, uint32_t slot,
 	map_update(parent, parent_slot, (struct holding){ 0 });
 	map_remove(parent, parent_slot);
 	pool_add(&store->home.slots, parent_slot, parent_slot + 1);
-	erase_before_writes_to(layer, parent_slot);
+	rewrite_before_writes_to(layer, parent_slot);
 	add_record(layer, index, slot, holding);
 	return true;
 }
@@ -236,22 +239,22 @@ static bool load_record(struct lvol_store *store, uint32_t slot, const struct st
 {
 	struct holding holding = { record->present, record->data, record->cluster };
 
-	if (!is_valid_record(store, record))
+	if (!is_valid_record(store, slot, record))
 		return false;
 	if (holding.cluster && !pool_take_this(&store->home.clusters, holding.cluster))
 		return resolve_sharing(&store->layers[record->layer], record->index, slot, holding);
 	add_record(&store->layers[record->layer], record->index, slot, holding);
+	if (is_tombstone(record, slot))
+		store->layers[record->layer].incomplete = true;
 	return true;
 }
 
-/* NULL if it is free or lost. */
+/* NULL if it is lost. */
 static const struct stored_record *record_at(const struct table_block *block, unsigned place)
 {
 	const struct sector *sector = block->sectors[place / RECORDS_PER_SECTOR];
-	const struct stored_record *record =
-		sector ? &sector->records[place % RECORDS_PER_SECTOR] : NULL;
 
-	return record && record->present ? record : NULL;
+	return sector ? &sector->records[place % RECORDS_PER_SECTOR] : NULL;
 }
 
 /* An old store's records are in no order, so it pays to walk a block's chains side by side. */
@@ -263,7 +266,7 @@ static void prefetch_chains(const struct map *map, const struct table_block *blo
 	for (unsigned place = 0; place < RECORDS_PER_BLOCK; place++) {
 		const struct stored_record *record = record_at(block, place);
 
-		if (record)
+		if (record && record->present)
 			prefetch_to_read(links[count++] =
 						 map_bucket(map, record->layer, record->index));
 	}
@@ -281,26 +284,58 @@ static void prefetch_chains(const struct map *map, const struct table_block *blo
 	}
 }
 
+/* `partner` is the record at the same place in the partner block. Either is NULL if it is lost. */
+static void load_slot(struct loader *loader, uint32_t slot, const struct stored_record *record,
+		      const struct stored_record *partner)
+{
+	struct findings *findings = loader->reader.findings;
+	struct lvol_store *store = loader->store;
+	struct stored_record tombstone;
+
+	if (!record && partner && partner->partner_layer) {
+		tombstone = format_tombstone(partner->partner_layer, slot);
+		record = &tombstone;
+	}
+	if (!record) {
+		findings->needs_salvage |= !partner;
+	} else if (!record->present) {
+		if (partner && partner->partner_layer)
+			mark_record_stale(store, slot);
+	} else if (!load_record(store, slot, record)) {
+		findings->needs_salvage = true;
+		findings_add(
+			findings, true,
+			"Record %u (layer %u, index %u, cluster %u) contradicts the rest of the "
+			"store.",
+			slot, record->layer, record->index, record->cluster);
+	} else if (!partner || partner->partner_layer != record->layer) {
+		rewrite_before_writes_to(&store->layers[record->layer], slot);
+	}
+}
+
+static void load_records(struct loader *loader, const struct table_block *block,
+			 const struct table_block *partner)
+{
+	const struct lvol_store *store = loader->store;
+	uint32_t first_slot = 1 + (block->number - store->super.catalog_blocks) * RECORDS_PER_BLOCK;
+
+	prefetch_chains(&store->map, block);
+	for (unsigned place = 0; place < RECORDS_PER_BLOCK; place++)
+		load_slot(loader, first_slot + place, record_at(block, place),
+			  record_at(partner, place));
+}
+
 static void load_map_block(struct table_reader *reader, const struct table_block *block)
 {
 	struct loader *loader = container_of(reader, struct loader, reader);
-	struct lvol_store *store = loader->store;
-	uint32_t first_slot = 1 + (block->number - store->super.catalog_blocks) * RECORDS_PER_BLOCK;
 
 	note_block(loader, block);
-	prefetch_chains(&store->map, block);
-	for (unsigned place = 0; place < RECORDS_PER_BLOCK; place++) {
-		const struct stored_record *record = record_at(block, place);
-
-		if (!record || load_record(store, first_slot + place, record))
-			continue;
-		reader->findings->map_is_incomplete = true;
-		findings_add(
-			reader->findings, true,
-			"Record %u (layer %u, index %u, cluster %u) contradicts the rest of the "
-			"store.",
-			first_slot + place, record->layer, record->index, record->cluster);
+	if (format_partner_block(&loader->store->super, block->number) > block->number) {
+		loader->first_of_pair = *block;
+		return;
 	}
+	load_records(loader, &loader->first_of_pair, block);
+	load_records(loader, block, &loader->first_of_pair);
 }
 
 /* ---- The whole ---- */
@@ -340,12 +375,16 @@ int store_load(struct lvol_store *store, struct findings *findings, struct error
 	link_layers(store);
 	loader.reader.visit = load_map_block;
 	map_set_loading(&store->map, true);
-	rc = open_layers(store, findings, error)
+	rc = open_layers(store, error)
 		     ?: tables_read(store, super->catalog_blocks, format_table_blocks(super),
 				    &loader.reader, error);
 	map_set_loading(&store->map, false);
-	TAILQ_FOREACH(layer, &store->used_layers, link)
+	TAILQ_FOREACH(layer, &store->used_layers, link) {
+		if (!layer->parent)
+			layer_spread_to_descendants(layer);
 		space_reserve(layer, entry_reserved_clusters(store, &layer->entry), true);
+	}
+	findings_add_withheld(findings, store);
 	/* A copy that could not be read may be a little ahead, and readable another day. */
 	store->sequence = MAX(loader.highest_sequence, super->sequence) + 1024;
 	store_count_damage(store);

@@ -167,12 +167,14 @@ void map_remove(struct layer *layer, uint32_t slot)
 	counter_add(&layer->records, -1);
 }
 
-struct stored_record map_stored(uint32_t layer, uint32_t index, struct holding holding)
+void map_encode_record(struct stored_record *stored, uint32_t layer, uint32_t index,
+		       struct holding holding)
 {
-	if (!holding.present)
-		return (struct stored_record){ 0 };
-	return (struct stored_record){ holding.present, holding.data, layer, index,
-				       holding.data ? holding.cluster : NO_CLUSTER };
+	stored->present = holding.present;
+	stored->data = holding.data;
+	stored->layer = holding.present ? layer : 0;
+	stored->index = holding.present ? index : 0;
+	stored->cluster = holding.data ? holding.cluster : NO_CLUSTER;
 }
 
 void map_encode_block(const struct map *map, uint32_t map_block, struct sector *sectors)
@@ -180,9 +182,13 @@ void map_encode_block(const struct map *map, uint32_t map_block, struct sector *
 	for (unsigned i = 0; i < RECORDS_PER_BLOCK; i++) {
 		uint32_t slot = 1 + map_block * RECORDS_PER_BLOCK + i;
 		const struct record *record = map_record(map, slot);
+		const struct record *partner =
+			map_record(map, 1 + (map_block ^ 1) * RECORDS_PER_BLOCK + i);
+		struct stored_record *stored =
+			&sectors[i / RECORDS_PER_SECTOR].records[i % RECORDS_PER_SECTOR];
 
-		sectors[i / RECORDS_PER_SECTOR].records[i % RECORDS_PER_SECTOR] =
-			map_stored(record->layer, record->index, map_read(map, slot));
+		map_encode_record(stored, record->layer, record->index, map_read(map, slot));
+		stored->partner_layer = partner->present ? partner->layer : 0;
 	}
 }
 

@@ -110,7 +110,9 @@ void map_insert(struct layer *layer, uint32_t index, uint32_t slot, struct holdi
 void map_update(struct layer *layer, uint32_t slot, struct holding holding);
 void map_remove(struct layer *layer, uint32_t slot); /* it holds nothing */
 
-struct stored_record map_stored(uint32_t layer, uint32_t index, struct holding holding);
+/* Leaves `partner_layer` as it is. */
+void map_encode_record(struct stored_record *stored, uint32_t layer, uint32_t index,
+		       struct holding holding);
 void map_encode_block(const struct map *map, uint32_t map_block, struct sector *sectors);
 
 /* ---- Chains of layers. On a reactor. ---- */

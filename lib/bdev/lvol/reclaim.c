@@ -21,12 +21,13 @@ struct reclaimer {
 
 /* ---- Choosing ---- */
 
+/* An incomplete layer stays under its child, which would otherwise seem whole. */
 static bool is_reclaimable(const struct layer *layer)
 {
 	const struct layer *child = LIST_FIRST(&layer->children);
 
 	return layer->entry.state == LAYER_DELETED && !layer->pins &&
-	       !(child && LIST_NEXT(child, sibling_link));
+	       !(child && (LIST_NEXT(child, sibling_link) || layer->incomplete));
 }
 
 /* Children first, so that nothing is copied twice, and those that need no copying before all. */

@@ -102,14 +102,24 @@ static bool may_take(const struct change *change, const struct pool *pool)
 	return unreserved(home, pool) > SLOTS_FOR_MERGING;
 }
 
+static bool is_unwritable(const struct lvol_store *store, uint32_t block)
+{
+	return (store->stale[block] & BOTH_COPIES) == BOTH_COPIES;
+}
+
 /* They stay retired until the store is settled. */
 static void skip_unwritable_slots(struct lvol_store *store)
 {
 	struct pool *slots = &store->home.slots;
 
-	while (pool_has_free(slots) && (store->stale[block_of_slot(store, pool_lowest(slots))] &
-					BOTH_COPIES) == BOTH_COPIES)
+	while (pool_has_free(slots)) {
+		uint32_t block = block_of_slot(store, pool_lowest(slots));
+
+		if (!is_unwritable(store, block) &&
+		    !is_unwritable(store, format_partner_block(&store->super, block)))
+			return;
 		pool_retire(slots, pool_take(slots));
+	}
 }
 
 enum allocation space_allocate(struct change *change)

@@ -267,7 +267,7 @@ struct lvol_store *lvol_store_open(struct bdev *base, bool salvage, struct error
 	store->read_only |= salvage;
 	store->salvaging = salvage;
 	rc = store_load(store, &findings, error);
-	if (rc == 0 && findings.map_is_incomplete && !salvage)
+	if (rc == 0 && findings.needs_salvage && !salvage)
 		rc = fail(
 			error, EUCLEAN,
 			"Part of the map of the store '%s' on '%s' is lost, so any volume may lack "

@@ -59,7 +59,8 @@ struct layer {
 	struct catalog_entry entry;
 	struct lvol *volume; /* NULL once it is deleted */
 	bool lost;	     /* its entry, and `entry` stands in for it */
-	bool over_lost;	     /* it is lost, or an ancestor is */
+	bool incomplete;     /* some of its records are lost, and it has tombstones for them */
+	bool over_lost;	     /* either goes for it or an ancestor, so it is withheld */
 	bool inflating;
 	unsigned pins; /* by inflations of it or its descendants, whose chains must not change */
 	LIST_HEAD(, layer) children;
@@ -159,6 +160,15 @@ static inline uint32_t block_of_slot(const struct lvol_store *store, uint32_t sl
 	return store->super.catalog_blocks + (slot - 1) / RECORDS_PER_BLOCK;
 }
 
+/* For a record that the device may have, or lack, unlike memory. */
+static inline void mark_record_stale(struct lvol_store *store, uint32_t slot)
+{
+	uint32_t block = block_of_slot(store, slot);
+
+	store->stale[block] = BOTH_COPIES;
+	store->stale[format_partner_block(&store->super, block)] = BOTH_COPIES;
+}
+
 static inline uint64_t cluster_offset(const struct lvol_store *store, uint32_t cluster)
 {
 	return (uint64_t)cluster * store->super.cluster_bytes;
@@ -176,7 +186,7 @@ static inline bool writes_copies_in_turn(const struct bdev *base)
 
 struct findings {
 	uint64_t errors, warnings;
-	bool map_is_incomplete;
+	bool needs_salvage; /* nothing tells which volumes lack data */
 	struct finding {
 		bool is_error;
 		char *text;
@@ -186,7 +196,7 @@ struct findings {
 void findings_add(struct findings *findings, bool is_error, const char *format, ...)
 	PRINTF_LIKE(3, 4);
 void findings_add_superblocks(struct findings *findings, unsigned stale);
-void findings_add_withheld(struct findings *findings, const struct lvol *volume);
+void findings_add_withheld(struct findings *findings, const struct lvol_store *store);
 void findings_free(struct findings *findings);
 
 /* ---- tables.c, superblock.c and transfer.c. Control, and most wait. ---- */

@@ -4,7 +4,7 @@
 
 #include "transfer.h"
 
-#define RUN_BLOCKS	   128 /* in one request */
+#define RUN_BLOCKS	   128 /* in one request; whole pairs */
 #define REPAIR_INTERVAL_NS NS_PER_S
 
 /* ---- Reading tables ---- */
@@ -64,7 +64,6 @@ static void report(const struct lvol_store *store, struct findings *findings, ui
 				     "The %s block at byte %" PRIu64
 				     " is damaged or out of date. Its other copy is good.",
 				     table, format_block_offset(super, block, copy));
-	findings->map_is_incomplete |= lost && block >= super->catalog_blocks;
 }
 
 static const struct sector *choose_sector(const struct superblock *super, struct table_block *block,

@@ -203,7 +203,7 @@ static void free_layer(struct layer *layer)
 	layer_close_cache(store, &layer->cache);
 	layer->entry = (struct catalog_entry){ 0 };
 	layer->external = NULL;
-	layer->lost = false;
+	layer->lost = layer->incomplete = false;
 	TAILQ_REMOVE(&store->used_layers, layer, link);
 	store->layer_count--;
 }

@@ -44,8 +44,10 @@ const char *volume_withholding(const struct lvol *volume)
 
 	if (layer->lost)
 		return "Its entry in the store's catalog is lost. Delete it to free its space.";
+	if (layer->over_lost && layer->incomplete)
+		return "Part of its map is lost. Open the store for salvage to copy the rest out.";
 	if (layer->over_lost)
-		return "It depends on a snapshot whose entry in the store's catalog is lost.";
+		return "It depends on a snapshot whose metadata is lost, in whole or in part.";
 	if (external && (!external->bdev || external->evicting))
 		return "The device that it was cloned from is missing, or has changed.";
 	return NULL;
