@@ -501,6 +501,19 @@ static void test_unwritable_metadata(void)
 	CU_ASSERT(rig_holds(named("v"), 0, 512, 6) && rig_holds(named("v"), CLUSTER, 4 * KiB, 4));
 }
 
+/* With no further write or change to prompt it. */
+static void test_a_repair_that_fails_is_tried_again(void)
+{
+	set_up();
+	make_unwritable(0, 1);
+	MUST(lvol_rename(named("other"), "renamed", &rig_error));
+	CU_ASSERT_EQUAL(rig_store_info(store).damaged_blocks, 1);
+	control_poll_until(store->retry_ns);
+	make_unwritable(0, 0);
+	control_poll_until(rig_store_info(store).damaged_blocks == 0);
+	CU_ASSERT(check_finds(0, 0));
+}
+
 static void test_an_unwritable_block_stops_no_other_volume(void)
 {
 	for (int in_map = 0; in_map < 2; in_map++) {
@@ -812,6 +825,7 @@ int main(void)
 		TEST(test_what_cannot_be_opened),
 		TEST(test_records_cannot_be_aimed_at_one_bucket),
 		TEST(test_unwritable_metadata),
+		TEST(test_a_repair_that_fails_is_tried_again),
 		TEST(test_an_unwritable_block_stops_no_other_volume),
 		TEST(test_nothing_is_written_before_the_claim),
 		TEST(test_shared_storage_has_one_owner),

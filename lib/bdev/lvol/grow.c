@@ -50,6 +50,7 @@ static int grow(struct lvol_store *store, struct error *error)
 	if (rc == 0)
 		reactor_call(store->home.reactor, grow_at_home, &growth);
 	object_unlock(&store->tables_lock);
+	store_repair_soon(store);
 	pool_close(&growth.clusters);
 	pool_close(&growth.slots);
 	free(growth.stale);

@@ -382,6 +382,7 @@ static void start_writing(struct lvol_store *store)
 	if (store_settle(store, &error))
 		log_error("%s: %s", store->super.name, error.text);
 	object_unlock(&store->tables_lock);
+	store_repair_soon(store);
 }
 
 static int claim(struct lvol_store *store, struct error *error)
@@ -484,7 +485,10 @@ struct lvol_store *lvol_store_create(struct bdev *base, const struct lvol_store_
 	rc = rc ?: superblocks_erase(store, error) ?: tables_format(store, &store->super, 0, error);
 	rc = rc ?: superblock_write(store, store->super, error);
 	store->claimed = rc == 0;
-	return list_or_discard(store, rc, error);
+	store = list_or_discard(store, rc, error);
+	if (store)
+		store_repair_soon(store);
+	return store;
 }
 
 /* ---- Changing ---- */
@@ -505,6 +509,7 @@ int lvol_store_rename(struct lvol_store *store, const char *name, struct error *
 	if (rc == 0)
 		memcpy(store->super.name, super.name, sizeof(super.name));
 	object_unlock(&store->tables_lock);
+	store_repair_soon(store);
 	store_leave(store);
 	return rc;
 }

@@ -125,6 +125,7 @@ struct lvol_store {
 	bool first_superblock_is_damaged;
 	uint32_t damaged_blocks;
 	uint64_t next_repair_ns;
+	uint64_t retry_ns; /* after a repair that has left damage; otherwise 0 */
 	struct refcount references;
 	struct object_lock lock;	/* for a whole change */
 	struct object_lock tables_lock; /* never held during a pause, as writes may wait for it */
@@ -232,6 +233,7 @@ int store_settle(struct lvol_store *store, struct error *error); /* makes the de
 int store_flush(struct lvol_store *store, struct error *error);
 void store_count_damage(struct lvol_store *store);
 void store_settle_soon(struct lvol_store *store); /* from any thread */
+void store_repair_soon(struct lvol_store *store); /* the same, if a write has left damage */
 
 /* ---- layer.c. Control. ---- */
 

@@ -6,6 +6,7 @@
 
 #define RUN_BLOCKS	   128 /* in one request; whole pairs */
 #define REPAIR_INTERVAL_NS NS_PER_S
+#define LAST_RETRY_NS	   (600 * NS_PER_S)
 
 /* ---- Reading tables ---- */
 
@@ -318,18 +319,10 @@ int store_settle(struct lvol_store *store, struct error *error)
 	return rc;
 }
 
-static void settle_in_background(struct message *message)
+static void settle_and_log(struct lvol_store *store)
 {
-	struct lvol_store *store = container_of(message, struct lvol_store, settling);
 	struct error error;
 
-	control_lock();
-	/* One copy that can never be written must not keep the store busy. */
-	control_wait_deadline(&store->settler, store->unsettled || store->closing,
-			      store->next_repair_ns);
-	store->next_repair_ns = monotonic_ns() + REPAIR_INTERVAL_NS;
-	object_lock(&store->tables_lock);
-	store->settling_posted = false;
 	if (store_settle(store, &error))
 		log_error("%s: %s%s", store->super.name, error.text,
 			  store->writes_stopped ? " Writes to its volumes fail meanwhile."
@@ -340,7 +333,37 @@ static void settle_in_background(struct message *message)
 		log_error("%s: %u of its metadata blocks have one copy that cannot be written. "
 			  "Replace '%s'.",
 			  store->super.name, store->damaged_blocks, store->base->name);
+	else if (store->retry_ns)
+		log_notice("%s: its metadata is repaired", store->super.name);
+}
+
+/* Nothing else may write those blocks again, and their other copies may fail too. */
+static void retry_while_damaged(struct lvol_store *store)
+{
+	if (!store->damaged_blocks && !store->unsettled) {
+		store->retry_ns = 0;
+		return;
+	}
+	store->retry_ns = MIN(2 * store->retry_ns ?: REPAIR_INTERVAL_NS, LAST_RETRY_NS);
+	if (!control_wait_deadline(&store->settler, store->settling_posted || store->closing,
+				   monotonic_ns() + store->retry_ns))
+		store_settle_soon(store);
+}
+
+static void settle_in_background(struct message *message)
+{
+	struct lvol_store *store = container_of(message, struct lvol_store, settling);
+
+	control_lock();
+	/* One copy that can never be written must not keep the store busy. */
+	control_wait_deadline(&store->settler, store->unsettled || store->closing,
+			      store->next_repair_ns);
+	store->next_repair_ns = monotonic_ns() + REPAIR_INTERVAL_NS;
+	object_lock(&store->tables_lock);
+	store->settling_posted = false;
+	settle_and_log(store);
 	object_unlock(&store->tables_lock);
+	retry_while_damaged(store);
 	control_unlock();
 }
 
@@ -349,4 +372,11 @@ void store_settle_soon(struct lvol_store *store)
 	if (!atomic_exchange(&store->settling_posted, true))
 		workqueue_post(&store->settler, &store->settling, settle_in_background);
 	control_wake(&store->settler);
+}
+
+void store_repair_soon(struct lvol_store *store)
+{
+	store_count_damage(store);
+	if (store->damaged_blocks || store->unsettled)
+		store_settle_soon(store);
 }

@@ -275,7 +275,7 @@ int transaction_commit(struct lvol_store *store, struct error *error)
 		disown_entries(store);
 	transaction_abort(store);
 	store->committing = false;
-	store_count_damage(store);
+	store_repair_soon(store);
 	if (store->publish_later)
 		lvol_store_publish(store);
 	return rc;
