@@ -304,6 +304,8 @@ void bdev_check_writers_with(int (*check)(const struct bdev *bdev, struct error 
  * wait, and those devices stay alive, until bdev_resume(). Pauses may overlap.
  */
 struct bdev_pause *bdev_pause(struct bdev *bdev);
+/* The same, but NULL and with nothing paused if monotonic_ns() reaches the deadline first. */
+struct bdev_pause *bdev_pause_by(struct bdev *bdev, uint64_t deadline_ns);
 void bdev_resume(struct bdev_pause *pause); /* Control */
 
 /*

@@ -102,7 +102,7 @@ struct drain {
 	struct message message;
 	struct poller poller;
 	struct bdev_chan *chan;
-	atomic_bool ended;
+	atomic_bool abandoned, ended;
 };
 
 static void end_drain(struct message *message)
@@ -123,7 +123,7 @@ static enum poll_result check_drained(struct poller *poller)
 
 	for (unsigned i = 0; i < ARRAY_SIZE(chan->throttle.queues); i++)
 		waiting += count_own(chan, &chan->throttle.queues[i].held);
-	if (waiting < chan->outstanding)
+	if (waiting < chan->outstanding && !drain->abandoned)
 		return POLL_WAITING;
 	/* By a message, since the reactor still uses the poller after this returns. */
 	reactor_post(reactor_self(), &drain->message, end_drain);
@@ -160,34 +160,55 @@ static void resume_those_not_above(struct bdev_pause **list, struct bdev *bottom
 	}
 }
 
-static void pause_stack(struct bdev *bdev, struct bdev *bottom, struct bdev_pause **paused)
+struct pausing {
+	struct bdev *bottom;
+	struct bdev_pause *paused;
+	uint64_t deadline_ns;
+	bool abandoned;
+};
+
+static void drain_channel(struct pausing *pausing, struct bdev *bdev, unsigned reactor)
+{
+	struct drain drain = { .poller.poll = check_drained, .chan = bdev_channel(bdev, reactor) };
+
+	reactor_post(reactor, &drain.message, begin_drain);
+	while (!control_wait_deadline(&drain, drain.ended, monotonic_ns() + REVIEW_NS)) {
+		resume_those_not_above(&pausing->paused, pausing->bottom);
+		drain.abandoned = pausing->abandoned = monotonic_ns() >= pausing->deadline_ns;
+	}
+}
+
+static void pause_stack(struct pausing *pausing, struct bdev *bdev)
 {
 	struct bdev_pause *pause = xalloc(sizeof(*pause));
 
 	refcount_get(&bdev->core->references);
-	for (struct bdev *above = NULL; (above = bdev_next_above(bdev, above));)
-		if (!includes(*paused, above))
-			pause_stack(above, bottom, paused);
+	for (struct bdev *above = NULL;
+	     !pausing->abandoned && (above = bdev_next_above(bdev, above));)
+		if (!includes(pausing->paused, above))
+			pause_stack(pausing, above);
 	bdev->core->pauses++;
 	reactors_call(follow_pauses, bdev);
-	for (unsigned reactor = 0; reactor < reactor_count(); reactor++) {
-		struct drain drain = { .poller.poll = check_drained,
-				       .chan = bdev_channel(bdev, reactor) };
+	for (unsigned reactor = 0; reactor < reactor_count() && !pausing->abandoned; reactor++)
+		drain_channel(pausing, bdev, reactor);
+	*pause = (struct bdev_pause){ bdev, pausing->paused };
+	pausing->paused = pause;
+}
 
-		reactor_post(reactor, &drain.message, begin_drain);
-		while (!control_wait_deadline(&drain, drain.ended, monotonic_ns() + REVIEW_NS))
-			resume_those_not_above(paused, bottom);
-	}
-	*pause = (struct bdev_pause){ bdev, *paused };
-	*paused = pause;
+struct bdev_pause *bdev_pause_by(struct bdev *bdev, uint64_t deadline_ns)
+{
+	struct pausing pausing = { .bottom = bdev, .deadline_ns = deadline_ns };
+
+	pause_stack(&pausing, bdev);
+	if (!pausing.abandoned)
+		return pausing.paused;
+	bdev_resume(pausing.paused);
+	return NULL;
 }
 
 struct bdev_pause *bdev_pause(struct bdev *bdev)
 {
-	struct bdev_pause *paused = NULL;
-
-	pause_stack(bdev, bdev, &paused);
-	return paused;
+	return bdev_pause_by(bdev, NO_DEADLINE);
 }
 
 void bdev_resume(struct bdev_pause *pause)

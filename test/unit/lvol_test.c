@@ -642,6 +642,26 @@ static void test_decoupling_copies_only_the_parent(void)
 	CU_ASSERT_EQUAL(rig_inflate(volume, LVOL_DECOUPLE), -EINVAL);
 }
 
+static void test_an_inflation_that_is_begun_again_copies_only_the_rest(void)
+{
+	struct lvol_progress first, second = { 0 };
+	struct lvol_inflation *inflation;
+
+	set_up_with(128, CLUSTER);
+	rig_write(rig_create(store, "v", 40 * CLUSTER, true), 0, 40 * CLUSTER, 1);
+	rig_snapshot(named("v"), "s");
+	inflation = MUST_GET(lvol_inflation_begin(named("v"), LVOL_INFLATE, &rig_error));
+	CU_ASSERT_EQUAL(lvol_inflation_step(inflation, &first, &rig_error), 1);
+	lvol_inflation_end(inflation);
+	reopen();
+	inflation = MUST_GET(lvol_inflation_begin(named("v"), LVOL_INFLATE, &rig_error));
+	while (lvol_inflation_step(inflation, &second, &rig_error) > 0)
+		;
+	lvol_inflation_end(inflation);
+	CU_ASSERT(first.copied_bytes && first.copied_bytes + second.copied_bytes == 40 * CLUSTER);
+	CU_ASSERT(!rig_info(named("v")).parent && rig_holds(named("v"), 0, 40 * CLUSTER, 1));
+}
+
 static void test_an_inflation_outlives_changes(void)
 {
 	struct lvol_inflation *inflation;
@@ -800,6 +820,38 @@ static void test_a_hung_image_holds_up_only_its_clones(void)
 	bdev_delete_all();
 }
 
+static void test_changing_a_clone_of_a_hung_image_holds_up_no_other_change(void)
+{
+	struct lvol *clone, *other, *earlier, *snapshot;
+	struct cut_disk *image;
+	struct rig_io write;
+
+	set_up();
+	image = create_image(1);
+	clone = MUST_GET(lvol_clone_external(store, &image->bdev, "c", &rig_error));
+	rig_write(clone, 0, SUBCLUSTER, 2);
+	rig_write(clone, CLUSTER, SUBCLUSTER, 2);
+	earlier = rig_snapshot(clone, "earlier");
+	other = rig_create(store, "other", CLUSTER, true);
+	rig_write(other, 0, CLUSTER, 3);
+	image->hanging_ops = CUT_ALL_OPS;
+	rig_io_prepare(&write, rig_bdev(clone), BDEV_WRITE, SUBCLUSTER, 512, 4);
+	rig_io_start(&write, 0);
+	control_poll_until(image->in_flight == 1);
+
+	REFUSED(lvol_snapshot(&clone, &(const char *){ "s" }, 1, &snapshot, &rig_error), EBUSY);
+	CU_ASSERT(rig_holds(clone, 0, SUBCLUSTER, 2));
+	MUST(lvol_delete(earlier, &rig_error));
+	MUST(lvol_delete(rig_snapshot(other, "s"), &rig_error));
+	control_poll_until(rig_info(other).allocated_clusters == 1);
+
+	image->hanging_ops = 0;
+	CU_ASSERT_EQUAL(rig_io_finish(&write), BDEV_OK);
+	CU_ASSERT_EQUAL(rig_store_info(store).volumes, 2);
+	CU_ASSERT(rig_holds(clone, 0, SUBCLUSTER, 2) && rig_holds(clone, SUBCLUSTER, 512, 4));
+	bdev_delete_all();
+}
+
 int main(void)
 {
 	CU_TestInfo tests[] = {
@@ -823,12 +875,14 @@ int main(void)
 		TEST(test_allocation_status),
 		TEST(test_changes_between_snapshots),
 		TEST(test_decoupling_copies_only_the_parent),
+		TEST(test_an_inflation_that_is_begun_again_copies_only_the_rest),
 		TEST(test_an_inflation_outlives_changes),
 		TEST(test_a_missing_or_different_image_withholds_only_its_clones),
 		TEST(test_a_clone_of_an_image_grows_and_is_cut_loose),
 		TEST(test_the_base_of_another_stores_clones_keeps_its_size),
 		TEST(test_trimming_a_huge_clone_takes_no_space_from_others),
 		TEST(test_a_hung_image_holds_up_only_its_clones),
+		TEST(test_changing_a_clone_of_a_hung_image_holds_up_no_other_change),
 		CU_TEST_INFO_NULL,
 	};
 

@@ -114,8 +114,9 @@ int batch_check(const struct update_batch *batch, struct error *error)
 			return fail(error, ENOSPC, "The store '%s' is full. Free some space.",
 				    batch->store->super.name);
 		if (status != BDEV_OK)
-			return fail(error, EIO, "I/O in the store '%s' failed: %s.",
-				    batch->store->super.name, bdev_status_text(status));
+			return fail(error, status == BDEV_CANCELLED ? EAGAIN : EIO,
+				    "I/O in the store '%s' failed: %s.", batch->store->super.name,
+				    bdev_status_text(status));
 	}
 	return 0;
 }

@@ -59,6 +59,13 @@ static bool is_overwrite(const struct change *change)
 	       !(change->subclusters & ~map_holding(change->layer, change->index).data);
 }
 
+static bool may_read_external(const struct change *change)
+{
+	return change->kind == CHANGE_WRITE &&
+	       change->subclusters & map_external_subclusters(change->layer, change->index) &
+		       ~map_survey(change->layer, NULL, change->index).present;
+}
+
 static void try_lock(struct change *change)
 {
 	struct lvol_store *store = change->layer->store;
@@ -68,6 +75,8 @@ static void try_lock(struct change *change)
 	if (awaits_settling(store, change->layer) && change->kind != CHANGE_DROP) {
 		STAILQ_INSERT_TAIL(&store->home.held, change, link);
 		store_settle_soon(store);
+	} else if (holder && change->impatient && may_read_external(holder)) {
+		reply(change, BDEV_CANCELLED);
 	} else if (holder) {
 		STAILQ_INSERT_TAIL(&holder->waiters, change, link);
 	} else if (is_overwrite(change)) {

@@ -160,8 +160,3 @@ void device_unpublish(struct lvol *volume)
 		bdev_delete(&volume->device->bdev);
 	control_wait(volume, !volume->device);
 }
-
-struct bdev_pause *device_pause(struct device *device)
-{
-	return device->leaving && !device->bdev.holder ? NULL : bdev_pause(&device->bdev);
-}

@@ -34,9 +34,8 @@ static inline struct device *device_of(const struct bdev *bdev)
 
 /* ---- device.c. Control. ---- */
 
-void device_publish(struct lvol *volume);		/* if it can have a device, and has none */
-void device_unpublish(struct lvol *volume);		/* waits */
-struct bdev_pause *device_pause(struct device *device); /* waits; NULL if it has no I/O any more */
+void device_publish(struct lvol *volume);   /* if it can have a device, and has none */
+void device_unpublish(struct lvol *volume); /* waits */
 
 /* On each reactor, while a control thread waits for that. Follows the volume and its store. */
 void device_refresh(struct device *device);

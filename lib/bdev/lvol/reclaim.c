@@ -136,6 +136,9 @@ static void merge_and_drop(const struct reclaimer *reclaimer)
 {
 	struct update_batch *merges = reclaimer->merges, *drops = reclaimer->drops;
 
+	/* Every change to the store waits for this step. */
+	for (unsigned i = 0; i < merges->count; i++)
+		merges->updates[i].change.impatient = true;
 	reclaimer->child->merging = true;
 	batch_run(merges);
 	follow_merges(drops, merges);
@@ -180,7 +183,9 @@ static int free_layer(struct layer *layer, struct layer *child, struct error *er
 /* Returns 1 if there may be more to do. */
 static int step(struct reclaimer *reclaimer, struct error *error)
 {
-	struct layer *layer = choose_layer(reclaimer->store);
+	struct lvol_store *store = reclaimer->store;
+	struct layer *layer = choose_layer(store);
+	int rc;
 
 	if (!layer)
 		return 0;
@@ -188,10 +193,17 @@ static int step(struct reclaimer *reclaimer, struct error *error)
 		reclaimer->next_slot = 1;
 	reclaimer->layer = layer;
 	reclaimer->child = LIST_FIRST(&layer->children);
-	if (counter_read(&layer->records))
-		return move_records(reclaimer, error) ?: 1;
-	reclaimer->layer = NULL;
-	return free_layer(layer, reclaimer->child, error) ?: 1;
+	if (!counter_read(&layer->records)) {
+		reclaimer->layer = NULL;
+		return free_layer(layer, reclaimer->child, error) ?: 1;
+	}
+	rc = move_records(reclaimer, error);
+	/* One that is stuck lets the others go first. */
+	if (rc) {
+		TAILQ_REMOVE(&store->used_layers, layer, link);
+		TAILQ_INSERT_TAIL(&store->used_layers, layer, link);
+	}
+	return rc ?: 1;
 }
 
 /* ---- The worker ---- */
@@ -209,8 +221,9 @@ static void reclaim_all(struct reclaimer *reclaimer)
 		store_leave(store);
 		if (rc >= 0)
 			continue;
-		log_error("%s: cannot free the space of a deleted volume yet. %s",
-			  store->super.name, error.text);
+		if (rc != -EAGAIN)
+			log_error("%s: cannot free the space of a deleted volume yet. %s",
+				  store->super.name, error.text);
 		control_wait_deadline(&store->reclaiming, store->closing || store->reclaim_wanted,
 				      monotonic_ns() + retry_ns);
 		retry_ns = MIN(2 * retry_ns, LAST_RETRY_NS);

@@ -7,6 +7,13 @@
 /* For so long, a pause lets no other thread have the control lock, which that might keep. */
 #define SHORT_PAUSE_NS (10 * NS_PER_MS)
 
+/*
+ * How long a volume's requests may take to end, while every other change waits. They may hang on
+ * a device that the store does not need: under a clone, or beside the volume in an array.
+ */
+#define CLONE_PATIENCE_S 2
+#define PATIENCE_S	 30
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared */
 #define STAGED_FOREACH(layer, store)                                                               \
 	for (struct layer *layer = STAILQ_FIRST(&(store)->staged); layer;                          \
@@ -113,21 +120,38 @@ struct pauses {
 	struct bdev_pause *list[];
 };
 
-static struct pauses *pause_devices(struct lvol_store *store)
+static int pause_device(struct pauses *pauses, const struct layer *layer, struct error *error)
 {
-	struct pauses *pauses =
-		xalloc(sizeof(*pauses) + store->layer_count * sizeof(pauses->list[0]));
+	struct device *device = layer->volume ? layer->volume->device : NULL;
+	unsigned seconds = layer->external ? CLONE_PATIENCE_S : PATIENCE_S;
+	struct bdev_pause *pause;
+
+	if (!device || (device->leaving && !device->bdev.holder))
+		return 0;
+	pause = bdev_pause_by(&device->bdev, monotonic_ns() + seconds * NS_PER_S);
+	if (!pause)
+		return fail(error, EBUSY,
+			    "Requests to '%s' have not ended in %u s, so nothing was changed. Try "
+			    "again once %s answers.",
+			    layer->entry.name, seconds,
+			    layer->external ? "the device that it was cloned from" : "its storage");
+	pauses->list[pauses->count++] = pause;
+	return 0;
+}
+
+static int pause_devices(struct lvol_store *store, struct pauses *pauses, struct error *error)
+{
 	uint64_t end_ns = monotonic_ns() + SHORT_PAUSE_NS;
+	int rc = 0;
 
 	STAGED_FOREACH(layer, store) {
 		if (!layer->staged.pauses)
 			continue;
 		control_keep_lock_until(end_ns);
 		LAYER_FOREACH_IN_TREE(each, layer)
-			if (each->volume && each->volume->device)
-				pauses->list[pauses->count++] = device_pause(each->volume->device);
+			rc = rc ?: pause_device(pauses, each, error);
 	}
-	return pauses;
+	return rc;
 }
 
 static void resume_devices(struct pauses *pauses)
@@ -135,7 +159,6 @@ static void resume_devices(struct pauses *pauses)
 	while (pauses->count)
 		bdev_resume(pauses->list[--pauses->count]);
 	control_keep_lock_until(0);
-	free(pauses);
 }
 
 /* ---- Applying ---- */
@@ -232,7 +255,6 @@ static void apply(struct lvol_store *store)
 
 static int commit_and_apply(struct lvol_store *store, struct error *error)
 {
-	struct pauses *pauses = pause_devices(store);
 	struct superblock super;
 	int rc;
 
@@ -243,7 +265,17 @@ static int commit_and_apply(struct lvol_store *store, struct error *error)
 	if (rc == 0)
 		apply(store);
 	object_unlock(&store->tables_lock);
+	return rc;
+}
+
+static int commit_while_paused(struct lvol_store *store, struct error *error)
+{
+	struct pauses *pauses =
+		xalloc(sizeof(*pauses) + store->layer_count * sizeof(pauses->list[0]));
+	int rc = pause_devices(store, pauses, error) ?: commit_and_apply(store, error);
+
 	resume_devices(pauses);
+	free(pauses);
 	return rc;
 }
 
@@ -270,7 +302,7 @@ int transaction_commit(struct lvol_store *store, struct error *error)
 	}
 	/* A device that came now would miss its pause. */
 	store->committing = true;
-	rc = write_entries(store, error) ?: commit_and_apply(store, error);
+	rc = write_entries(store, error) ?: commit_while_paused(store, error);
 	if (rc)
 		disown_entries(store);
 	transaction_abort(store);
