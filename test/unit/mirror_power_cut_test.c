@@ -372,6 +372,9 @@ static void run_episode(const struct cut *origin)
 	while (!start_from(origin))
 		;
 	choose_weather();
+	/* In some episodes regions are marked in groups, as in a burst. */
+	mirror_of(bed.bdev)->burst_end_ns = NO_DEADLINE;
+	mirror_of(bed.bdev)->burst_regions = roll(4) ? 0 : MAX_REGIONS;
 	for (unsigned step = 0; step < STEPS; step++)
 		take_step();
 	bed_stop();

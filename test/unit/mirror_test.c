@@ -447,6 +447,27 @@ static void only_regions_that_were_being_written_are_resynchronised(void)
 	}
 }
 
+static void a_burst_marks_regions_ahead_until_they_prove_idle(void)
+{
+	struct bdev_mirror_info info;
+
+	open_pair(true);
+	mirror_of(bed.bdev)->burst_end_ns = NO_DEADLINE; /* however slow this machine is */
+	for (unsigned i = 0; i < 32; i++) {
+		CU_ASSERT(put(40, 1) == BDEV_OK);
+		bdev_mirror_describe(bed.bdev, &info);
+		CU_ASSERT(info.dirty_bytes == REGION_BYTES);
+		bed_clean();
+	}
+	CU_ASSERT(put(40, 1) == BDEV_OK);
+	bdev_mirror_describe(bed.bdev, &info);
+	CU_ASSERT(info.dirty_bytes == BED_BYTES);
+	mirror_clean(mirror_of(bed.bdev));
+	bdev_mirror_describe(bed.bdev, &info);
+	CU_ASSERT(info.dirty_bytes == REGION_BYTES);
+	bed_close();
+}
+
 static void a_region_that_cannot_be_resynchronised_stays_dirty(void)
 {
 	struct bdev_mirror_info info;
@@ -556,6 +577,7 @@ int main(void)
 			TEST(a_buffer_that_changes_in_flight_is_stored_the_same_on_all),
 			TEST(a_scrub_reports_differences_and_mends_them_if_asked),
 			TEST(only_regions_that_were_being_written_are_resynchronised),
+			TEST(a_burst_marks_regions_ahead_until_they_prove_idle),
 			TEST(a_region_that_cannot_be_resynchronised_stays_dirty),
 			TEST(a_returning_member_gets_only_what_it_missed),
 			TEST(a_rebuild_takes_each_block_from_a_member_that_can_read_it),

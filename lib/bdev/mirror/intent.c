@@ -5,7 +5,13 @@
  */
 #include "mirror.h"
 
-#define REGIONS_AHEAD 3 /* of a sequential writer, so that it stops less often */
+/* Each commit stops the writes that wait for it, so it also marks regions that may come next. */
+#define REGIONS_AHEAD 3	 /* of a sequential writer */
+#define GROUP_REGIONS 16 /* are marked together, for one that writes all over the mirror */
+
+/* So many regions wanted in so short a time show such a writer. */
+#define BURST_REGIONS 32
+#define BURST_NS      NS_PER_S
 
 /* ---- Answering the reactors ---- */
 
@@ -18,17 +24,35 @@ void mirror_doubt(struct mirror *mirror, const struct regions *regions)
 	mirror->doubts += regions_count(regions);
 }
 
+static bool is_burst(struct mirror *mirror, unsigned wanted)
+{
+	uint64_t now_ns = monotonic_ns();
+
+	if (now_ns >= mirror->burst_end_ns) {
+		mirror->burst_end_ns = now_ns + BURST_NS;
+		mirror->burst_regions = 0;
+	}
+	mirror->burst_regions += wanted;
+	return mirror->burst_regions > BURST_REGIONS;
+}
+
 static void mark_dirty(struct mirror *mirror, const struct regions *wanted)
 {
 	unsigned count = record_region_count(&mirror->record.header);
-	struct regions *dirty = &mirror->record.dirty;
+	bool in_groups = is_burst(mirror, regions_count(wanted));
 
 	for (unsigned region = 0; (region = regions_next(wanted, region)) < count; region++) {
-		bool follows = region >= 2 && regions_have(&mirror->intent, region - 1) &&
-			       regions_have(&mirror->intent, region - 2);
+		unsigned first = region, end = region + 1;
 
-		for (unsigned i = 0; i <= (follows ? REGIONS_AHEAD : 0) && region + i < count; i++)
-			regions_add(dirty, region + i);
+		if (in_groups) {
+			first -= region % GROUP_REGIONS;
+			end = first + GROUP_REGIONS;
+		} else if (region >= 2 && regions_have(&mirror->intent, region - 1) &&
+			   regions_have(&mirror->intent, region - 2)) {
+			end += REGIONS_AHEAD;
+		}
+		while (first < MIN(end, count))
+			regions_add(&mirror->record.dirty, first++);
 	}
 }
 

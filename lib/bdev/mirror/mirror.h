@@ -70,6 +70,8 @@ struct mirror {
 	struct regions unsynced; /* members that are in sync may differ there */
 	struct regions doubted;	 /* became so again since their resynchronisation began */
 	uint64_t doubts;	 /* counts the additions to those */
+	unsigned burst_regions;	 /* that writes have waited for lately */
+	uint64_t burst_end_ns;	 /* when that count starts anew */
 	struct transfer_pools *pools;
 	struct object_lock cleaning;
 
