@@ -4,9 +4,10 @@
  * With a rate, it keeps to that and to nothing else. Without one, it does not rest while no guest
  * does any I/O. Otherwise it rests for a multiple of the time that it has worked, by what it shares
  * with those guests. It learns whether they use its storage while it rests, when no request there
- * is its own.
+ * is its own, and how much of its reactor they use.
  */
 #include <string.h>
+#include <time.h>
 
 #include "core.h"
 #include "job_private.h"
@@ -14,10 +15,10 @@
 /* Time at rest for each unit of time at work. */
 #define REST_BESIDE_GUESTS  1
 #define REST_SHARED_STORAGE 11
-#define REST_SHARED_REACTOR 31
+#define REST_FULL_REACTOR   49 /* and less in proportion, if guests leave some of it */
 
-/* What a reactor reads and writes again without DMA. The rest of a step's time is the guests'. */
-#define BYTES_PER_NS 4
+/* The slowest that a reactor copies, into new pages. A step that takes longer waits for storage. */
+#define BYTES_PER_NS 1
 
 #define SHORTEST_REST_NS NS_PER_MS
 #define LONGEST_REST_NS	 (250 * NS_PER_MS) /* a step that stalls costs guests nothing */
@@ -67,8 +68,8 @@ static uint64_t count_storage_requests(const struct pace *pace)
 	return count;
 }
 
-/* Moves the job to the reactor that guests have used least. Returns whether they used that one. */
-static bool look_at_reactors(struct job *job)
+/* Moves the job to the reactor that guests have used least. */
+static void look_at_reactors(struct job *job)
 {
 	struct pace *pace = &job->pace;
 	uint64_t fewest = UINT64_MAX;
@@ -86,7 +87,15 @@ static bool look_at_reactors(struct job *job)
 			job->reactor = reactor;
 		}
 	}
-	return fewest > 0;
+	pace->shares_reactor = fewest > 0;
+}
+
+static uint64_t reactor_busy_ns(unsigned reactor)
+{
+	struct reactor_info info;
+
+	reactor_describe(reactor, &info);
+	return info.busy_ns;
 }
 
 /* ---- Resting ---- */
@@ -111,35 +120,70 @@ static void keep_to_rate(struct job *job, uint64_t bytes)
 	rest_until(job, pace->rate_due_ns);
 }
 
-static uint64_t rest_for_step(const struct pace *pace, uint64_t bytes, bool shares_reactor)
+static uint64_t thread_cpu_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+	return now.tv_sec * NS_PER_S + now.tv_nsec;
+}
+
+/* The job's own thread counts too, as it shares its cores with the guests' vCPUs. */
+static uint64_t rest_for_processor(struct pace *pace, uint64_t bytes, uint64_t work_ns)
+{
+	uint64_t cpu_ns = thread_cpu_ns() - pace->step_began_cpu_ns;
+	uint64_t excused = MIN(pace->excused_bytes, bytes);
+	double share = pace->reactor_load * (1 - (double)excused / (double)MAX(bytes, 1));
+
+	pace->excused_bytes -= excused;
+	if (pace->lacks_dma)
+		cpu_ns += MIN(work_ns, bytes / BYTES_PER_NS);
+	return (uint64_t)((double)cpu_ns * share * REST_FULL_REACTOR);
+}
+
+static uint64_t rest_for_step(struct pace *pace, uint64_t bytes)
 {
 	uint64_t work_ns = monotonic_ns() - pace->step_began_ns - pace->idle_ns;
 	uint64_t rest_ns =
 		work_ns * (pace->shares_storage ? REST_SHARED_STORAGE : REST_BESIDE_GUESTS);
 
-	if (shares_reactor && pace->lacks_dma)
-		rest_ns = MAX(rest_ns, MIN(work_ns, bytes / BYTES_PER_NS) * REST_SHARED_REACTOR);
+	if (pace->shares_reactor) {
+		uint64_t for_processor_ns = rest_for_processor(pace, bytes, work_ns);
+
+		rest_ns = MAX(rest_ns, for_processor_ns);
+	}
 	return rest_ns - MIN(rest_ns, pace->idle_ns);
 }
 
-/* It rests at least a little, or it would never learn who else uses its storage. */
-static void yield_to_guests(struct job *job, uint64_t bytes, bool shares_reactor)
+/* It rests at least a little, or it would never learn what the guests use. */
+static void yield_to_guests(struct job *job, uint64_t bytes)
 {
 	struct pace *pace = &job->pace;
-	uint64_t requests;
+	uint64_t rest_ns = rest_for_step(pace, bytes), requests, began_ns, busy_ns;
 
-	pace->rest_due_ns += MAX(rest_for_step(pace, bytes, shares_reactor), SHORTEST_REST_NS / 16);
+	pace->rest_due_ns += MAX(rest_ns, SHORTEST_REST_NS / 16);
 	if (pace->rest_due_ns < SHORTEST_REST_NS)
 		return;
 	requests = count_storage_requests(pace);
-	rest_until(job, monotonic_ns() + MIN(pace->rest_due_ns, LONGEST_REST_NS));
+	began_ns = monotonic_ns();
+	busy_ns = reactor_busy_ns(job->reactor);
+	rest_until(job, began_ns + MIN(pace->rest_due_ns, LONGEST_REST_NS));
+	busy_ns = reactor_busy_ns(job->reactor) - busy_ns;
+	rest_ns = monotonic_ns() - began_ns;
+	pace->reactor_load = (double)busy_ns / (double)MAX(rest_ns, busy_ns + 1);
 	pace->shares_storage = count_storage_requests(pace) != requests;
 	pace->rest_due_ns = 0;
+}
+
+void job_excuse(struct job *job, uint64_t bytes)
+{
+	job->pace.excused_bytes = MIN(job->pace.excused_bytes + bytes, JOB_MAX_STEP_BYTES);
 }
 
 static void begin_step(struct pace *pace)
 {
 	pace->step_began_ns = monotonic_ns();
+	pace->step_began_cpu_ns = thread_cpu_ns();
 	pace->idle_ns = 0;
 }
 
@@ -151,18 +195,19 @@ void job_pace_begin(struct job *job)
 		job_pace_note(job, bdev);
 	job->reactor = job->info.id % reactor_count();
 	look_at_reactors(job);
-	job->pace.shares_storage = job->pace.guests_active = true; /* until it has looked */
+	/* Until it has looked. */
+	job->pace.shares_storage = job->pace.guests_active = true;
+	job->pace.reactor_load = 1;
 	begin_step(&job->pace);
 }
 
 int job_pace(struct job *job, uint64_t bytes)
 {
-	bool shares_reactor = look_at_reactors(job);
-
+	look_at_reactors(job);
 	if (job->info.bytes_per_s)
 		keep_to_rate(job, bytes);
 	else if (job->pace.guests_active)
-		yield_to_guests(job, bytes, shares_reactor);
+		yield_to_guests(job, bytes);
 	begin_step(&job->pace);
 	return job->cancelled ? -ECANCELED : 0;
 }

@@ -6,13 +6,15 @@
 #define JOB_MAX_DEVICES 8
 
 struct pace {
-	uint64_t step_began_ns;
+	uint64_t step_began_ns, step_began_cpu_ns;
 	uint64_t rate_due_ns; /* until when the bytes so far use up the rate */
 	uint64_t idle_ns;     /* of this step, spent waiting for a thread and not for a device */
 	uint64_t rest_due_ns;
 	uint64_t batches[MAX_REACTORS];
+	uint64_t excused_bytes;
+	double reactor_load; /* from 0 to 1, during its last rest */
 	bool guests_active;
-	bool shares_storage;
+	bool shares_storage, shares_reactor;
 	bool lacks_dma; /* some device that it uses does, so a reactor copies the data */
 	/* Those that it has used. They may be gone, so it finds them again by name. */
 	char devices[JOB_MAX_DEVICES][NAME_BYTES];

@@ -38,6 +38,7 @@ struct move {
 	struct copy copy;
 	struct write_tracker *tracker;
 	uint64_t leftover_bytes, patience_ns;
+	uint64_t bytes_behind; /* as of the last step */
 	unsigned refusals;
 	bool switched;
 
@@ -95,7 +96,12 @@ static void begin_step(struct copy *copy, struct block_range range)
 
 static void end_step(struct copy *copy, struct block_range range)
 {
-	write_tracker_end_copy(container_of(copy, struct move, copy)->tracker);
+	struct move *move = container_of(copy, struct move, copy);
+	uint64_t bytes_behind = write_tracker_bytes_behind(move->tracker);
+
+	write_tracker_end_copy(move->tracker);
+	job_excuse(move->job, bytes_behind - move->bytes_behind);
+	move->bytes_behind = bytes_behind;
 }
 
 static int copy_pass(struct move *move, struct error *error)

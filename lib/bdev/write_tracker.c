@@ -49,6 +49,7 @@ struct tracker_queue {
 	alignas(CACHE_LINE) struct write_tracker *tracker;
 	bool writes_behind;
 	_Atomic unsigned buffers_in_use;
+	_Atomic uint64_t bytes_behind;
 	struct bdev_io_queue waiting; /* children that have ended, and need buffers */
 	struct timer patience;
 	bool destination_is_silent;
@@ -191,6 +192,7 @@ static void start_write_behind(struct tracker_queue *queue, struct tracked_write
 	struct bdev_io *io = &behind->io;
 
 	queue->buffers_in_use += buffers_for(original);
+	counter_add(&queue->bytes_behind, original->data.bytes);
 	behind->queue = queue;
 	behind->claim = write->claim;
 	*io = (struct bdev_io){ .op = BDEV_WRITE,
@@ -297,6 +299,15 @@ void write_tracker_end_copy(struct write_tracker *tracker)
 {
 	if (tracker->copy_claim.range.nblocks)
 		drop_claim(tracker, &tracker->copy_claim);
+}
+
+uint64_t write_tracker_bytes_behind(const struct write_tracker *tracker)
+{
+	uint64_t bytes = 0;
+
+	for (unsigned reactor = 0; reactor < reactor_count(); reactor++)
+		bytes += counter_read(&tracker->queues[reactor].bytes_behind);
+	return bytes;
 }
 
 bool write_tracker_is_idle(const struct write_tracker *tracker)

@@ -27,6 +27,7 @@ struct block_range write_tracker_next_dirty(const struct write_tracker *tracker,
 void write_tracker_begin_copy(struct write_tracker *tracker, struct block_range range);
 void write_tracker_end_copy(struct write_tracker *tracker); /* if one has begun */
 
+uint64_t write_tracker_bytes_behind(const struct write_tracker *tracker); /* written so, in all */
 bool write_tracker_is_idle(const struct write_tracker *tracker); /* no write-behind is under way */
 enum bdev_status write_tracker_failure(const struct write_tracker *tracker); /* of a write-behind */
 

@@ -79,6 +79,12 @@ void job_advance(struct job *job, uint64_t bytes); /* adds to what is done */
  */
 int job_pace(struct job *job, uint64_t bytes);
 
+/*
+ * Says that guests have had to copy so many bytes because the job is not over. It may copy as many
+ * beyond its share of a reactor, since to linger would cost them more.
+ */
+void job_excuse(struct job *job, uint64_t bytes);
+
 #define JOB_MAX_STEP_BYTES (4 * MiB)
 
 /* How much the next step should read or write: a power of two from 64 KiB to the above. */
