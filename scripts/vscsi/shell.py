@@ -20,6 +20,12 @@ def wait_for_job(client: Client, params: Json) -> None:
     jobs.wait(client, params)
 
 
+def is_watched() -> bool:
+    from .confirm import was_typed
+
+    return sys.stdout.isatty() and was_typed()
+
+
 CLIENT_COMMANDS = {
     "job_wait": wait_for_job,
     "save_config": config.save_config,
@@ -99,17 +105,23 @@ class Shell:
             CLIENT_COMMANDS[name](self.client, params)
         elif (result := self.client.call(name, params)) is not None:
             style = command.declaration.get("print")
-            if style == "job" and result is True:  # the call has waited for its job
-                return
-            print_result(result, style)
-            if style == "job":
-                self.follow_if_typed(result)
+            if style == "rebuild":
+                if is_watched():
+                    self.follow_rebuild(params)
+            elif style != "job" or result is not True:  # or the call has waited for its job
+                print_result(result, style)
+                if style == "job" and is_watched():
+                    wait_for_job(self.client, {"id": result})
 
-    def follow_if_typed(self, job_id: int) -> None:
-        from .confirm import was_typed
-
-        if sys.stdout.isatty() and was_typed():
-            wait_for_job(self.client, {"id": job_id})
+    def follow_rebuild(self, params: Json) -> None:
+        """The call answers as SPDK's does, without the job's ID."""
+        mirror, member = (
+            self.client.call("bdev_get_bdevs", {"name": params[key]})[0]
+            for key in ("raid_bdev", "base_bdev")
+        )
+        for listed in mirror["driver_specific"]["raid"]["base_bdevs_list"]:
+            if listed["name"] == member["name"] and "job" in listed:
+                wait_for_job(self.client, {"id": listed["job"]})
 
     def run_script(self) -> None:
         for number, raw in enumerate(sys.stdin.buffer, 1):

@@ -3,17 +3,18 @@
 import os
 import random
 import struct
+import sys
 import time
 import uuid
 
 import pytest
 from support.calls import iostat
-from support.daemon import wait_until
+from support.daemon import RPC_PY, wait_until
 from support.frontend import wait_all
 from support.jobs import ended, finish, job
 from support.kept import KEEP, kept_calls, troubles, visit, wait_for_troubles
 from support.mirrors import add_member, details, members, mirror, wait_whole
-from support.monitors import exporter, scrape, top, value
+from support.monitors import Terminal, exporter, scrape, top, value
 from support.perf import verified_load
 from support.storage import (
     KIB,
@@ -143,6 +144,19 @@ def test_a_member_is_replaced_under_load_at_a_set_rate(start_daemon):
     assert allocated_bytes(daemon.dir / "c") < 18 * MIB
     daemon.restart()
     assert troubles(daemon) == {}
+
+
+def test_a_typed_command_that_adds_a_member_follows_its_rebuild(daemon):
+    a, b = serve_files(daemon, "ab")
+    put(daemon, mirror(daemon, [faulty(daemon, a)]), DATA)
+    inject(daemon, "EE_a", "read", "pending")
+    command = f"{sys.executable} {RPC_PY} -s {daemon.rpc_socket} bdev_raid_add_base_bdev mirror {b}"
+    with Terminal(daemon.dir, "bash", "--norc", "-i") as terminal:
+        terminal.press(command, "Enter")
+        terminal.wait_for(r"^job 1 \[.* rebuild mirror to b")
+        assert details(daemon)["base_bdevs_list"][1]["job"] == 1
+        inject(daemon, "EE_a", "clear")
+        terminal.wait_for(r"^job 1 \[#{20}\] 100%")
 
 
 def test_a_scrub_reports_and_repairs(kept):

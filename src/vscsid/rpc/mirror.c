@@ -120,6 +120,8 @@ static void add_member(const struct bdev_mirror_member *member, json_object *to)
 	rpc_add_string(to, "state", states[member->state]);
 	if (*member->reason)
 		rpc_add_string(to, "reason", member->reason);
+	if (member->job)
+		rpc_add_number(to, "job", member->job);
 	rpc_add_number(to, "behind_bytes", member->behind_bytes);
 	rpc_add_number(to, "repaired_blocks", member->repaired_blocks);
 }
