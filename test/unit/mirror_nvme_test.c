@@ -99,12 +99,30 @@ static void a_drive_that_is_pulled_during_a_read_costs_no_error(void)
 	stop();
 }
 
+/* The drive has the guest's buffer, so the read waits until the driver gives up on it. */
+static void a_drive_that_hangs_during_a_read_costs_no_error(void)
+{
+	unsigned enables;
+
+	start();
+	put(0);
+	enables = rig.model->counts.enables;
+	nvme_policy.io_timeout_ns = NS_PER_MS;
+	rig.model->faults.stalls = true;
+	expect(0);
+	CU_ASSERT(rig.model->counts.enables > enables);
+	nvme_policy.io_timeout_ns = NVME_DEFAULT_IO_TIMEOUT_NS;
+	rig.model->faults.stalls = false;
+	stop();
+}
+
 int main(void)
 {
 	return unit_main("mirror_nvme",
 			 (CU_TestInfo[]){
 				 TEST(the_drive_needs_no_bounce_buffer_of_its_own),
 				 TEST(a_drive_that_is_pulled_during_a_read_costs_no_error),
+				 TEST(a_drive_that_hangs_during_a_read_costs_no_error),
 				 CU_TEST_INFO_NULL,
 			 });
 }
