@@ -358,10 +358,10 @@ struct bdev_condition bdev_condition(struct bdev *bdev);
 /* ---- Lost writes ---- */
 
 /*
- * Where the marks are kept; `path` must last. Without one, a mark ends with its device. Fails if
- * it exists and cannot be listed, as stale copies would then go unnoticed.
+ * Where the marks are kept; `path` must last. Without one, a mark ends with its device. While it
+ * cannot be read, only ephemeral devices can be made, as any other could be a stale copy.
  */
-int bdev_set_state_dir(const char *path, struct error *error);
+void bdev_set_state_dir(const char *path);
 const char *bdev_state_dir(void); /* may be NULL */
 
 /* From any thread. Whether this very device is marked, and so fails every flush. */

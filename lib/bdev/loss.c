@@ -25,10 +25,10 @@ struct bdev_loss {
 
 static const char *state_dir;
 
-int bdev_set_state_dir(const char *path, struct error *error)
+void bdev_set_state_dir(const char *path)
 {
 	state_dir = path;
-	return move_records_load(path, error);
+	move_records_load(path);
 }
 
 const char *bdev_state_dir(void)

@@ -24,7 +24,13 @@ struct move_record {
 bool move_record_parse(const char *line, struct move_record *record);
 
 /* Blocks. Before any device is made. `folder` must last, and need not exist. */
-int move_records_load(const char *folder, struct error *error);
+void move_records_load(const char *folder);
+
+/*
+ * Control. Before a device that is not ephemeral is made. Fails while the folder cannot say whether
+ * that has a record. A listing that has failed is tried again in the background.
+ */
+int move_record_look_up(const uuid_t storage, struct error *error);
 
 const struct move_record *move_record_find(const uuid_t storage); /* Control; NULL if none */
 

@@ -8,6 +8,7 @@
 
 #include "core.h"
 #include "loss.h"
+#include "move_record.h"
 
 static TAILQ_HEAD(core_list, bdev_core) devices = TAILQ_HEAD_INITIALIZER(devices);
 static void *by_name, *by_alias, *by_uuid; /* trees of struct bdev */
@@ -228,6 +229,9 @@ static int identify_and_admit(struct bdev *bdev, struct error *error)
 
 	if (uuid_is_null(bdev->storage))
 		uuid_copy(bdev->storage, bdev->uuid);
+	rc = bdev->ephemeral ? 0 : move_record_look_up(bdev->storage, error);
+	if (rc)
+		return rc;
 	if (watcher && watcher->identify && watcher->identify(bdev->name, &given))
 		bdev_take_identity(bdev, &given);
 	else

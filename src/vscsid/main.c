@@ -125,9 +125,7 @@ static int run_with_devices(struct error *error)
 	path_set_socket_dir(socket_dir);
 	path_set_state_dir(options.state_dir);
 	scsi_set_state_dir(path_state_dir());
-	rc = bdev_set_state_dir(path_state_dir(), error);
-	if (rc)
-		return rc;
+	bdev_set_state_dir(path_state_dir());
 	control_lock();
 	rc = vhost_init(&vhost, error);
 	control_unlock();

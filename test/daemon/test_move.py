@@ -315,10 +315,33 @@ def test_a_destination_that_holds_something_needs_overwrite_unless_a_move_left_i
     assert "give `overwrite`" in refusal(daemon, "old", "new")
 
 
-def test_a_state_folder_that_cannot_be_listed_stops_the_start(new_daemon, tmp_path):
-    state = tmp_path / "state"
-    state.symlink_to(state)  # which stops root too
-    daemon = new_daemon("--state-dir", state)
-    assert f"Cannot list the state folder {state}" in daemon.refusal()
-    state.unlink()
-    daemon.start()
+def test_a_state_folder_that_cannot_be_read_withholds_only_what_could_be_stale(kept):
+    file_disk(kept, "old")
+    file_disk(kept, "new")
+    kept.controller("vm", "old")
+    kept.rpc("vhost_create_blk_controller", ctrlr="other", dev_name=kept.malloc("ram"))
+    move(kept)
+    kept.stop()
+    aside = kept.state_dir.rename(kept.dir / "aside")
+    kept.state_dir.symlink_to(kept.state_dir)  # which stops root too
+    kept.start()
+    wait_for_troubles(kept, old="waiting", new="waiting", vm="waiting")
+
+    (kept.dir / "link").symlink_to(aside)
+    (kept.dir / "link").replace(kept.state_dir)
+    wait_for_troubles(kept)
+    assert "stale" in kept.bdevs()["old"]
+
+
+def test_a_state_folder_that_may_not_be_listed_is_read_by_name(kept):
+    file_disk(kept, "old")
+    file_disk(kept, "new")
+    move(kept)
+    kept.stop()
+    if os.geteuid() == 0:
+        kept.prefix = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    kept.state_dir.chmod(0o300)
+    kept.start()
+    wait_for_troubles(kept)
+    kept.state_dir.chmod(0o700)
+    assert [name for name, disk in kept.bdevs().items() if "stale" in disk] == ["old"]

@@ -69,6 +69,25 @@ def test_bases_move_under_a_store_a_mirror_and_encryption(kept):
     assert_sound(kept)
 
 
+def test_a_record_goes_once_it_says_nothing_or_its_storage_is_destroyed(kept):
+    def records():
+        return len(list(kept.state_dir.glob("*.moved")))
+
+    make_store(kept, *files(kept, "drive"))
+    mirror(kept, files(kept, "left", "right", mib=5))
+    files(kept, "home", mib=4)
+    stops = ["home", volume(kept, "a"), volume(kept, "b"), "mirror", "home"]
+    for source, destination in itertools.pairwise(stops):
+        move(kept, source, destination)
+    assert records() == 3
+    kept.rpc("bdev_lvol_delete", name="pool/a")
+    assert records() == 2
+    kept.rpc("bdev_lvol_delete_lvstore", lvs_name="pool")
+    assert records() == 1
+    kept.rpc("bdev_raid_delete", name="mirror", clear_sb=True)
+    assert records() == 0
+
+
 def test_a_volume_that_has_moved_away_gives_no_snapshot(kept):
     make_store(kept, *files(kept, "drive"))
     move(kept, volume(kept, "a"), volume(kept, "b"))

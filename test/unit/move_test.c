@@ -308,17 +308,31 @@ static void a_record_has_these_bytes(void)
 	const struct move_record *record;
 
 	CU_ASSERT_FATAL(file_replace(path, line, strlen(line), NULL) == 0);
-	move_records_load(folder, NULL);
+	move_records_load(folder);
 	record = move_record_find(storage);
 	CU_ASSERT(record->staleness == STALE_MOVED_AWAY && !strcmp(record->other, " a name"));
 	CU_ASSERT(record->own_uuid[15] == 1 && record->identity.uuid[15] == 2);
 	CU_ASSERT(record->identity.can_unmap && record->identity.unmap_zeroes);
 	for (size_t bytes = 0; bytes < strcspn(line, "3") + 2; bytes += 13) {
 		CU_ASSERT_FATAL(file_replace(path, line, bytes, NULL) == 0);
-		move_records_load(folder, NULL);
+		move_records_load(folder);
 		CU_ASSERT(move_record_find(storage)->staleness == STALE_DAMAGED_RECORD);
 	}
 	free(path);
+}
+
+static void no_lasting_device_is_made_until_the_folder_can_be_listed(void)
+{
+	static char link[PATH_MAX];
+	const uuid_t storage = { [15] = 10 };
+
+	snprintf(link, sizeof(link), "%s/link", folder);
+	CU_ASSERT_FATAL(symlink(link, link) == 0);
+	move_records_load(link);
+	CU_ASSERT(move_record_look_up(storage, NULL) == -EIO);
+	CU_ASSERT_FATAL(unlink(link) == 0);
+	control_poll_until(move_record_look_up(storage, NULL) == 0);
+	move_records_load(folder);
 }
 
 int main(void)
@@ -330,10 +344,11 @@ int main(void)
 		TEST(a_destination_that_hangs_in_the_pause_lets_the_guest_go_on),
 		TEST(a_switch_that_is_refused_leaves_the_destination_stale),
 		TEST(a_record_has_these_bytes),
+		TEST(no_lasting_device_is_made_until_the_folder_can_be_listed),
 		CU_TEST_INFO_NULL,
 	};
 
 	folder = use_temporary_state_dir();
-	bdev_set_state_dir(folder, NULL);
+	bdev_set_state_dir(folder);
 	return unit_main("move", tests);
 }

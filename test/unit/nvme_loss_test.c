@@ -255,7 +255,7 @@ int main(void)
 	    !file_read_line("/proc/sys/kernel/random/boot_id", this_boot, sizeof(this_boot)))
 		return 1;
 	record_path = xasprintf("%s/writes/" STORAGE, state_dir);
-	bdev_set_state_dir(state_dir, NULL);
+	bdev_set_state_dir(state_dir);
 	status = unit_main("nvme_loss", tests);
 	*strrchr(record_path, '/') = '\0';
 	return rmdir(record_path) || rmdir(state_dir) || status;

@@ -37,3 +37,6 @@ bool bdev_is_stale(const struct bdev *bdev, struct error *why);
 const char *bdev_shown_name(const struct bdev *bdev);
 
 int bdev_accept_stale(struct bdev *bdev, struct error *error); /* waits; it is then not stale */
+
+/* Waits. Drops what moves have recorded about storage that has been destroyed for good. */
+void bdev_forget_storage(const uuid_t storage);

@@ -8,6 +8,7 @@
 
 #include "device.h"
 #include "update.h"
+#include "vscsi/bdev/identity.h"
 #include "vscsi/sharing.h"
 
 #define COPY_BUFFERS 64 /* on each reactor */
@@ -222,12 +223,16 @@ void lvol_store_close(struct lvol_store *store)
 int lvol_store_destroy(struct lvol_store *store, struct error *error)
 {
 	int rc = store_enter_to_change(store, error);
+	const struct lvol *volume;
 
 	if (rc)
 		return rc;
 	store_leave(store);
 	stop(store);
 	rc = superblocks_erase(store, error);
+	TAILQ_FOREACH(volume, &store->volumes, link)
+		if (rc == 0)
+			bdev_forget_storage(volume->layer->entry.uuid);
 	store_discard(store);
 	return rc;
 }

@@ -5,6 +5,7 @@
 #include <time.h>
 
 #include "device.h"
+#include "vscsi/bdev/identity.h"
 
 struct lvol *volume_alloc(struct lvol_store *store)
 {
@@ -626,9 +627,11 @@ static int delete_unpublished(struct lvol *volume, struct error *error)
 	struct lvol_store *store = volume->store;
 	struct staged_layer *staged;
 	int rc = store_enter(store, error);
+	uuid_t storage;
 
 	if (rc)
 		return rc;
+	uuid_copy(storage, volume->layer->entry.uuid);
 	staged = transaction_edit(volume->layer);
 	staged->entry.state = LAYER_DELETED;
 	staged->volume = NULL;
@@ -640,6 +643,8 @@ static int delete_unpublished(struct lvol *volume, struct error *error)
 		reclaim_start(store);
 	}
 	store_leave(store);
+	if (rc == 0)
+		bdev_forget_storage(storage);
 	return rc;
 }
 

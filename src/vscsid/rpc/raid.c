@@ -6,6 +6,7 @@
 #include "config/devices.h"
 #include "mirror.h"
 #include "spdk/defaults.h"
+#include "vscsi/bdev/identity.h"
 
 #define DEFAULT_STRIP_KIB 64
 
@@ -135,15 +136,23 @@ static int create(struct rpc_call *call)
 static int delete_device(struct rpc_call *call)
 {
 	struct bdev *bdev;
+	uuid_t label_id = { 0 };
+	int rc;
 
 	if (!rpc_bool(call->params, "clear_sb"))
 		return device_delete(call, "raid");
 	bdev = device_named(call, "name", "raid");
 	if (!bdev)
 		return -ENODEV;
+	/* An array without labels is the same storage when it is made again. */
+	if (bdev_raid_is_labelled(read_labels(device_record(bdev)->params)))
+		uuid_copy(label_id, bdev->storage);
 	entry_remove(disk_maker(bdev->name));
-	return bdev_is_mirror(bdev) ? bdev_mirror_dissolve(bdev, &call->error)
-				    : bdev_raid_dissolve(bdev, &call->error);
+	rc = bdev_is_mirror(bdev) ? bdev_mirror_dissolve(bdev, &call->error)
+				  : bdev_raid_dissolve(bdev, &call->error);
+	if (rc == 0)
+		bdev_forget_storage(label_id);
+	return rc;
 }
 
 static void add_members(struct bdev *bdev, json_object *to)

@@ -43,7 +43,7 @@ void bed_open(unsigned count, bool labelled, struct cut_disk_options options)
 
 	bed = (struct mirror_bed){ labelled, count, .folder = "/dev/shm/vscsi-mirror.XXXXXX" };
 	assert(mkdtemp(bed.folder));
-	bdev_set_state_dir(bed.folder, NULL);
+	bdev_set_state_dir(bed.folder);
 	options.nblocks = bed_offset(BED_BLOCKS) / BED_BLOCK;
 	for (unsigned i = 0; i < count; i++) {
 		options.seed++;
