@@ -76,6 +76,9 @@ static void adopt(struct scsi_cluster *cluster, struct scsi_record *record,
 	struct scsi_nexus *nexus;
 
 	raise_attentions(cluster, record, author);
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
+		if (nexus->arrival == ARRIVAL_UNCHECKED) /* this record may have its registration */
+			nexus->arrival = ARRIVAL_FAILED;
 	scsi_record_view(record, cluster->member.daemon, view);
 	scsi_lu_set_state(lu, view);
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
@@ -268,6 +271,5 @@ void scsi_cluster_catch_up(struct scsi_lu *lu)
 	if (cluster && cluster->unfenced)
 		scsi_cluster_match_fence(cluster);
 	object_unlock(&lu->change_lock);
-	if (cluster && lu->cluster == cluster && cluster->arrival_failed)
-		scsi_cluster_arrive_again(lu);
+	scsi_cluster_arrive_again(lu);
 }

@@ -23,7 +23,6 @@ struct scsi_cluster {
 	/* Control. */
 	bool joined;
 	bool unreadable;
-	bool arrival_failed;
 	bool unfenced;		/* the storage lacks the mark that the state calls for */
 	uint64_t spread_serial; /* every daemon is known to enforce this record */
 };
@@ -64,7 +63,7 @@ void scsi_cluster_match_fence(struct scsi_cluster *cluster);
 
 /* ---- cluster_initiators.c ---- */
 
-/* Control, waits. As scsi_cluster_arrive(), for every running VM. */
+/* Control, waits. As scsi_cluster_arrive(), for every running VM whose arrival is not done. */
 void scsi_cluster_arrive_again(struct scsi_lu *lu);
 
 /* Control, waits; under `file_lock`. Records VMs here whose name is also in use elsewhere. */

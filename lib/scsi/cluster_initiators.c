@@ -117,8 +117,8 @@ static bool find_unlisted_namesake(const struct scsi_cluster *cluster, struct sc
 		const struct scsi_port *port = nexus->port;
 
 		memcpy(name->text, port->name, NAME_BYTES);
-		if (port->running && !port->arriving && !is_listed(cluster, port->name) &&
-		    has_namesake(cluster, port->name))
+		if (port->running && !port->arriving && nexus->arrival == ARRIVAL_DONE &&
+		    !is_listed(cluster, port->name) && has_namesake(cluster, port->name))
 			return true;
 	}
 	return false;
@@ -129,7 +129,7 @@ void scsi_cluster_note_namesakes(struct scsi_cluster *cluster)
 	struct scsi_name name;
 	int rc = 0;
 
-	while (rc == 0 && !cluster->arrival_failed && find_unlisted_namesake(cluster, &name)) {
+	while (rc == 0 && find_unlisted_namesake(cluster, &name)) {
 		rc = list_apart(cluster, name.text, NULL);
 		if (rc == -ESTALE)
 			rc = scsi_cluster_load(cluster, NULL);
@@ -209,6 +209,8 @@ static int admit(struct scsi_cluster *cluster, const char *name, struct error *e
 	if (!has_namesake(cluster, name) || scsi_find_registrant(lu->state, name) ||
 	    !strcmp(lu->state->reserver, name) || lu->shown.read_only)
 		return 0;
+	if (!cluster->joined)
+		return fail(error, EAGAIN, "The daemon has yet to join the others that serve it.");
 	rc = ask(cluster, name, &arrival.answers, error);
 	if (rc)
 		return rc;
@@ -217,37 +219,56 @@ static int admit(struct scsi_cluster *cluster, const char *name, struct error *e
 		rc = settle_in(&arrival, error);
 	while (rc == -ESTALE);
 	object_unlock(&lu->file_lock);
-	return arrival.has_moved ? scsi_cluster_spread(cluster, error) : rc;
+	if (arrival.has_moved && scsi_cluster_spread(cluster, error))
+		log_error("%s: disk %s: other daemons may not know that the VM has moved. %s", name,
+			  lu->bdev->name, error->text);
+	return rc;
 }
 
-void scsi_cluster_arrive(struct scsi_lu *lu, const char *name)
+static enum scsi_arrival try_to_arrive(struct scsi_cluster *cluster, const char *name,
+				       struct error *error)
 {
-	struct scsi_cluster *cluster;
+	bool is_current = cluster->joined && !cluster->unreadable &&
+			  cluster->ops->is_current(&cluster->member);
+
+	if ((cluster->joined && scsi_cluster_import(cluster, NULL, error)) ||
+	    admit(cluster, name, error))
+		return ARRIVAL_FAILED;
+	return is_current ? ARRIVAL_DONE : ARRIVAL_UNCHECKED;
+}
+
+enum scsi_arrival scsi_cluster_arrive(struct scsi_lu *lu, const char *name)
+{
+	enum scsi_arrival arrival = ARRIVAL_DONE;
+	struct scsi_nexus *nexus;
 	struct error error;
+	bool is_news = true;
 
 	object_lock(&lu->change_lock);
-	cluster = lu->cluster;
-	if (cluster && (!cluster->joined || scsi_cluster_import(cluster, NULL, &error) ||
-			admit(cluster, name, &error))) {
-		if (cluster->joined && !cluster->arrival_failed)
-			log_error("%s: disk %s: its reservations may not have followed it yet. %s",
-				  name, lu->bdev->name, error.text);
-		cluster->arrival_failed = true;
-		scsi_lu_keep_retrying(lu);
+	if (lu->cluster)
+		arrival = try_to_arrive(lu->cluster, name, &error);
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link) {
+		if (strcmp(nexus->port->name, name) != 0)
+			continue;
+		is_news = nexus->arrival != arrival;
+		scsi_set_arrival(nexus, arrival);
 	}
+	if (is_news && arrival == ARRIVAL_FAILED)
+		log_error("%s: disk %s: the VM gets BUSY until its reservations can follow it. %s",
+			  name, lu->bdev->name, error.text);
 	object_unlock(&lu->change_lock);
+	return arrival;
 }
 
 /* Nexuses come and go during each wait, so this goes by their IDs. */
 void scsi_cluster_arrive_again(struct scsi_lu *lu)
 {
-	lu->cluster->arrival_failed = false;
 	for (uint64_t below = UINT64_MAX;;) {
 		const struct scsi_nexus *nexus;
 		struct scsi_name name;
 
 		LIST_FOREACH(nexus, &lu->nexuses, lu_link) /* the newest is first */
-			if (nexus->running && nexus->id < below)
+			if (nexus->running && nexus->arrival != ARRIVAL_DONE && nexus->id < below)
 				break;
 		if (!nexus)
 			return;

@@ -8,6 +8,8 @@
 
 enum scsi_verdict scsi_condition_verdict(unsigned conditions)
 {
+	if (conditions & COND_ARRIVING)
+		return BUSY;
 	if (conditions & (COND_RESERVED | COND_NO_READS | COND_NO_WRITES))
 		return RESERVATION_CONFLICT;
 	if (conditions & COND_STOPPED)

@@ -81,14 +81,15 @@ static enum scsi_verdict take_over(struct scsi_change *change)
 	return GOOD;
 }
 
-void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port)
+enum scsi_arrival scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port)
 {
 	if (lu->cluster)
-		scsi_cluster_arrive(lu, port->name);
-	else if (has_state(lu->state) || !scsi_lu_skips_folder(lu))
+		return scsi_cluster_arrive(lu, port->name);
+	if (has_state(lu->state) || !scsi_lu_skips_folder(lu))
 		scsi_lu_change(lu, &(struct scsi_change){ .edit = take_over,
 							  .initiator = port->name,
 							  .arrives = true });
+	return ARRIVAL_DONE;
 }
 
 static void resume(const struct visit *visit)

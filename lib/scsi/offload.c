@@ -218,6 +218,39 @@ static void close_host(struct scsi_nexus *nexus)
 	offload->notices = offload->new_notices = 0;
 }
 
+static bool may_be_registered(const struct scsi_nexus *nexus)
+{
+	return nexus->offload.name[0] && !nexus->offload.host &&
+	       scsi_is_offloaded(nexus->lu, nexus->lu->state);
+}
+
+/* Its own host is right in any case, and is closed again if it turns out not to be registered. */
+static enum scsi_arrival assume_registered(struct scsi_nexus *nexus)
+{
+	struct error error;
+	int rc = open_host(nexus, &error);
+
+	if (rc && nexus->arrival != ARRIVAL_FAILED)
+		log_error("%s: disk %s: the VM gets BUSY until its reservations can follow it. %s",
+			  nexus->port->name, nexus->lu->bdev->name, error.text);
+	nexus->offload.is_guess = rc == 0 && !nexus->offload.registered;
+	return rc ? ARRIVAL_FAILED : ARRIVAL_DONE;
+}
+
+/* Between scsi_offload_begin() and scsi_offload_end(). */
+static enum scsi_arrival arrive(struct scsi_nexus *nexus)
+{
+	struct scsi_state state;
+	int rc;
+
+	if (!may_be_registered(nexus))
+		return ARRIVAL_DONE;
+	rc = scsi_offload_read(nexus, 0, &state, NULL);
+	if (rc == 0)
+		scsi_offload_remember(nexus, &state);
+	return rc || nexus->offload.registered ? assume_registered(nexus) : ARRIVAL_DONE;
+}
+
 static void refresh(struct message *message)
 {
 	struct scsi_nexus *nexus = container_of(message, struct scsi_nexus, offload.refresh);
@@ -227,6 +260,8 @@ static void refresh(struct message *message)
 	control_lock();
 	scsi_offload_begin(nexus);
 	offload->refresh_posted = false;
+	if (nexus->arrival != ARRIVAL_DONE)
+		scsi_set_arrival(nexus, arrive(nexus));
 	if (offload->host && scsi_offload_read(nexus, REFRESH_PATIENCE_NS, &state, NULL) == 0) {
 		scsi_offload_announce(nexus, &state);
 		if (offload->is_guess && !offload->registered)
@@ -240,46 +275,30 @@ static void refresh(struct message *message)
 
 /* ---- The VM comes and goes ---- */
 
-static bool may_be_registered(const struct scsi_nexus *nexus)
-{
-	return nexus->offload.name[0] && !nexus->offload.host &&
-	       scsi_is_offloaded(nexus->lu, nexus->lu->state);
-}
-
-/* Its own host is right in any case, and is closed again if it turns out not to be registered. */
-static void assume_registered(struct scsi_nexus *nexus)
-{
-	struct error error;
-
-	if (open_host(nexus, &error))
-		log_error("%s: disk %s: the VM counts as not registered. %s", nexus->port->name,
-			  nexus->lu->bdev->name, error.text);
-	nexus->offload.is_guess = !nexus->offload.registered;
-}
-
 void scsi_offload_init(struct scsi_nexus *nexus)
 {
 	if (!uuid_is_null(nexus->config.host_id))
 		uuid_unparse_lower(nexus->config.host_id, nexus->offload.name);
 	if (nexus->running && may_be_registered(nexus))
-		assume_registered(nexus);
+		scsi_set_arrival(nexus, assume_registered(nexus));
 }
 
 void scsi_offload_arrive(struct scsi_nexus *nexus)
 {
-	struct scsi_state state;
-
 	if (!may_be_registered(nexus))
 		return;
-	if (scsi_offload_begin(nexus) && !nexus->offload.host) {
-		int rc = scsi_offload_read(nexus, 0, &state, NULL);
-
-		if (rc == 0)
-			scsi_offload_remember(nexus, &state);
-		if (rc || nexus->offload.registered)
-			assume_registered(nexus);
-	}
+	scsi_offload_begin(nexus);
+	scsi_set_arrival(nexus, arrive(nexus));
 	scsi_offload_end(nexus);
+}
+
+void scsi_offload_retry(struct scsi_lu *lu)
+{
+	struct scsi_nexus *nexus;
+
+	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
+		if (nexus->arrival != ARRIVAL_DONE && !nexus->leaving)
+			on_change(nexus, 0);
 }
 
 void scsi_offload_leave(struct scsi_nexus *nexus)
@@ -288,5 +307,6 @@ void scsi_offload_leave(struct scsi_nexus *nexus)
 		return;
 	scsi_offload_begin(nexus);
 	close_host(nexus);
+	scsi_set_arrival(nexus, ARRIVAL_DONE);
 	scsi_offload_end(nexus);
 }

@@ -143,7 +143,8 @@ static void open_chan(void *arg)
 }
 
 static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *lu,
-				       const struct scsi_lun_config *config)
+				       const struct scsi_lun_config *config,
+				       enum scsi_arrival arrival)
 {
 	static uint64_t last_id;
 	struct scsi_nexus *nexus =
@@ -159,6 +160,7 @@ static struct scsi_nexus *create_nexus(struct scsi_port *port, struct scsi_lu *l
 	LIST_INSERT_HEAD(&lu->nexuses, nexus, lu_link);
 	reactors_call(open_chan, nexus);
 	scsi_set_running(nexus, port->running);
+	scsi_set_arrival(nexus, arrival);
 	scsi_offload_init(nexus);
 	return nexus;
 }
@@ -205,19 +207,20 @@ static int check_room(struct scsi_port *port, const struct scsi_lun_config *conf
 static int add_unit(struct scsi_port *port, struct scsi_lu *lu,
 		    const struct scsi_lun_config *config, struct error *error)
 {
+	enum scsi_arrival arrival = ARRIVAL_DONE;
 	bool arrives = port->running;
 	int rc;
 
 	if (arrives) {
 		scsi_lu_count_running(lu, 1);
-		scsi_lu_arrive(lu, port);
+		arrival = scsi_lu_arrive(lu, port);
 	}
 	rc = scsi_lu_check_alive(lu, error);
 	rc = rc ?: check_room(port, config, &lu->identity, error);
 	rc = rc ?: check_host_id(lu, config, error);
 	rc = rc ?: bdev_sequences_reserve(SEQUENCES_PER_CHAN, error);
 	if (rc == 0)
-		publish(port, create_nexus(port, lu, config));
+		publish(port, create_nexus(port, lu, config, arrival));
 	if (arrives)
 		scsi_lu_count_running(lu, -1);
 	if (rc)

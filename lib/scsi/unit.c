@@ -16,6 +16,7 @@ static unsigned conditions_for(const struct scsi_nexus *nexus, const struct scsi
 	return scsi_reservation_conditions(state, nexus->port->name) |
 	       nexus->lu->storage_conditions | (nexus->lu->stale ? COND_UNSURE : 0) |
 	       (nexus->lu->out_of_touch ? COND_OUT_OF_TOUCH : 0) |
+	       (nexus->arrival == ARRIVAL_FAILED ? COND_ARRIVING : 0) |
 	       (nexus->attentions ? COND_ATTENTION : 0) |
 	       (scsi_is_stopped(state, nexus->port->name) ? COND_STOPPED : 0) |
 	       (state->settings.write_protect ? COND_WRITE_PROTECT : 0) |
@@ -108,6 +109,8 @@ static void retry(void *arg)
 		catch_up_with_folder(lu);
 	if (lu->cluster)
 		scsi_cluster_catch_up(lu);
+	else
+		scsi_offload_retry(lu);
 }
 
 void scsi_lu_keep_retrying(struct scsi_lu *lu)
@@ -156,6 +159,18 @@ void scsi_set_running(struct scsi_nexus *nexus, bool running)
 	if (nexus->running != running)
 		scsi_lu_count_running(nexus->lu, running ? 1 : -1);
 	nexus->running = running;
+}
+
+void scsi_set_arrival(struct scsi_nexus *nexus, enum scsi_arrival arrival)
+{
+	if (nexus->arrival == arrival)
+		return;
+	if (nexus->arrival == ARRIVAL_FAILED)
+		log_notice("%s: disk %s: the VM no longer gets BUSY", nexus->port->name,
+			   nexus->lu->bdev->name);
+	nexus->arrival = arrival;
+	scsi_lu_publish(nexus->lu);
+	scsi_lu_keep_retrying(nexus->lu);
 }
 
 /* ---- Opening and closing ---- */

@@ -21,8 +21,10 @@ enum scsi_condition {
 	COND_WRITE_PROTECT = 1 << 6,
 	COND_UNSURE = 1 << 7,	    /* another daemon may have a fence that we have not seen */
 	COND_OUT_OF_TOUCH = 1 << 8, /* the same in a cluster, where readers are fenced too */
+	COND_ARRIVING = 1 << 9,	    /* see ARRIVAL_FAILED */
 
-	CHECKS_FOR_RESERVE = COND_ATTENTION | COND_RESERVED,
+	CHECKS_FOR_RESERVE_6 = COND_ATTENTION | COND_ARRIVING,
+	CHECKS_FOR_RESERVE = CHECKS_FOR_RESERVE_6 | COND_RESERVED,
 	CHECKS_FOR_QUERY = CHECKS_FOR_RESERVE | COND_NO_READS,
 	CHECKS_FOR_CHANGE = CHECKS_FOR_RESERVE | COND_NO_WRITES,
 	CHECKS_FOR_READ = CHECKS_FOR_QUERY | COND_STOPPED | COND_OUT_OF_TOUCH,
@@ -139,6 +141,13 @@ struct scsi_offload {
 	struct refcount refreshes;
 };
 
+/* Whether a VM that has started has its registration, if it has one. The last two are retried. */
+enum scsi_arrival {
+	ARRIVAL_DONE,
+	ARRIVAL_UNCHECKED, /* it had none to take over, by a record that may be out of date */
+	ARRIVAL_FAILED,	   /* it gets BUSY, as a conflict would be an I/O error to its guest */
+};
+
 struct scsi_nexus {
 	/* Constant. */
 	struct scsi_lun_config config;
@@ -150,6 +159,7 @@ struct scsi_nexus {
 	LIST_ENTRY(scsi_nexus) lu_link;
 	TAILQ_ENTRY(scsi_nexus) port_link;
 	struct scsi_offload offload;
+	enum scsi_arrival arrival;
 	bool leaving;
 	bool running;
 
@@ -221,7 +231,8 @@ int scsi_lu_open(struct bdev *bdev, const struct scsi_identity *identity, struct
 		 struct error *error);
 void scsi_lu_put(struct scsi_lu *lu); /* waits, if it is the last reference */
 
-/* From now on, tries every second to clear `storage_conditions`, `stale` and `out_of_touch`. */
+/* From now on, tries every second to clear `storage_conditions`, `stale`, `out_of_touch` and each
+ * `arrival`. */
 void scsi_lu_keep_retrying(struct scsi_lu *lu);
 
 /* Counts the reasons why its device must not be replaced now. */
@@ -254,6 +265,7 @@ void scsi_lu_set_state(struct scsi_lu *lu, struct scsi_state *state); /* takes i
  */
 void scsi_set_running(struct scsi_nexus *nexus, bool running);
 void scsi_lu_count_running(struct scsi_lu *lu, int step);
+void scsi_set_arrival(struct scsi_nexus *nexus, enum scsi_arrival arrival); /* and publishes */
 extern const char scsi_departures; /* the key to wait on for any unit's `departing` to end */
 
 /* On the channel's reactor, for a caller that has the control lock. */
@@ -289,6 +301,8 @@ void scsi_offload_init(struct scsi_nexus *nexus);
 void scsi_offload_arrive(struct scsi_nexus *nexus);
 void scsi_offload_leave(struct scsi_nexus *nexus);
 
+void scsi_offload_retry(struct scsi_lu *lu); /* Control; the arrivals that have failed */
+
 /* ---- state_probe.c ---- */
 
 bool scsi_state_folder_answers(void); /* Control, waits up to 2 s */
@@ -302,9 +316,8 @@ void scsi_remove_everywhere(struct scsi_lu *lu);
 
 /* ---- manage.c ---- */
 
-/* Control, waits; hold a reference. Loads what other daemons have saved.
- */
-void scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port);
+/* Control, waits; hold a reference. Loads what other daemons have saved. */
+enum scsi_arrival scsi_lu_arrive(struct scsi_lu *lu, const struct scsi_port *port);
 
 /* Control, waits; hold a reference. The port has disconnected, or no longer has the unit. */
 void scsi_lu_leave(struct scsi_lu *lu, const struct scsi_port *port);
@@ -349,8 +362,8 @@ bool scsi_cluster_attach(struct scsi_lu *lu); /* sets `cluster`, if the storage 
 void scsi_cluster_free(struct scsi_cluster *cluster); /* which may be NULL */
 void scsi_cluster_catch_up(struct scsi_lu *lu);	      /* joins, or retries whatever has failed */
 
-/* Takes the VM's part of the state over, if it has come from another daemon. */
-void scsi_cluster_arrive(struct scsi_lu *lu, const char *name);
+/* Takes the VM's part of the state over, if it has come from another daemon. Sets its `arrival`. */
+enum scsi_arrival scsi_cluster_arrive(struct scsi_lu *lu, const char *name);
 bool scsi_cluster_has_other_vms(struct scsi_lu *lu);
 
 /* ---- attention.c ---- */

@@ -1,5 +1,6 @@
 """Persistent reservations among daemons, through those of the model target."""
 
+import contextlib
 import struct
 
 import pytest
@@ -210,6 +211,21 @@ def test_a_vm_that_starts_with_no_path_is_not_taken_for_a_stranger(target, new_h
         wait_until(
             lambda: any(c.host_id == host_id(2) and c.stopped_at for c in target.controllers)
         )
+
+
+def test_a_registered_vm_that_finds_no_room_gets_busy_until_there_is(state, new_host):
+    daemon = new_host()
+    state.keys = {host_id(number): number for number in range(1, 17)}
+    state.type = 5
+    with contextlib.ExitStack() as stack:
+        *others, last, stranger = (
+            stack.enter_context(ScsiFrontend(pr.controller(daemon, number, f"vm{number}")))
+            for number in range(1, 18)
+        )
+        assert last.submit_write(0, A).wait().status == BUSY and is_fenced(stranger)
+        others[0].close()
+        wait_until(lambda: last.submit_write(0, A).wait().status != BUSY, "room")
+        assert not is_fenced(last)
 
 
 def test_a_vm_needs_a_host_identifier_of_its_own(state, new_host):

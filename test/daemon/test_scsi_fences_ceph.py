@@ -213,6 +213,48 @@ def test_reservations_and_attentions_follow_a_migrating_vm(host, attach):
     assert keys(vm) == (2, [1, 2])
 
 
+def written(vm):
+    """Whether a write succeeds, once it is neither busy nor aborted."""
+
+    def attempt():
+        reply = vm.submit_write(0, A).wait()
+        return reply.response == Response.OK and reply.status != BUSY and reply
+
+    return wait_until(attempt, "an answer to a write").ok
+
+
+def test_a_vm_whose_registration_cannot_follow_it_yet_gets_busy(ceph, image, host, attach):
+    source, destination = host(), host()
+    vm, there = attach(source, "vm"), destination.controller("vm", "disk")
+    register(vm)
+    out(vm, RESERVE, 1, kind=3).check()
+    name = f"vscsid.unit.{source.bdevs()['disk']['uuid']}"
+    record = ceph.admin.attribute(image, name)
+    ceph.admin.set_attribute(image, name, b"damaged")
+    vm.start_logging()
+    vm.migrate(there)
+    assert vm.submit_write(0, A).wait().status == vm.submit_read(0, 1).wait().status == BUSY
+    assert scsi.reserve_out(vm, REGISTER, new_key=2).wait().status == BUSY
+    assert "gets BUSY until" in destination.log()
+    ceph.admin.set_attribute(image, name, record)
+    assert written(vm) and keys(vm) == (1, [1])
+
+
+def test_a_registration_follows_its_vm_to_a_daemon_that_has_missed_it(ceph, host, attach):
+    """The stopped monitor keeps the destination from reconnecting until the VM is there."""
+    source, destination = host(timeout_sec=1), host(timeout_sec=1)
+    vm, there = attach(source, "vm"), destination.controller("vm", "disk")
+    with contextlib.ExitStack() as thaw:
+        with frozen(destination.process):
+            register(vm)
+            out(vm, RESERVE, 1, kind=3).check()
+            thaw.enter_context(frozen(ceph.mon))
+        vm.start_logging()
+        vm.migrate(there)
+        vm.command(bytes(6))
+    assert written(vm) and keys(vm) == (1, [1])
+
+
 def test_controllers_of_one_name_on_two_hosts_are_two_initiators(host, attach):
     one, two = attach(host(), "vhost.0"), attach(host(), "vhost.0")
     register(one)
@@ -276,7 +318,8 @@ def test_a_frozen_daemon_is_cut_off_and_comes_back_fenced(ceph, image, host, att
     assert friend.clear_unit_attentions() == [PREEMPTED] and not is_fenced(victim)
 
 
-@pytest.mark.parametrize("how", ["its host", "its address", "the attribute"])
+@pytest.mark.soak
+@pytest.mark.parametrize("how", ["its host", *rounds([], ["its address", "the attribute"])])
 def test_an_operator_keeps_out_a_daemon_that_was_cut_off(ceph, image, host, attach, how):
     """The operator's entries have expired, and no reservation stands in the late write's way."""
     stalled, healthy = host(timeout_sec=1), host(timeout_sec=1)

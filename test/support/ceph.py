@@ -163,7 +163,7 @@ class Cluster:
             "monmaptool", "--create", "--fsid", self.fsid, "--addv", "a", self.monitor, monmap
         )
         self._run("ceph-mon", "-i", "a", "--mkfs", "--monmap", monmap)
-        self._spawn("ceph-mon", "-i", "a", "-f")
+        self.mon = self._spawn("ceph-mon", "-i", "a", "-f")
         (self.dir / "osd").mkdir()
         self._run("ceph-osd", "-i", 0, "--mkfs", "--osd-uuid", osd_uuid, "--no-mon-config")
         self.admin = self._stack.enter_context(contextlib.closing(Client(self.config_file)))

@@ -38,6 +38,9 @@ struct bdev_record_ops {
 	int (*join)(struct bdev_member *member, struct error *error);
 	void (*leave)(struct bdev_member *member); /* also after a join() that failed */
 
+	/* False while the member may have missed a spread(). This one does not block. */
+	bool (*is_current)(struct bdev_member *member);
+
 	/* The data is untrusted. Free it. */
 	int (*load)(struct bdev_member *member, struct bdev_record *record, struct error *error);
 

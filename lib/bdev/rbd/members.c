@@ -186,6 +186,12 @@ static void leave(struct bdev_member *member)
 	member->driver = NULL;
 }
 
+/* A spread waits for as long as a lease lasts before it gives a daemon up. */
+static bool is_current(struct bdev_member *member)
+{
+	return ceph_lease_holds(ceph_disk_of(member->keeper));
+}
+
 /* ---- For the rest of the driver ---- */
 
 static void reload(struct ceph_member *ours, bool was_cut_off)
@@ -308,6 +314,7 @@ static int replace(struct bdev_member *member, struct bdev_record old, struct bd
 const struct bdev_record_ops ceph_record_ops = {
 	.join = join,
 	.leave = leave,
+	.is_current = is_current,
 	.load = load,
 	.replace = replace,
 	.spread = ceph_spread,
