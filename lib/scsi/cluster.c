@@ -210,7 +210,7 @@ static void finish_earlier_change(struct scsi_cluster *cluster)
 			  cluster->lu->bdev->name, error.text);
 }
 
-static void join(struct scsi_cluster *cluster)
+void scsi_cluster_join(struct scsi_cluster *cluster)
 {
 	struct scsi_lu *lu = cluster->lu;
 	struct error error;
@@ -265,7 +265,7 @@ void scsi_cluster_catch_up(struct scsi_lu *lu)
 	object_lock(&lu->change_lock);
 	cluster = lu->cluster;
 	if (cluster && !cluster->joined)
-		join(cluster);
+		scsi_cluster_join(cluster);
 	else if (cluster && cluster->unreadable)
 		reload(&cluster->member, false);
 	if (cluster && cluster->unfenced)

@@ -29,6 +29,9 @@ struct scsi_cluster {
 
 /* ---- cluster.c. All Control, and all wait. ---- */
 
+/* Under `change_lock`. Sets `joined` if it succeeds, and reloads in any case. */
+void scsi_cluster_join(struct scsi_cluster *cluster);
+
 /* Under `file_lock`. Loads the record, and puts it in force. */
 int scsi_cluster_load(struct scsi_cluster *cluster, struct error *error);
 

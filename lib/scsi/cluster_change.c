@@ -246,6 +246,8 @@ int scsi_cluster_import(struct scsi_cluster *cluster, const struct scsi_state *s
 	object_unlock(&lu->file_lock);
 	if (rc <= 0)
 		return rc;
+	if (!cluster->joined) /* as after a move. Only a member can spread. */
+		scsi_cluster_join(cluster);
 	if (scsi_cluster_spread(cluster, &trouble))
 		log_error("%s: other daemons may not know of its reservations. %s", lu->bdev->name,
 			  trouble.text);

@@ -550,6 +550,15 @@ def test_a_compare_and_write_that_ceph_had_at_a_kill_is_an_error(ceph, daemon):
         assert request.wait().sense_code == REFUSED
 
 
+def test_a_fence_goes_along_to_an_image_that_has_no_state(host, attach):
+    here = host()
+    here.rpc("bdev_aio_create", name="local", filename=here.image("local", 16), block_size=512)
+    a, identity = attach(here, "a", "local"), here.bdevs()["local"]["uuid"]
+    a.command("16").check()
+    move(here, "local", "disk")
+    assert written(a) and is_fenced(attach(host(uuid=identity), "b"))
+
+
 def test_a_fence_goes_along_when_its_disk_moves_to_a_file_and_back(ceph, start_daemon):
     image, here, there = ceph.image(features=LAYERING), start_daemon(), start_daemon()
     with ScsiFrontend(serve(here, ceph, image)) as a:
