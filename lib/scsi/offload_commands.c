@@ -155,19 +155,37 @@ static enum scsi_effect find_effect(const struct attempt *attempt)
 		       : EFFECT_UNKNOWN;
 }
 
+/* Only this host can set its key, but another may have removed it since. */
+static bool shows_registration(const struct attempt *attempt)
+{
+	const struct scsi_state *before = &attempt->before, *wanted = &attempt->wanted,
+				*after = &attempt->after;
+	uint64_t key = key_in(after, attempt->name);
+	bool is_last_change = after->generation - before->generation <= 1;
+
+	if (!key)
+		return key_in(before, attempt->name);
+	return key == key_in(wanted, attempt->name) &&
+	       !(is_last_change && wanted->survives_reboot && !after->survives_reboot);
+}
+
 /* After a command that the target says it has done. Other hosts may have made changes since. */
 static bool was_ignored(const struct attempt *attempt)
 {
 	const struct scsi_state *before = &attempt->before, *after = &attempt->after;
+	bool is_registered = scsi_find_registrant(after, attempt->name);
 	bool holds = scsi_holds_reservation(after, attempt->name);
 
-	if (attempt->request.action == RESERVE || attempt->request.action == CLEAR)
-		return find_effect(attempt) == EFFECT_NONE;
+	if (registers(&attempt->request))
+		return !shows_registration(attempt);
+	if (attempt->request.action == CLEAR)
+		return is_registered;
+	if (attempt->request.action == RESERVE)
+		return is_registered && !(holds && after->type == attempt->wanted.type);
 	if (attempt->request.action == RELEASE)
 		return holds && after->type == before->type;
-	return preempts(&attempt->request) &&
-	       (has_spared_victim(attempt) ||
-		(holds && attempt->wanted.type != before->type && after->type == before->type));
+	return has_spared_victim(attempt) ||
+	       (holds && attempt->wanted.type != before->type && after->type == before->type);
 }
 
 /* ---- PERSISTENT RESERVE OUT ---- */
@@ -216,15 +234,10 @@ static enum scsi_verdict confirm(struct attempt *attempt)
 {
 	struct scsi_nexus *nexus = attempt->nexus;
 
-	if (!preempts(&attempt->request))
-		scsi_note_effect(attempt->task, EFFECT_LANDED);
 	scsi_offload_remember(nexus, &attempt->wanted);
 	if (scsi_offload_read(nexus, PATIENCE_NS, &attempt->after, &attempt->error))
-		return preempts(&attempt->request)
-			       ? give_up(nexus, "cannot confirm a preemption", &attempt->error)
-			       : GOOD;
+		return give_up(nexus, "cannot confirm a reservation command", &attempt->error);
 	if (was_ignored(attempt)) {
-		scsi_note_effect(attempt->task, EFFECT_UNKNOWN);
 		scsi_offload_remember(nexus, &attempt->after);
 		error_set(&attempt->error,
 			  "The target reported success, and did not do all of it.");

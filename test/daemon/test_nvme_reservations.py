@@ -355,12 +355,33 @@ def test_a_target_that_fails_or_ignores_a_preemption_does_not_get_good(target, s
 def test_a_target_that_ignores_a_reserve_or_a_clear_does_not_get_good(target, state, new_host):
     with node(new_host(), 1) as vm:
         out(vm, scsi.REGISTER, 0, 0xA).check()
-        target.inject(model.ACQUIRE, 0)
+
+        def ignore_while_another_registers(command):
+            state.keys[host_id(2)] = 0xB
+            state.generation += 1
+            command.answer(0)
+
+        target.inject(model.ACQUIRE, ignore_while_another_registers)
         assert out(vm, scsi.RESERVE, 0xA, 0, 5).sense_code == REFUSED
         out(vm, scsi.RESERVE, 0xA, 0, 5).check()
-        target.inject(model.RELEASE, 0)
+        target.inject(model.RELEASE, ignore_while_another_registers)
         assert out(vm, scsi.CLEAR, 0xA).sense_code == REFUSED
-        assert pr.keys(vm) == [0xA] and state.type
+        assert pr.keys(vm) == [0xA, 0xB] and state.type
+
+
+def test_a_target_that_ignores_a_registration_does_not_get_good(target, new_host):
+    with node(new_host(), 1) as vm:
+        for key, new_key, aptpl in (0, 1, False), (1, 2, False), (2, 2, True), (2, 0, False):
+            target.inject(model.REGISTER, 0)
+            assert out(vm, scsi.REGISTER, key, new_key, aptpl=aptpl).sense_code == REFUSED
+            out(vm, scsi.REGISTER, key, new_key, aptpl=aptpl).check()
+
+        def hide_the_result(command):
+            target.inject(model.REPORT, INTERNAL_ERROR)
+            command.answer(0)
+
+        target.inject(model.REGISTER, hide_the_result)
+        assert out(vm, scsi.REGISTER, 0, 3).sense_code == REFUSED
 
 
 @pytest.mark.parametrize("head", [(7, 0), (0, 0xFFFF), (0, 129)])
