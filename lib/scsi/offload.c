@@ -66,14 +66,23 @@ int scsi_offload_read(struct scsi_nexus *nexus, uint64_t patience_ns, struct scs
 {
 	struct scsi_offload *offload = &nexus->offload;
 	struct bdev_reservation_report report;
+	const struct scsi_registrant *own;
+	bool knew_key = offload->knows_key;
 	int rc;
 
 	offload->notices |= offload->new_notices;
 	offload->new_notices = 0;
+	offload->knows_key = true; /* unless the VM starts anew during the wait */
 	rc = ops_of(nexus)->report(nexus->lu->bdev, offload->host, patience_ns, &report, error);
-	if (rc == 0)
-		convert(&report, state);
-	return rc;
+	if (rc) {
+		offload->knows_key &= knew_key;
+		return rc;
+	}
+	convert(&report, state);
+	own = scsi_find_registrant(state, offload->name);
+	if (!own || !knew_key)
+		offload->key = own ? own->key : 0;
+	return 0;
 }
 
 /* ---- Unit attentions ---- */
@@ -285,6 +294,7 @@ void scsi_offload_init(struct scsi_nexus *nexus)
 
 void scsi_offload_arrive(struct scsi_nexus *nexus)
 {
+	nexus->offload.knows_key = false; /* it may have run on another host */
 	if (!may_be_registered(nexus))
 		return;
 	scsi_offload_begin(nexus);

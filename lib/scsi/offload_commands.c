@@ -279,6 +279,7 @@ static enum scsi_verdict send_request(struct attempt *attempt)
 	enum bdev_reservation_result result;
 
 	scsi_note_effect(attempt->task, EFFECT_UNKNOWN);
+	nexus->offload.knows_key = false;
 	result = bdev_host_ops(bdev)->send(bdev, nexus->offload.host, PATIENCE_NS, &command,
 					   &attempt->error);
 	if (result == BDEV_RESERVATION_DONE)
@@ -316,6 +317,13 @@ static enum scsi_verdict try_request(struct scsi_sequence *seq, struct attempt *
 	struct scsi_nexus *nexus = attempt->nexus;
 	enum scsi_verdict verdict = read_state(seq, &attempt->before);
 
+	if (verdict == GOOD && key_in(&attempt->before, attempt->name) != nexus->offload.key) {
+		error_set(&attempt->error,
+			  "Another VM has registered with its hostid, %s, so no fence "
+			  "could tell them apart. Give each VM its own.",
+			  attempt->name);
+		return give_up(nexus, "a reservation command is refused", &attempt->error);
+	}
 	verdict = verdict ?: predict(attempt, outcome_of(seq)->abilities);
 	if (verdict || !memcmp(&attempt->wanted, &attempt->before, sizeof(attempt->before)))
 		return verdict;

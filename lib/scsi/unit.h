@@ -135,6 +135,10 @@ struct scsi_offload {
 	uint32_t generation;
 	bool awaits_notice; /* of a release that it knows of already */
 
+	/* The key that the VM has set, or found as it started. Any other is a twin's. */
+	uint64_t key;
+	bool knows_key;
+
 	unsigned notices, new_notices; /* those that came before the last report, and since */
 	bool refresh_posted;
 	struct message refresh;

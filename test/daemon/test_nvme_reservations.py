@@ -242,6 +242,27 @@ def test_a_vm_needs_a_host_identifier_of_its_own(state, new_host):
     assert not state.keys and "hostid" in daemon.log()
 
 
+def test_a_vm_finds_that_another_has_registered_with_its_host_identifier(new_host):
+    here, there = new_host(), new_host()
+    with node(here, 1) as a, node(there, 1) as twin:
+        hold(a, 0xA, kind=5)
+        assert out(twin, scsi.REGISTER_AND_IGNORE, 0, 0xB).sense_code == REFUSED
+        assert pr.keys(twin) == [0xA] and is_fenced(twin)
+
+        twin.stop()
+        twin.start()  # as a migration's destination does
+        out(twin, scsi.REGISTER_AND_IGNORE, 0, 0xB).check()
+        assert out(a, scsi.PREEMPT_AND_ABORT, 0xA, 0xB, 5).sense_code == REFUSED
+
+        twin.stop()
+        a.stop()
+        a.start()  # it has migrated back
+        out(a, scsi.RELEASE, 0xB, kind=5).check()
+    for daemon in here, there:
+        daemon.stop()
+        assert "Another VM has registered with its hostid" in daemon.log()
+
+
 # ---- Faults ----
 
 
