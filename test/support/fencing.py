@@ -1,4 +1,7 @@
-"""What fence_scsi does, between two real guests whose daemons share only the storage."""
+"""
+What fence_scsi 4.12 does, between two real guests whose daemons share only the storage. These are
+its commands and checks, without the reports that it repeats.
+"""
 
 import contextlib
 
@@ -57,6 +60,7 @@ def fence_scsi_sequence(folder, daemons, target_args=lambda node: {}, disk="disk
             victim.wait_until("[ $(awk '{ print $2 }' /sys/block/sda/inflight) = 1 ]")
             _persist(survivor, "-o -A -T 5 -K 0xb2 -S 0xa1")  # the action `off`
             assert "0xa1" not in _persist(survivor, "-i -k")
+            assert "Key=0xb2" in _persist(survivor, "-i -r")
             survivor.check(_write("survivor"))
         assert late.wait().status != 0
         assert victim.run(_write("again")).status != 0
