@@ -77,7 +77,8 @@ static void adopt(struct scsi_cluster *cluster, struct scsi_record *record,
 
 	raise_attentions(cluster, record, author);
 	LIST_FOREACH(nexus, &lu->nexuses, lu_link)
-		if (nexus->arrival == ARRIVAL_UNCHECKED) /* this record may have its registration */
+		if (nexus->arrival == ARRIVAL_UNCHECKED &&
+		    scsi_cluster_has_namesake(cluster, record, nexus->port->name))
 			nexus->arrival = ARRIVAL_FAILED;
 	scsi_record_view(record, cluster->member.daemon, view);
 	scsi_lu_set_state(lu, view);

@@ -66,6 +66,10 @@ void scsi_cluster_match_fence(struct scsi_cluster *cluster);
 
 /* ---- cluster_initiators.c ---- */
 
+/* Whether the record has that name for another daemon. */
+bool scsi_cluster_has_namesake(const struct scsi_cluster *cluster, const struct scsi_record *record,
+			       const char *name);
+
 /* Control, waits. As scsi_cluster_arrive(), for every running VM whose arrival is not done. */
 void scsi_cluster_arrive_again(struct scsi_lu *lu);
 

@@ -72,10 +72,9 @@ bool scsi_cluster_has_other_vms(struct scsi_lu *lu)
 /* ---- Namesakes ---- */
 
 /* Fills in the other daemons that the record has this name for, and returns their number. */
-static unsigned find_namesakes(const struct scsi_cluster *cluster, const char *name,
-			       uint64_t daemons[MAX_INITIATORS])
+static unsigned find_namesakes(const struct scsi_cluster *cluster, const struct scsi_record *record,
+			       const char *name, uint64_t daemons[MAX_INITIATORS])
 {
-	const struct scsi_record *record = cluster->record;
 	struct scsi_name plain;
 	unsigned count = 0;
 
@@ -85,11 +84,12 @@ static unsigned find_namesakes(const struct scsi_cluster *cluster, const char *n
 	return count;
 }
 
-static bool has_namesake(const struct scsi_cluster *cluster, const char *name)
+bool scsi_cluster_has_namesake(const struct scsi_cluster *cluster, const struct scsi_record *record,
+			       const char *name)
 {
 	uint64_t daemons[MAX_INITIATORS];
 
-	return find_namesakes(cluster, name, daemons);
+	return find_namesakes(cluster, record, name, daemons);
 }
 
 static bool is_listed(const struct scsi_cluster *cluster, const char *name)
@@ -118,7 +118,8 @@ static bool find_unlisted_namesake(const struct scsi_cluster *cluster, struct sc
 
 		memcpy(name->text, port->name, NAME_BYTES);
 		if (port->running && !port->arriving && nexus->arrival == ARRIVAL_DONE &&
-		    !is_listed(cluster, port->name) && has_namesake(cluster, port->name))
+		    !is_listed(cluster, port->name) &&
+		    scsi_cluster_has_namesake(cluster, cluster->record, port->name))
 			return true;
 	}
 	return false;
@@ -150,7 +151,8 @@ struct arrival {
 static bool find_source(const struct arrival *arrival, uint64_t *source)
 {
 	uint64_t daemons[MAX_INITIATORS];
-	unsigned count = find_namesakes(arrival->cluster, arrival->name, daemons);
+	unsigned count =
+		find_namesakes(arrival->cluster, arrival->cluster->record, arrival->name, daemons);
 
 	for (unsigned i = 0; i < count; i++) {
 		*source = daemons[i];
@@ -186,7 +188,7 @@ static int settle_in(struct arrival *arrival, struct error *error)
 	uint64_t source = 0;
 	int rc = scsi_cluster_load(cluster, error);
 
-	if (rc || !has_namesake(cluster, arrival->name))
+	if (rc || !scsi_cluster_has_namesake(cluster, cluster->record, arrival->name))
 		return rc;
 	if (!find_source(arrival, &source))
 		return list_apart(cluster, arrival->name, error);
@@ -206,8 +208,9 @@ static int admit(struct scsi_cluster *cluster, const char *name, struct error *e
 	struct scsi_lu *lu = cluster->lu;
 	int rc;
 
-	if (!has_namesake(cluster, name) || scsi_find_registrant(lu->state, name) ||
-	    !strcmp(lu->state->reserver, name) || lu->shown.read_only)
+	if (!scsi_cluster_has_namesake(cluster, cluster->record, name) ||
+	    scsi_find_registrant(lu->state, name) || !strcmp(lu->state->reserver, name) ||
+	    lu->shown.read_only)
 		return 0;
 	if (!cluster->joined)
 		return fail(error, EAGAIN, "The daemon has yet to join the others that serve it.");
