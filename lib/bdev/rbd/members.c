@@ -201,6 +201,14 @@ static void reload(struct ceph_member *ours, bool was_cut_off)
 	control_unlock();
 }
 
+static void reload_unasked(struct message *message)
+{
+	struct ceph_member *ours = container_of(message, struct ceph_member, reload);
+
+	ours->reload_posted = false;
+	reload(ours, false);
+}
+
 static bool has_lost_watch(struct ceph_member *ours)
 {
 	struct ceph_disk *disk = ours->disk;
@@ -212,6 +220,13 @@ static bool has_lost_watch(struct ceph_member *ours)
 	return !ours->watch;
 }
 
+/* Not on the lease's thread: a reload waits for aborted requests, and those for the lease. */
+static void reload_soon(struct ceph_member *ours)
+{
+	if (!atomic_exchange(&ours->reload_posted, true))
+		workqueue_post(&ours->inbox, &ours->reload, reload_unasked);
+}
+
 void ceph_tend_members(struct ceph_disk *disk)
 {
 	struct ceph_member *ours;
@@ -220,7 +235,7 @@ void ceph_tend_members(struct ceph_disk *disk)
 	LIST_FOREACH(ours, &disk->members, link)
 		if (!disk->lease.suspended &&
 		    (disk->unheld || (has_lost_watch(ours) && enrol(ours) == 0)))
-			reload(ours, false);
+			reload_soon(ours);
 	pthread_mutex_unlock(&disk->members_mutex);
 }
 

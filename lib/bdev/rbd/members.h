@@ -19,6 +19,8 @@ struct ceph_member {
 	struct ceph_disk *disk;
 	char cookie[CEPH_COOKIE_BYTES]; /* stored: "<unit's UUID>.<daemon in hex>" */
 	struct workqueue inbox;
+	struct message reload;
+	atomic_bool reload_posted;
 
 	/* Under the disk's `members_mutex`. */
 	uint64_t watch; /* 0 if there is none */
