@@ -9,6 +9,7 @@
 #include <inttypes.h>
 
 #include "core.h"
+#include "vscsi/bdev/identity.h"
 
 #define RETRY_NS (100 * NS_PER_MS)
 /* A full disk still takes overwrites, so one success shows room only if refusals have stopped. */
@@ -60,7 +61,7 @@ static void announce(struct bdev *bdev, enum full_stage stage)
 			 stage == FULL_WAITING ? "wait" : "fail");
 	if (stage == FULL_FAILING && bdev->core->fullness.announced == FULL_WAITING)
 		log_error("%s: still full after %" PRId32 " s, so writes fail from now on",
-			  bdev->name, bdev_full_timeout(bdev));
+			  bdev_shown_name(bdev), bdev_full_timeout(bdev));
 }
 
 static void review(struct message *message)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "job_private.h"
+#include "vscsi/bdev/identity.h"
 
 static TAILQ_HEAD(job_list, job) jobs = TAILQ_HEAD_INITIALIZER(jobs);
 static uint64_t last_id;
@@ -80,18 +81,20 @@ static void forget_oldest(void)
 	ended_count--;
 }
 
-static void record_end(struct job_info *info, int rc, const struct error *error)
+static void record_end(struct job *job, int rc, const struct error *error)
 {
+	struct job_info *info = &job->info;
+
 	info->state = rc == 0 ? JOB_DONE : rc == -ECANCELED ? JOB_CANCELLED : JOB_FAILED;
 	info->ended_ns = monotonic_ns();
 	if (info->state == JOB_DONE)
 		info->done_bytes = info->total_bytes;
 	if (info->state == JOB_FAILED) {
 		info->error = *error;
-		log_error("%s: job %" PRIu64 " (%s) failed: %s", info->device, info->id, info->kind,
-			  error->text);
+		log_error("%s: job %" PRIu64 " (%s) failed: %s", job->shown_name, info->id,
+			  info->kind, error->text);
 	} else {
-		log_notice("%s: job %" PRIu64 " (%s) is %s", info->device, info->id, info->kind,
+		log_notice("%s: job %" PRIu64 " (%s) is %s", job->shown_name, info->id, info->kind,
 			   job_state_name(info->state));
 	}
 }
@@ -103,7 +106,7 @@ static void run(struct message *message)
 
 	control_lock();
 	job_pace_begin(job);
-	record_end(&job->info, job->run(job, job->arg, &error), &error);
+	record_end(job, job->run(job, job->arg, &error), &error);
 	if (++ended_count > JOB_HISTORY)
 		forget_oldest();
 	control_wake(&jobs);
@@ -113,6 +116,7 @@ static void run(struct message *message)
 uint64_t job_start(const struct job_spec *spec)
 {
 	struct job *job = xalloc(sizeof(*job));
+	const struct bdev *bdev = bdev_find(spec->device, NULL);
 	struct job_info *info = &job->info;
 
 	*info = (struct job_info){ .id = ++last_id,
@@ -122,10 +126,12 @@ uint64_t job_start(const struct job_spec *spec)
 				   .started_ns = monotonic_ns() };
 	snprintf(info->device, sizeof(info->device), "%s", spec->device);
 	snprintf(info->destination, sizeof(info->destination), "%s", spec->destination ?: "");
+	snprintf(job->shown_name, sizeof(job->shown_name), "%s",
+		 bdev ? bdev_shown_name(bdev) : spec->device);
 	job->run = spec->run;
 	job->arg = spec->arg;
 	TAILQ_INSERT_TAIL(&jobs, job, link);
-	log_notice("%s: job %" PRIu64 " (%s) starts", info->device, info->id, info->kind);
+	log_notice("%s: job %" PRIu64 " (%s) starts", job->shown_name, info->id, info->kind);
 	workqueue_post(&job->worker, &job->message, run);
 	return info->id;
 }

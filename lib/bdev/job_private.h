@@ -23,6 +23,7 @@ struct pace {
 
 struct job {
 	struct job_info info;
+	char shown_name[NAME_BYTES]; /* of its device, for the log */
 	bool cancelled;
 	unsigned reactor; /* which submits its requests */
 	struct pace pace;

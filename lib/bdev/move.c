@@ -154,7 +154,7 @@ static void watch_pause(struct message *message)
 	if (!control_wait_deadline(&move->watched, !move->watched,
 				   monotonic_ns() + move->patience_ns)) {
 		log_warning("%s: its move lets the VMs go on, as '%s' is slow to answer",
-			    move->from->name, move->to->name);
+			    bdev_shown_name(move->from), bdev_shown_name(move->to));
 		end_pause(move);
 		move->patience_ns = MIN(2 * move->patience_ns, MAX_PATIENCE_NS);
 	}
@@ -206,8 +206,8 @@ static void store_until_done(struct move *move)
 
 	if (store(move, &error) == 0)
 		return;
-	log_error("%s: its VMs wait until its move can be recorded: %s", move->from->name,
-		  error.text);
+	log_error("%s: its VMs wait until its move can be recorded: %s",
+		  bdev_shown_name(move->from), error.text);
 	do
 		control_sleep_ms(RETRY_MS);
 	while (store(move, &error));

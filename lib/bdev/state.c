@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core.h"
+#include "vscsi/bdev/identity.h"
 
 const char *bdev_state_name(enum bdev_state state)
 {
@@ -27,7 +28,7 @@ void bdev_enter_state(struct bdev *bdev, enum bdev_state state, const char *form
 	vsnprintf(cause.text, sizeof(cause.text), format, args);
 	va_end(args);
 	if (!*reason)
-		log_error("%s: %s: %s", bdev->name, bdev_state_name(state), cause.text);
+		log_error("%s: %s: %s", bdev_shown_name(bdev), bdev_state_name(state), cause.text);
 	free(*reason);
 	*reason = xstrdup(cause.text);
 }
@@ -37,7 +38,8 @@ void bdev_leave_state(struct bdev *bdev, enum bdev_state state)
 	char **reason = &bdev->core->reasons[state];
 
 	if (*reason)
-		log_notice("%s: no longer in the state %s", bdev->name, bdev_state_name(state));
+		log_notice("%s: no longer in the state %s", bdev_shown_name(bdev),
+			   bdev_state_name(state));
 	free(*reason);
 	*reason = NULL;
 }

@@ -66,7 +66,7 @@ def store_lines(store: Store) -> Iterator[str]:
             size(one["size_bytes"]),
             size(store.used_by(one)),
             printable(origin_of(one)),
-            one.get("reason", ""),
+            f"stale: {one['stale']}" if "stale" in one else one.get("reason", ""),
         ]
         for one in store.volumes
     ]

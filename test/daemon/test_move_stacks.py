@@ -98,6 +98,9 @@ def test_a_volume_that_has_moved_away_gives_no_snapshot(kept):
         message = kept.error(method, **params).message
         assert "'pool/a' holds a stale copy of a disk that has moved to 'pool/b'" in message
     snapshot(kept, "pool/b", "s")
+    assert ["stale" in one for one in kept.rpc("bdev_lvol_get_lvols")] == [True, False, False]
+    assert "stale: 'pool/a' holds a stale copy" in kept.cli("bdev_lvol_list").stdout
+    wait_until(lambda: "pool/a: job 1 (move) is done" in kept.log(), "the job's log line")
 
 
 def test_a_thin_volume_stays_thin_and_its_export_follows(kept):

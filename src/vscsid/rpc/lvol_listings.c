@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "lvol.h"
+#include "vscsi/bdev/identity.h"
 
 #define DEFAULT_WARN_PERCENT 80
 #define REARM_POINTS	     2 /* so that use which hovers at the threshold warns once */
@@ -150,6 +151,7 @@ static void add_volume(struct lvol *volume, json_object *to)
 {
 	struct lvol_info info = volume_info(volume);
 	json_object *store;
+	struct error why;
 
 	rpc_add_string(to, "alias", volume_alias(volume).text);
 	rpc_add_uuid(to, "uuid", info.uuid);
@@ -175,6 +177,8 @@ static void add_volume(struct lvol *volume, json_object *to)
 					     : uuid_text(info.external_uuid).text);
 	if (info.fault)
 		rpc_add_string(to, "reason", info.fault);
+	if (info.bdev && bdev_is_stale(info.bdev, &why))
+		rpc_add_string(to, "stale", why.text);
 }
 
 static int get_volumes(struct rpc_call *call)
