@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import socket
 
 import pytest
 from support import scsi
@@ -125,13 +126,44 @@ def test_slow_storage_is_examined_in_the_background(folder, daemon, start_daemon
         f"{x}_{op}_latency": FOREVER_US for x in ["avg", "p99"] for op in ["read", "write"]
     }
     slow = "bdev_delay_create", {"name": "slow", "base_bdev_name": "drive"} | latencies
-    started = start_daemon(config=[file_call("drive", folder / "drive"), slow])
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(folder / "manager"))
+        manager.settimeout(20)  # a disk that an entry needs is given 30 s
+        started = start_daemon(
+            config=[file_call("drive", folder / "drive"), slow],
+            env={"NOTIFY_SOCKET": str(folder / "manager")},
+        )
+        assert b"READY=1" in iter(lambda: manager.recv(4096), b"")
     with started.connect() as waiter:
         waiter.start("bdev_wait_for_examine")
         assert stores(started) == {}
         set_delay(started, "slow", 0)
         waiter.receive()
     assert stores(started)["pool"]["base_bdev"] == "slow"
+
+
+def test_the_search_can_be_turned_off_and_that_is_kept(folder, kept):
+    prepare(kept, folder / "drive")
+    kept.rpc("bdev_set_options", bdev_auto_examine=False, bdev_io_pool_size=1024)
+    serve(kept, "aio", folder / "drive", "drive")
+    assert stores(kept) == {}
+    kept.restart()
+    kept.rpc("bdev_wait_for_examine")
+    assert stores(kept) == {}
+    kept.rpc("bdev_examine", name="drive")
+    assert list(stores(kept)) == ["pool"]
+    kept.cli("bdev_examine_set_options", "--auto-examine")
+    assert "bdev_examine_set_options" not in kept_methods(kept)
+
+
+def test_spdks_file_can_name_the_only_devices_to_search(folder, daemon, start_daemon):
+    calls = [("bdev_set_options", {"bdev_auto_examine": False}), ("bdev_examine", {"name": "b"})]
+    for name in "ab":
+        prepare(daemon, folder / name, name=name)
+        calls.append(file_call(name, folder / name))
+    started = start_daemon(config=calls)
+    started.rpc("bdev_wait_for_examine")
+    assert list(stores(started)) == ["b"]
 
 
 # ---- Forged stores ----

@@ -268,6 +268,6 @@ int config_apply(struct rpc_call *call, json_object *records)
 			  : run_and_refresh(call, names);
 	json_object_put(names);
 	examiner_after_call();
-	examinations_await(begun, PATIENCE_WITH_EXAMINING_NS);
+	examinations_await_finds(begun, PATIENCE_WITH_EXAMINING_NS);
 	return rc;
 }

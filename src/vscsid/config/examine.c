@@ -5,6 +5,9 @@
 #include "private.h"
 #include "vscsi/bdev/identity.h"
 
+/* For a device to show that it holds something. One that hangs must not hold up others for long. */
+#define FIRST_LOOK_NS NS_PER_S
+
 /* The devices that one entry has just made. */
 struct batch {
 	struct workqueue workqueue;
@@ -13,13 +16,16 @@ struct batch {
 	const struct config_entry *maker; /* only compared; NULL once it has started */
 	json_object *to_examine;
 	bool supplies; /* one of them is needed by something that has been found */
+	bool has_found;
 	SLIST_ENTRY(batch) link;
 };
 
 static const struct examiner *examiner;
 static SLIST_HEAD(, batch) batches;
-static uint64_t last_number;
+static _Thread_local struct batch *own_batch;
+static uint64_t last_number, last_begun_ns;
 static unsigned pending;
+static json_object *expected;	/* names as keys: to be examined even if others are not */
 static json_object *exclusions; /* for each file that is loading, an object with names as keys */
 
 void examiner_register(const struct examiner *added)
@@ -101,7 +107,26 @@ void examine_now(struct bdev *bdev)
 		examiner->examine(name);
 }
 
+void examine_when_made(const char *name)
+{
+	expected = expected ?: json_object_new_object();
+	rpc_add_bool(expected, name, true);
+}
+
+bool examines_by_itself(void)
+{
+	const struct config_entry *entry = entry_named(ENTRY_OPTIONS, EXAMINE_OPTIONS_KEY);
+
+	return !entry || rpc_bool(entry->params, "auto_examine");
+}
+
 /* ---- When ---- */
+
+void examine_note_find(void)
+{
+	if (own_batch)
+		own_batch->has_found = true;
+}
 
 static void run_batch(struct message *message)
 {
@@ -109,6 +134,7 @@ static void run_batch(struct message *message)
 
 	control_lock();
 	batch->maker = NULL;
+	own_batch = batch;
 	if (batch->supplies && attempts_are_on())
 		examiner->supply();
 	RPC_FOREACH(name, batch->to_examine) {
@@ -118,6 +144,7 @@ static void run_batch(struct message *message)
 			examine_now(bdev);
 	}
 	json_object_put(batch->to_examine);
+	own_batch = NULL;
 	batch->number = 0;
 	pending--;
 	control_wake(&rpc_wait_key);
@@ -139,7 +166,8 @@ static struct batch *batch_of(const struct config_entry *maker)
 	batch->number = ++last_number;
 	batch->maker = maker;
 	batch->to_examine = json_object_new_array();
-	batch->supplies = false;
+	batch->supplies = batch->has_found = false;
+	last_begun_ns = monotonic_ns();
 	pending++;
 	workqueue_post(&batch->workqueue, &batch->message, run_batch);
 	return batch;
@@ -152,7 +180,8 @@ void examine_soon(struct declared_disk *disk)
 
 	if (examiner->needs(bdev))
 		batch_of(disk->maker)->supplies = true;
-	else if (!is_blank && may_examine(bdev))
+	else if (!is_blank && (examines_by_itself() || rpc_bool(expected, disk->name)) &&
+		 may_examine(bdev))
 		rpc_add_string(batch_of(disk->maker)->to_examine, NULL, disk->name);
 }
 
@@ -166,20 +195,55 @@ uint64_t examinations_begun(void)
 	return last_number;
 }
 
-static bool have_ended(uint64_t begun)
+static bool have_ended(uint64_t begun, bool only_fruitful)
 {
 	const struct batch *batch;
 
 	SLIST_FOREACH(batch, &batches, link)
-		if (batch->number > begun)
+		if (batch->number > begun &&
+		    (!only_fruitful || batch->has_found || batch->supplies))
 			return false;
 	return true;
 }
 
-void examinations_await(uint64_t begun, uint64_t patience_ns)
+static void await_end(uint64_t begun, bool only_fruitful, uint64_t deadline_ns)
 {
-	control_wait_deadline(&rpc_wait_key, have_ended(begun) || rpc_is_stopping(),
-			      monotonic_ns() + patience_ns);
+	control_wait_deadline(&rpc_wait_key, have_ended(begun, only_fruitful) || rpc_is_stopping(),
+			      deadline_ns);
+}
+
+void examinations_await_all(uint64_t patience_ns)
+{
+	await_end(0, false, monotonic_ns() + patience_ns);
+}
+
+void examinations_await_finds(uint64_t begun, uint64_t patience_ns)
+{
+	uint64_t start_ns = monotonic_ns();
+
+	await_end(begun, false, start_ns + FIRST_LOOK_NS);
+	await_end(begun, true, start_ns + patience_ns);
+}
+
+static bool could_be_found(const struct declared_disk *disk)
+{
+	return !disk->ready && (!disk->maker || disk->maker->kind->finds_disks);
+}
+
+static bool entry_awaits_a_find(void)
+{
+	for (enum entry_role role = 0; role < ENTRY_ROLE_COUNT; role++)
+		for (struct config_entry *entry = NULL; (entry = entry_next(role, entry));)
+			for (unsigned i = 0; i < entry->use_count; i++)
+				if (could_be_found(entry->uses[i].disk))
+					return true;
+	return false;
+}
+
+bool examinations_matter(void)
+{
+	return pending && (monotonic_ns() < last_begun_ns + FIRST_LOOK_NS || !have_ended(0, true) ||
+			   entry_awaits_a_find());
 }
 
 /* ---- Around a call ---- */

@@ -26,7 +26,15 @@ void examiner_register(const struct examiner *added); /* there is only one */
 /* Waits. Examines the device now, unless it must not be examined. */
 void examine_now(struct bdev *bdev);
 
+/* The entry of ENTRY_OPTIONS with this key can turn examining off, but for devices that are named.
+ */
+#define EXAMINE_OPTIONS_KEY "examine"
+bool examines_by_itself(void);
+void examine_when_made(const char *name);
+
 /* ---- For the examiner. Its kind of entry has `finds_disks`. ---- */
+
+void examine_note_find(void); /* from examine(): the rest of this one is worth waiting for */
 
 /* Adds a running entry for what has been found. Its key must be free. */
 struct config_entry *entry_adopt(const char *method, json_object *params);

@@ -39,7 +39,12 @@ static int plan_entry(struct config_plan *plan, json_object *entry, const char *
 				    place, call.method, key);
 	}
 	if (spdk_is_tuning_call(call.method)) {
+		json_object *step =
+			spdk_translate_tuning_call(call.method, rpc_member(entry, "params"));
+
 		rpc_add_bool(plan->passed_over, call.method, true);
+		if (step)
+			rpc_add_string(rpc_add(plan->steps, NULL, step), "place", place);
 		return 0;
 	}
 	if (!strcmp(call.method, "framework_load_config"))

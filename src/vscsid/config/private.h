@@ -131,8 +131,14 @@ void examine_end_exclusion(json_object *excluded);
 unsigned examinations_pending(void);
 uint64_t examinations_begun(void);
 
-/* Waits for those that came after examinations_begun() gave `begun`. */
-void examinations_await(uint64_t begun, uint64_t patience_ns);
+/* False if all that are left have long found nothing, and no entry needs what they could. */
+bool examinations_matter(void);
+
+void examinations_await_all(uint64_t patience_ns);
+
+/* For those since examinations_begun() gave `begun`, but only briefly unless they find something.
+ */
+void examinations_await_finds(uint64_t begun, uint64_t patience_ns);
 
 /* Both wait. The first returns 0 or an RPC error code. */
 int examiner_before_call(struct rpc_call *call);

@@ -50,7 +50,10 @@ static bool has_settled(uint64_t patience_ns)
 
 bool config_has_settled(void)
 {
-	return mistake || has_settled(PATIENCE_BEFORE_READY_NS);
+	uint64_t last_end_ns;
+
+	return mistake || has_settled(PATIENCE_BEFORE_READY_NS) ||
+	       (attempts_untried(&last_end_ns) == examinations_pending() && !examinations_matter());
 }
 
 static bool is_cut_short(void)
@@ -75,7 +78,7 @@ void config_await_settling(void)
 {
 	if (!config_has_settled())
 		await_settling(PATIENCE_BEFORE_READY_NS);
-	examinations_await(0, PATIENCE_BEFORE_READY_NS);
+	examinations_await_all(PATIENCE_BEFORE_READY_NS);
 }
 
 static int run_what_can_run(void)

@@ -256,6 +256,8 @@ static void look_on(struct bdev *bdev)
 	struct error error;
 	int rc = lvol_probe(bdev, &label, &error);
 
+	if (rc == 0)
+		examine_note_find();
 	if (rc == -ENOENT)
 		look_for_spdks(bdev);
 	else if (rc)
@@ -377,8 +379,11 @@ __attribute__((constructor)) static void register_examiner(void)
 
 static int examine_again(struct rpc_call *call)
 {
-	struct bdev *bdev = bdev_find(rpc_string(call->params, "name"), NULL);
+	const char *name = rpc_string(call->params, "name");
+	struct bdev *bdev = bdev_find(name, NULL);
 
+	if (!examines_by_itself())
+		examine_when_made(name);
 	if (bdev) {
 		stores_note_device(bdev); /* a store may have been copied there */
 		examine_now(bdev);
@@ -386,7 +391,30 @@ static int examine_again(struct rpc_call *call)
 	return 0;
 }
 
+/* Its entry is all the state that there is. */
+static int set_options(struct rpc_call *call)
+{
+	if (call->undo)
+		rpc_add_bool(rpc_add_call(call->undo, call->method), "auto_examine",
+			     examines_by_itself());
+	return 0;
+}
+
+static bool turns_it_off(json_object *params)
+{
+	return !rpc_bool(params, "auto_examine");
+}
+
+static const struct entry_kind kinds[] = {
+	{ .method = EXAMINE_OPTIONS_METHOD,
+	  .role = ENTRY_OPTIONS,
+	  .key = EXAMINE_OPTIONS_KEY,
+	  .tidy = turns_it_off },
+};
+ENTRY_KINDS_REGISTER(kinds)
+
 static const struct rpc_handler handlers[] = {
 	{ "bdev_examine", examine_again },
+	{ EXAMINE_OPTIONS_METHOD, set_options },
 };
 RPC_REGISTER(handlers)

@@ -5,6 +5,7 @@
 #include "config/config.h"
 #include "config/devices.h"
 #include "config/load.h"
+#include "config/plan.h"
 #include "defaults.h"
 #include "saved.h"
 
@@ -32,6 +33,21 @@ static void note_tuning(struct rpc_call *call)
 	}
 }
 
+static int apply_what_matters(struct rpc_call *tuning)
+{
+	json_object *step = spdk_translate_tuning_call(tuning->method, tuning->params);
+	struct rpc_call call;
+	int rc;
+
+	if (!step)
+		return 0;
+	call = config_step_call(step, NULL);
+	rc = config_apply(&call, NULL);
+	tuning->error = call.error;
+	json_object_put(step);
+	return rc;
+}
+
 static bool comes_before_its_base(struct rpc_call *call)
 {
 	return !strncmp(call->method, "bdev_", strlen("bdev_")) && rpc_check(call) == 0 &&
@@ -54,8 +70,11 @@ int spdk_run_call(struct rpc_call *call)
 	struct load load = { .notes = call->notes, .error = &call->error };
 	int rc;
 
-	if (rpc_bool(rpc_declaration(call->method), "ignored"))
+	if (rpc_bool(rpc_declaration(call->method), "ignored")) {
 		note_tuning(call);
+		if ((rc = apply_what_matters(call)))
+			return rc;
+	}
 	load.waiting = rpc_member(call->notes, "waiting");
 	if (!load.waiting)
 		return config_apply(call, NULL);

@@ -17,5 +17,9 @@
 /* Whether the method only tunes SPDK, so that vscsid passes over it. */
 bool spdk_is_tuning_call(const char *method);
 
+/* A new step with the call that does what matters of such a call, or NULL if nothing does. */
+#define EXAMINE_OPTIONS_METHOD "bdev_examine_set_options"
+json_object *spdk_translate_tuning_call(const char *method, json_object *params);
+
 /* With a number, it stands for an empty place among the members of an array. */
 #define SPDK_REMOVED_MEMBER "removed_base_bdev_"
