@@ -9,6 +9,7 @@ import random
 import socket
 import stat
 import struct
+import subprocess
 import time
 import uuid
 from pathlib import Path
@@ -114,6 +115,27 @@ def test_data_agrees_with_an_array_on_an_image_and_on_its_clone(ceph, daemon):
         stats = iostat(daemon, image)
         assert (stats["num_read_ops"], stats["num_write_ops"]) == (48, 16)  # Ceph did the rest
         assert stats["num_flush_ops"] == 1
+
+
+@pytest.mark.parametrize("layout", [(22, 4 * MIB, 1), (24, 16 * MIB, 1), (21, 65536, 3)])
+def test_an_export_shows_holes_and_hides_no_data(ceph, daemon, layout):
+    def data_mib(disk):
+        daemon.rpc("nbd_export_create", bdev_name=disk, path=disk)
+        command = "nbdinfo", "--map", "--json", f"nbd+unix:///?socket={daemon.dir / disk}"
+        extents = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        daemon.rpc("nbd_export_delete", path=disk)
+        ranges = [(one["offset"], one["length"]) for one in extents if one["type"] == 0]
+        return {at // MIB for start, length in ranges for at in range(start, start + length, MIB)}
+
+    image, written = f"sparse-{layout[0]}", [5, 37, 130]
+    ceph.admin.create_striped(image, 192 * MIB, *layout)
+    ceph.admin.write(image, written[0] * MIB + 70000, A)
+    clone = ceph.admin.clone(image)
+    for mib in written[1:]:
+        ceph.admin.write(image, mib * MIB + 70000, A)
+    found = data_mib(create(daemon, ceph.disk(image), "image"))
+    assert found >= set(written) and not found & {*range(48, 120), *range(144, 192)}
+    assert written[0] in data_mib(create(daemon, ceph.disk(clone), "clone"))
 
 
 def test_unmapping_frees_objects_and_hides_a_parent(ceph, daemon):

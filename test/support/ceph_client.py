@@ -10,6 +10,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from .daemon import PATIENCE_S
 
 LAYERING = 1
+STRIPING = 2
 DEFAULT_FEATURES = 61  # with exclusive-lock, object-map, fast-diff and deep-flatten
 
 
@@ -60,6 +61,12 @@ class Client:
         self._call(
             "rbd_create2", self._pool, name, c_uint64(size), c_uint64(features), byref(c_int(22))
         )
+
+    def create_striped(self, name, size, order, unit, count):
+        """With objects of 2**order bytes."""
+        features = c_uint64(DEFAULT_FEATURES | STRIPING)
+        layout = byref(c_int(order)), c_uint64(unit), c_uint64(count)
+        self._call("rbd_create3", self._pool, name, c_uint64(size), features, *layout)
 
     def remove(self, name):
         self._call("rbd_remove", self._pool, name)

@@ -78,8 +78,10 @@
 	X(rbd_close) \
 	X(rbd_config_image_list) \
 	X(rbd_config_image_list_cleanup) \
+	X(rbd_diff_iterate2) \
 	X(rbd_get_features) \
 	X(rbd_get_id) \
+	X(rbd_get_overlap) \
 	X(rbd_get_size) \
 	X(rbd_get_stripe_unit) \
 	X(rbd_open) \

@@ -296,8 +296,10 @@ enum bdev_result ceph_submit(void *opaque, struct bdev_io *io)
 	struct request *request = bdev_io_scratch(io, struct request);
 	struct ceph_queue *queue = opaque;
 
-	if (unlikely(io->op == BDEV_COPY || io->op == BDEV_QUERY_EXTENT))
+	if (unlikely(io->op == BDEV_COPY))
 		return bdev_done(io, BDEV_UNSUPPORTED);
+	if (unlikely(io->op == BDEV_QUERY_EXTENT))
+		return ceph_query_extent(queue->disk, io);
 	if (unlikely(io->op == BDEV_FLUSH) && queue->disk->bdev.read_only)
 		return BDEV_DONE;
 	request->disk = queue->disk;

@@ -128,6 +128,7 @@ static void destroy(struct bdev *bdev)
 
 	ceph_lease_stop(disk);
 	refcount_drain(&disk->refs);
+	workqueue_drain(&disk->queries);
 	if (disk->lease.suspended) /* it may be replacing the connection */
 		workqueue_drain(&disk->events);
 	WITHOUT_CONTROL_LOCK(stop_following(disk));

@@ -74,6 +74,7 @@ struct ceph_disk {
 	atomic_bool changed; /* `change` is on its way to `events` */
 	struct message change;
 	struct workqueue events;
+	struct workqueue queries; /* of extents, which take long */
 	struct refcount refs;
 
 	alignas(CACHE_LINE) struct workqueue submitter;
@@ -213,6 +214,10 @@ int ceph_skip_old_blocklists(struct ceph_disk *disk, struct error *error);
  * if nobody knows. If it `was_cut_off`, the entry that a daemon made for that does not count.
  */
 int ceph_search_blocklists(struct ceph_disk *disk, rados_t through, bool was_cut_off);
+
+/* ---- extent.c ---- */
+
+enum bdev_result ceph_query_extent(struct ceph_disk *disk, struct bdev_io *io); /* on a reactor */
 
 /* ---- queue.c ---- */
 
