@@ -598,6 +598,9 @@ def lose_map_sector(drive, number):
 def test_a_lost_map_sector_withholds_only_the_volumes_in_it(drive, pool):
     filled(pool)
     pool.rpc("bdev_lvol_create", lvs_name="pool", lvol_name="empty", size_in_mib=1)
+    lose_map_sector(drive, 0)
+    pool.cli("bdev_lvol_repair_lvstore", "-l", "pool")
+    assert pool.rpc("bdev_lvol_check_lvstore", lvs_name="pool")["findings"] == []
     pool.rpc("bdev_lvol_close_lvstore", lvs_name="pool")
     lose_map_sector(drive, 0)
     pool.rpc("bdev_lvol_open_lvstore", bdev_name="drive", lvs_name="pool")

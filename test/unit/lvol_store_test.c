@@ -397,6 +397,33 @@ static void test_a_map_sector_lost_with_its_partner_allows_only_salvage(void)
 	CU_ASSERT_EQUAL(count_changes(), changes);
 }
 
+static enum bdev_status fail_catalog_reads(struct cut_disk *unused, const struct bdev_io *io)
+{
+	uint64_t offset = io->device_lba * CUT_SECTOR;
+	bool is_bad = offset == format_block_offset(&super, 0, 0) ||
+		      offset == format_block_offset(&super, 0, 1);
+
+	return io->op == BDEV_READ && is_bad ? BDEV_IO_ERROR : BDEV_OK;
+}
+
+static void test_an_open_store_is_repaired_from_memory(void)
+{
+	set_up();
+	lose_map_sector(0, 0);
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		damage(format_block_offset(&super, 0, copy));
+	damage(0);
+	disk->fault = fail_catalog_reads;
+	CU_ASSERT(check_finds(2, 1));
+	MUST(lvol_store_repair(store, &rig_error));
+	lvol_store_close(store);
+	CU_ASSERT_EQUAL(open_errno(), EIO);
+	disk->fault = NULL;
+	CU_ASSERT(check_finds(0, 0));
+	store = rig_open_store(&disk->bdev);
+	CU_ASSERT(is_intact());
+}
+
 static void test_an_earlier_stores_metadata_is_damage(void)
 {
 	uint8_t earlier[BLOCK_BYTES];
@@ -821,6 +848,7 @@ int main(void)
 		TEST(test_a_snapshot_with_lost_records_is_never_merged),
 		TEST(test_a_lost_map_sector_that_has_been_emptied_withholds_nothing),
 		TEST(test_a_map_sector_lost_with_its_partner_allows_only_salvage),
+		TEST(test_an_open_store_is_repaired_from_memory),
 		TEST(test_an_earlier_stores_metadata_is_damage),
 		TEST(test_what_cannot_be_opened),
 		TEST(test_records_cannot_be_aimed_at_one_bucket),

@@ -243,3 +243,6 @@ struct lvol_check {
 
 /* Control, waits. Reads all metadata, of an open store too, and writes nothing. */
 int lvol_check(struct bdev *base, struct lvol_check *check, struct error *error);
+
+/* Control, waits. Rewrites damaged metadata of a claimed store from memory, even both copies. */
+int lvol_store_repair(struct lvol_store *store, struct error *error);

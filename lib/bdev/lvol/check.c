@@ -1,4 +1,4 @@
-/* Reporting on a store without changing it. */
+/* Reporting on a store without changing it, and repairing one that is in use. */
 #include "store.h"
 
 static void summarise(const struct lvol_store *store, struct lvol_check *check)
@@ -78,5 +78,51 @@ int lvol_check(struct bdev *base, struct lvol_check *check, struct error *error)
 		WITHOUT_WAITING(
 			check->found(check, findings.list[i].is_error, findings.list[i].text));
 	findings_free(&findings);
+	return rc;
+}
+
+/* ---- Repairing ---- */
+
+struct repair {
+	struct table_reader reader;
+	struct lvol_store *store;
+};
+
+static void mark_damage(struct table_reader *reader, const struct table_block *block)
+{
+	container_of(reader, struct repair, reader)->store->stale[block->number] |= block->stale;
+}
+
+static int repair_tables(struct lvol_store *store, struct error *error)
+{
+	struct findings findings = { 0 };
+	struct repair repair = { { &findings, mark_damage }, store };
+	struct superblock super;
+	unsigned stale;
+	int rc = tables_read(store, 0, format_table_blocks(&store->super), &repair.reader, error);
+
+	findings_free(&findings);
+	object_lock(&store->tables_lock);
+	if (rc == 0 && superblock_read(store, &super, &stale, NULL) == 0)
+		store->stale_superblocks |= stale;
+	rc = rc ?: store_settle(store, error);
+	object_unlock(&store->tables_lock);
+	store_repair_soon(store);
+	return rc;
+}
+
+int lvol_store_repair(struct lvol_store *store, struct error *error)
+{
+	int rc = store_enter_to_change(store, error);
+
+	if (rc)
+		return rc;
+	rc = repair_tables(store, error);
+	if (rc == 0 && store->damaged_blocks)
+		rc = fail(error, EIO,
+			  "%u metadata blocks of '%s' have one copy that cannot be written. "
+			  "Replace '%s'.",
+			  store->damaged_blocks, store->super.name, store->base->name);
+	store_leave(store);
 	return rc;
 }

@@ -38,9 +38,9 @@ static int reread_by_block(struct lvol_store *store, struct run *run, unsigned c
 			memset(block, 0, BLOCK_BYTES);
 		memcpy(run->copies[copy] + (size_t)i * SECTORS_PER_BLOCK, block, BLOCK_BYTES);
 		transfer_reset(&transfer);
-		/* The catalog's entries would be given up, though the next read may succeed. */
+		/* Opening would give its content up, though the next read may succeed. */
 		if (status == BDEV_CANCELLED || status == BDEV_NO_DEVICE ||
-		    (run->unreadable[!copy][i] && !store->read_only))
+		    (run->unreadable[!copy][i] && !store->read_only && !store->claimed))
 			rc = transfer_check(store, status, "read", error);
 	}
 	io_buffer_close(&transfer.buffer);

@@ -267,10 +267,17 @@ static int check(struct rpc_call *call)
 	return rc;
 }
 
+static int repair(struct rpc_call *call)
+{
+	struct lvol_store *store = store_to_change(call);
+
+	return store ? lvol_store_repair(store, &call->error) : -EINVAL;
+}
+
 static const struct rpc_handler handlers[] = {
 	{ "bdev_lvol_create_lvstore", create },	    { "bdev_lvol_rename_lvstore", rename_store },
 	{ "bdev_lvol_grow_lvstore", grow },	    { "bdev_lvol_set_threshold", set_threshold },
 	{ "bdev_lvol_close_lvstore", close_store }, { "bdev_lvol_delete_lvstore", delete_store },
-	{ "bdev_lvol_check_lvstore", check },
+	{ "bdev_lvol_check_lvstore", check },	    { "bdev_lvol_repair_lvstore", repair },
 };
 RPC_REGISTER(handlers)
