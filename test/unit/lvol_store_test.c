@@ -55,11 +55,36 @@ static uint64_t count_changes(void)
 	       disk->requests[BDEV_WRITE_ZEROES] + disk->requests[BDEV_FLUSH];
 }
 
+struct question {
+	const struct home *home;
+	bool *answer;
+};
+
+static void note_discarding(void *arg)
+{
+	const struct question *question = arg;
+
+	*question->answer = question->home->grace.running;
+}
+
+/* Between two passes, as one grace period may follow another. */
+static bool is_discarding(const struct lvol_store *open)
+{
+	const struct home *home = &open->home;
+	bool discarding;
+
+	reactor_call(home->reactor, note_discarding, &(struct question){ home, &discarding });
+	return discarding;
+}
+
 static bool check_finds(uint64_t errors, uint64_t warnings)
 {
-	uint64_t changes = count_changes();
+	const struct lvol_store *open = lvol_store_next(NULL);
 	struct lvol_check check = { 0 };
+	uint64_t changes;
 
+	control_poll_until(!open || !is_discarding(open));
+	changes = count_changes();
 	MUST(lvol_check(&disk->bdev, &check, &rig_error));
 	return check.errors == errors && check.warnings == warnings && count_changes() == changes;
 }
