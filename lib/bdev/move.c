@@ -117,11 +117,13 @@ static int copy_pass(struct move *move, struct error *error)
 
 static int catch_up(struct move *move, struct error *error)
 {
-	uint64_t dirty_bytes;
+	uint64_t total_bytes = move->to_blocks * move->to->block_size, dirty_bytes;
 	int rc = 0;
 
 	while (rc == 0 &&
 	       (dirty_bytes = write_tracker_dirty_bytes(move->tracker)) > move->leftover_bytes) {
+		job_set_progress(move->job, total_bytes - MIN(dirty_bytes, total_bytes),
+				 total_bytes);
 		rc = copy_pass(move, error);
 		if (rc == 0 && write_tracker_dirty_bytes(move->tracker) > dirty_bytes / 2) {
 			move->leftover_bytes = MIN(2 * move->leftover_bytes, MAX_LEFTOVER_BYTES);
