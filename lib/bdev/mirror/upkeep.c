@@ -124,8 +124,7 @@ static void take_back(struct member *member)
 
 static bool needs_cleaning(const struct mirror *mirror)
 {
-	return mirror->next_cleaning_ns <= monotonic_ns() &&
-	       (mirror->slots_changed || regions_count(&mirror->record.dirty));
+	return mirror->next_cleaning_ns <= monotonic_ns() && regions_count(&mirror->record.dirty);
 }
 
 /* Writes are refused until a change of members is stored, so none of them would ask for it. */
