@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import os
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from support.daemon import wait_until
 
 from . import layouts
+from .bed import Bed
 from .workload import Workload
 
 # Each server bypasses the page cache where the file system can.
@@ -22,6 +24,10 @@ COMMANDS = {
     ("qemu-img", "out"): "qemu-img convert -f raw -O raw {export} {image}",
     ("qemu-img", "in"): "qemu-img convert -n -t writeback -f raw -O raw {image} {export}",
 }
+
+BUSY = "--depth", 32
+QUIET = "--depth", 1, "--rate", 1000
+STREAMING = "--depth", 8, "--size", "512k"  # it fills the reactor, and leaves its own core idle
 
 
 def uri(socket):
@@ -83,22 +89,41 @@ def copying(server, place, command):
     return measure
 
 
-def vm_beside(command, *flags):
-    """With no command, the VM has the reactor to itself."""
+@contextlib.contextmanager
+def off_the_reactors_core(bed):
+    """For this thread, and the programs that it starts."""
+    os.sched_setaffinity(0, bed.cores[1:])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, bed.cores)
+
+
+def load_with_priority(bed, *arguments):
+    """It sleeps between requests, and no thread of the copy keeps it waiting when it wakes."""
+    os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    return bed.load("--completion", "sleep", *arguments)
+
+
+def vm_beside(command, load, flags, by_qemu=False):
+    """With no command, nothing is copied."""
 
     def measure(bed, target):
         layout = layouts.Layout()
         layout.scsi(layout.ram(bed.disk_mib // 4))
-        exporting(layout, layout.file("uring", bed.file("tmpfs")))
-        with (
-            copier(bed, command) as copy,
-            bed.fresh_daemon(target, layout) as daemon,
-            concurrent.futures.ThreadPoolExecutor() as pool,
-        ):
-            load = pool.submit(bed.load, *flags, *layout.sockets(daemon))
+        if not by_qemu:
+            exporting(layout, layout.file("uring", bed.file("tmpfs")))
+        with contextlib.ExitStack() as stack:
+            copy = stack.enter_context(copier(bed, command))
+            daemon = stack.enter_context(bed.fresh_daemon(target, layout))
+            stack.enter_context(off_the_reactors_core(bed))
             export = uri(daemon.dir / "disk.nbd")
-            rate = command and copy_rate(bed, lambda: copy(export), lambda _: not load.done())
-            total = load.result()["total"]
+            if by_qemu:
+                export = stack.enter_context(qemu_nbd(bed, "tmpfs"))
+            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor())
+            vm = pool.submit(load, bed, *flags, *layout.sockets(daemon))
+            rate = command and copy_rate(bed, lambda: copy(export), lambda _: not vm.done())
+            total = vm.result()["total"]
         return {
             "IOPS": total["iops"],
             "median latency, us": total["latency_us"]["p50"],
@@ -119,12 +144,20 @@ def workloads():
                 baseline=("qemu-nbd", copying(qemu_nbd, place, command)),
             )
     for way in "out", "in":
-        for name, flags in ("busy", ("--depth", 32)), ("quiet", ("--depth", 1, "--rate", 1000)):
+        command = COMMANDS["nbdcopy", way]
+        for name, flags in ("busy", BUSY), ("quiet", QUIET):
             yield Workload(
                 f"nbd-{name}-vm-{way}",
-                f"a {name} VM on a RAM disk, while its reactor serves a copy {way}",
-                vm_beside(COMMANDS["nbdcopy", way], *flags),
-                baseline=("alone", vm_beside(None, *flags)),
+                f"a {name} VM on a RAM disk, during a copy {way}",
+                vm_beside(command, Bed.load, flags),
+                baseline=("qemu-nbd", vm_beside(command, Bed.load, flags, by_qemu=True)),
+            )
+        for name, flags in ("streaming", STREAMING), ("quiet", QUIET):
+            yield Workload(
+                f"nbd-{name}-priority-{way}",
+                f"a {name} VM whose load has priority, while its reactor serves a copy {way}",
+                vm_beside(command, load_with_priority, flags),
+                baseline=("alone", vm_beside(None, load_with_priority, flags)),
             )
 
 
