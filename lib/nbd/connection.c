@@ -65,6 +65,8 @@ static bool open_requests(struct nbd_connection *connection)
 		log_error("%s: a client is dropped: %s", connection->export->path, error.text);
 		return false;
 	}
+	/* Or the reactor would take the page faults, of which a huge one can last milliseconds. */
+	mem_bulk_commit(buffers->data, bytes);
 	for (unsigned i = 0; i < NBD_REQUESTS; i++) {
 		connection->requests[i].connection = connection;
 		connection->requests[i].buffer = buffers->data + i * NBD_BUFFER_BYTES;

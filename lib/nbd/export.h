@@ -17,6 +17,7 @@ struct nbd_queue {
 	struct bdev_chan *chan;
 	TAILQ_HEAD(, nbd_io_request) requests; /* in order of arrival */
 	uint32_t running_bytes;
+	uint32_t recent_bytes; /* started, and not yet made up for by passes */
 	struct poller poller;
 };
 

@@ -7,9 +7,12 @@
 /* However many clients there are, a VM's request finds no more than this ahead of it on a drive. */
 #define MOST_RUNNING_BYTES (2 * MiB)
 
-/* So that in each pass the export gets about as much of the reactor as one virtqueue does. */
+/*
+ * The reactor's core may have to copy a request's data, so after a large one the export sits out
+ * some passes. Those take next to no time, unless VMs have work.
+ */
 #define STEPS_PER_PASS 16
-#define BYTES_PER_PASS NBD_BUFFER_BYTES
+#define BYTES_PER_PASS (16 * KiB)
 
 static struct nbd_export *export_of(const struct nbd_io_request *request)
 {
@@ -210,22 +213,24 @@ static void take_step(struct nbd_export *export, struct nbd_io_request *request)
 static enum poll_result start_requests(struct poller *poller)
 {
 	struct nbd_export *export = container_of(poller, struct nbd_export, queue.poller);
-	struct nbd_io_request *request = TAILQ_FIRST(&export->queue.requests);
-	uint32_t steps = 0, bytes = 0;
+	struct nbd_queue *queue = &export->queue;
+	struct nbd_io_request *request = TAILQ_FIRST(&queue->requests);
+	unsigned steps = 0;
 
-	while (request && steps < STEPS_PER_PASS && bytes < BYTES_PER_PASS) {
+	queue->recent_bytes -= MIN(queue->recent_bytes, BYTES_PER_PASS);
+	while (request && steps < STEPS_PER_PASS && queue->recent_bytes < BYTES_PER_PASS) {
 		struct nbd_io_request *next = TAILQ_NEXT(request, link);
 
 		if (request->state == NBD_WAITING)
-			admit_if_possible(&export->queue, request);
+			admit_if_possible(queue, request);
 		if (request->state == NBD_READY) {
 			steps++;
-			bytes += data_bytes(request);
+			queue->recent_bytes += data_bytes(request);
 			take_step(export, request);
 		}
 		request = next;
 	}
-	return request ? POLL_PROGRESS : POLL_DONE;
+	return request || queue->recent_bytes ? POLL_PROGRESS : POLL_DONE;
 }
 
 static void arrive(struct message *message)
