@@ -112,8 +112,7 @@ struct lvol_store_info {
 	uint64_t growth_clusters;      /* that lvol_store_grow() would add */
 	uint32_t volumes, max_volumes; /* with snapshots, and deleted ones that remain */
 	uint32_t damaged_blocks;       /* of metadata, of which the other copy is good */
-	enum lvol_clear_method clear_method;
-	bool claimed, read_only;
+	bool read_only;
 	bool reclaiming; /* the space of deleted volumes is still being freed */
 };
 

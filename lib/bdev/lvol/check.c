@@ -105,7 +105,7 @@ static int repair_tables(struct lvol_store *store, struct error *error)
 	object_lock(&store->tables_lock);
 	if (rc == 0 && superblock_read(store, &super, &stale, NULL) == 0)
 		store->stale_superblocks |= stale;
-	rc = rc ?: store_settle(store, error);
+	rc = rc ?: store_settle(store, error) ?: store_check_undamaged(store, error);
 	object_unlock(&store->tables_lock);
 	store_repair_soon(store);
 	return rc;
@@ -118,11 +118,6 @@ int lvol_store_repair(struct lvol_store *store, struct error *error)
 	if (rc)
 		return rc;
 	rc = repair_tables(store, error);
-	if (rc == 0 && store->damaged_blocks)
-		rc = fail(error, EIO,
-			  "%u metadata blocks of '%s' have one copy that cannot be written. "
-			  "Replace '%s'.",
-			  store->damaged_blocks, store->super.name, store->base->name);
 	store_leave(store);
 	return rc;
 }

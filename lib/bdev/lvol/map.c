@@ -266,8 +266,7 @@ static void find_sources(const struct layer *top, uint32_t index, uint32_t *sour
 	set_sources(sources, open & map_external_subclusters(top, index), SOURCE_EXTERNAL);
 }
 
-/* A snapshot's content is constant, so any answer will do. Merging clears those that it outdates.
- */
+/* A snapshot's content is constant, so any answer will do. Merging clears outdated ones. */
 uint32_t map_fill_source(const struct layer *layer, uint32_t index, unsigned subcluster)
 {
 	unsigned shift = layer->store->map.subclusters_shift;

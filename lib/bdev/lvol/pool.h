@@ -1,5 +1,4 @@
-/* Numbers to allocate, of clusters or of records. A freed one is retired until it is safe to reuse.
- */
+/* Numbers of clusters or of records. A freed one is retired until it is safe to reuse. */
 #pragma once
 
 #include "vscsi/util.h"

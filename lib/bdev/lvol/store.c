@@ -376,8 +376,7 @@ static int prepare_to_write(struct lvol_store *store, struct error *error)
 	return 0;
 }
 
-/* If the base takes no writes just now, the volumes can still be read, and each write tries again.
- */
+/* If the base takes no writes just now, the volumes can still be read. */
 static void start_writing(struct lvol_store *store)
 {
 	struct error error;
@@ -565,8 +564,6 @@ void lvol_store_describe(struct lvol_store *store, struct lvol_store_info *info)
 		.volumes = store->layer_count,
 		.max_volumes = format_layers(super),
 		.damaged_blocks = store->damaged_blocks,
-		.clear_method = super->clear_method ?: LVOL_CLEAR_UNMAP,
-		.claimed = store->claimed,
 		.read_only = store->read_only,
 		.reclaiming = store->reclaiming,
 	};

@@ -232,6 +232,7 @@ int store_settle(struct lvol_store *store, struct error *error); /* makes the de
 
 int store_flush(struct lvol_store *store, struct error *error);
 void store_count_damage(struct lvol_store *store);
+int store_check_undamaged(const struct lvol_store *store, struct error *error); /* by that count */
 void store_settle_soon(struct lvol_store *store); /* from any thread */
 void store_repair_soon(struct lvol_store *store); /* the same, if a write has left damage */
 
@@ -300,8 +301,7 @@ int layer_reparent(struct layer *layer, const struct layer *parent, struct exter
 
 struct external *external_get(struct lvol_store *store, const struct external_id *id);
 
-/* A device that may become an external one. It is read before the store is entered, as it may hang.
- */
+/* A device to be cloned. It is read before the store is entered, as it may hang. */
 struct external_offer {
 	struct bdev *bdev;
 	struct external_id id;

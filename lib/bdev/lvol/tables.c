@@ -298,6 +298,16 @@ void store_count_damage(struct lvol_store *store)
 	store->damaged_blocks = count;
 }
 
+int store_check_undamaged(const struct lvol_store *store, struct error *error)
+{
+	if (store->damaged_blocks)
+		return fail(
+			error, EIO,
+			"%u metadata blocks have one copy that cannot be written. Replace '%s'.",
+			store->damaged_blocks, store->base->name);
+	return 0;
+}
+
 /* The superblock goes first, so that it disowns any transaction whose entries are then erased. */
 int store_settle(struct lvol_store *store, struct error *error)
 {
@@ -323,16 +333,12 @@ static void settle_and_log(struct lvol_store *store)
 {
 	struct error error;
 
-	if (store_settle(store, &error))
+	if (store_settle(store, &error) || store_check_undamaged(store, &error))
 		log_error("%s: %s%s", store->super.name, error.text,
 			  store->writes_stopped ? " Writes to its volumes fail meanwhile."
 			  : store->unsettled	? " It cannot be changed meanwhile, and writes to "
 						  "the affected volumes fail."
 						: "");
-	else if (store->damaged_blocks)
-		log_error("%s: %u of its metadata blocks have one copy that cannot be written. "
-			  "Replace '%s'.",
-			  store->super.name, store->damaged_blocks, store->base->name);
 	else if (store->retry_ns)
 		log_notice("%s: its metadata is repaired", store->super.name);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "lvol.h"
+#include "vscsi/bdev/identity.h"
 
 #define BASES "clone_bases"
 
@@ -73,7 +74,7 @@ static int check_writer(const struct bdev *bdev, struct error *error)
 	return fail(error, EBUSY,
 		    "'%s' is the base of clones in the volume store '%s', which a write would "
 		    "change. Delete them, or close the store.",
-		    bdev->alias ?: bdev->name, rpc_string(entry->params, "lvs_name"));
+		    bdev_shown_name(bdev), rpc_string(entry->params, "lvs_name"));
 }
 
 __attribute__((constructor)) static void register_check(void)
