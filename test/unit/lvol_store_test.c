@@ -170,7 +170,7 @@ static void poke_sector(uint64_t first, uint64_t second, const struct literal *p
 
 static void poke_empty_table(uint64_t offset, const char *magic, unsigned blocks)
 {
-	for (uint8_t i = 0; i < blocks * SECTORS_PER_BLOCK; i++) {
+	for (unsigned i = 0; i < blocks * SECTORS_PER_BLOCK; i++) {
 		uint8_t sector[SECTOR_BYTES] = { [32] = i };
 		uint32_t checksum;
 
