@@ -70,10 +70,10 @@ struct nvme_tcp_config {
 	 * prove that it has that secret is refused.
 	 */
 	const char *host_secret, *controller_secret;
-	unsigned digests,
-		dh_groups; /* to offer: a bit for each of the specification's IDs, or 0 for all */
-	const _Atomic bool
-		*cancelled; /* optional: once it is true, the opening fails within 100 ms */
+	/* To offer: a bit for each of the specification's IDs, or 0 for all. */
+	unsigned digests, dh_groups;
+	/* Optional. Once it is true, the opening fails within 100 ms. */
+	const _Atomic bool *cancelled;
 };
 
 /* Checks the form of a secret. The error never quotes it. */

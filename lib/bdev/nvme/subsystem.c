@@ -105,9 +105,8 @@ void subsystem_delete_unwanted_disks(struct subsystem *subsystem)
 
 struct bdev *bdev_nvme_next_disk(struct bdev_nvme_subsystem *subsystem, struct bdev *previous)
 {
-	struct multipath_disk *disk =
-		previous ? TAILQ_NEXT(container_of(previous, struct multipath_disk, bdev), link)
-			 : TAILQ_FIRST(&subsystem_of(subsystem)->disks);
+	struct multipath_disk *disk = previous ? TAILQ_NEXT(disk_of(previous), link)
+					       : TAILQ_FIRST(&subsystem_of(subsystem)->disks);
 
 	while (disk && disk->unwanted)
 		disk = TAILQ_NEXT(disk, link);

@@ -29,14 +29,12 @@ static void enqueue(struct tcp_connection *connection, const struct nvme_command
 	tcp_enqueue(connection, command, &data, done);
 }
 
-/* ---- Keep-alives. With only one outstanding, a late one can prolong a dead path only once. ----
- */
+/* ---- Keep-alives: one at a time, so a late one can prolong a dead path only once ---- */
 
 static void end_keep_alive(struct tcp_connection *admin, const struct nvme_completion *completion)
 {
 	association_of(admin)->awaits_keep_alive = false;
-	/* If this is another thread, the watch has set its alarm for the time-out, which is too
-	 * late. */
+	/* If this is another thread, the watch would sleep until the time-out. */
 	eventfd_write(association_of(admin)->wake_fd, 1);
 	if (nvme_status_of(completion))
 		tcp_fail(admin, EIO, "The target rejected a keep-alive with status %#05x.",
@@ -144,9 +142,9 @@ int tcp_await(struct tcp_association *tcp, struct tcp_connection *connection, co
 				 (double)timeout_ns / NS_PER_S);
 		note_failure(tcp, &tcp->admin);
 		if (tcp->controller.admin.broken)
-			return fail(error, tcp->fault.errnum, "%s", tcp->fault.text);
+			return tcp_pass_on(&tcp->fault, error);
 		if (connection->failed)
-			return fail(error, connection->fault.errnum, "%s", connection->fault.text);
+			return tcp_pass_on(&connection->fault, error);
 	}
 }
 
@@ -193,7 +191,7 @@ int tcp_run(struct tcp_association *tcp, struct tcp_connection *connection,
 	    struct nvme_command command, void *data, uint32_t bytes, struct error *error)
 {
 	if (tcp->controller.admin.broken)
-		return fail(error, tcp->fault.errnum, "%s", tcp->fault.text);
+		return tcp_pass_on(&tcp->fault, error);
 	command.opcode = nvme_admin_fabrics;
 	command.id = NVME_ADMIN_COMMAND;
 	connection->answered = false;

@@ -216,7 +216,7 @@ struct nvme_controller *nvme_tcp_open(const struct nvme_tcp_config *path,
 	tcp->cancelled = NULL;
 	/* A lost command says less than the fault that lost it. */
 	if (controller->admin.broken && (rc == 0 || rc == -EIO))
-		rc = fail(error, tcp->fault.errnum, "%s", tcp->fault.text);
+		rc = tcp_pass_on(&tcp->fault, error);
 	if (rc == 0 && nvme_start_watch(controller, WATCH_PAUSE_MS, watch, error) == 0)
 		return controller;
 	destroy(tcp);

@@ -42,6 +42,11 @@ static inline struct tcp_queue *tcp_queue_at(const struct tcp_association *tcp, 
 	return tcp_queue_of(tcp->controller.queues[index]);
 }
 
+static inline int tcp_pass_on(const struct error *fault, struct error *error)
+{
+	return fail(error, fault->errnum, "%s", fault->text);
+}
+
 /* ---- admin_queue.c. All need the controller's lock, or the controller to themselves. ---- */
 
 /* Keeps the first cause. The watch then disconnects. */
