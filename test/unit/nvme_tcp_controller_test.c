@@ -358,6 +358,35 @@ static void a_broken_connection_ends_the_requests_of_all(void)
 	end();
 }
 
+/* They are held back for more, which may never come, or may end the connection. */
+static void answers_count_whatever_follows_them(void)
+{
+	for (unsigned breaks = 0; breaks < 2; breaks++) {
+		struct pdu_response pdus[3] = { 0 };
+		struct io ios[3];
+
+		begin();
+		open_path();
+		peer.holds_io = true;
+		for (unsigned i = 0; i < 3; i++) {
+			submit(&ios[i], 0, nvme_cmd_write);
+			rig_wait_until(peer.queues[1].commands == i + 1);
+			pdus[i].header = (struct pdu_header){ PDU_CAPSULE_RESP, 0, sizeof(*pdus), 0,
+							      sizeof(*pdus) };
+			pdus[i].completion.id = peer.queues[1].last_id;
+		}
+		pdus[2].header.type = PDU_IC_REQ;
+		send(peer.queues[1].fd, pdus, (2 + breaks) * sizeof(*pdus), 0);
+		CU_ASSERT(status_of(&ios[0]) == 0 && status_of(&ios[1]) == 0);
+		if (!breaks) {
+			CU_ASSERT_EQUAL(ios[2].status, PENDING);
+			shutdown(peer.queues[1].fd, SHUT_WR);
+		}
+		CU_ASSERT_EQUAL(status_of(&ios[2]), NVME_STATUS_UNANSWERED);
+		end();
+	}
+}
+
 static void the_loss_of_an_idle_connection_is_noticed(void)
 {
 	for (unsigned queue = 0; queue < 2; queue++) {
@@ -570,6 +599,7 @@ int main(void)
 		TEST(bad_identify_data_is_refused),
 		TEST(the_time_to_stop_follows_the_specification),
 		TEST(a_broken_connection_ends_the_requests_of_all),
+		TEST(answers_count_whatever_follows_them),
 		TEST(the_loss_of_an_idle_connection_is_noticed),
 		TEST(keep_alives_go_on_until_one_is_not_answered),
 		TEST(a_silent_target_lets_the_reactor_sleep_until_the_time_out),

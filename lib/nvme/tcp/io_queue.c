@@ -16,12 +16,20 @@
 #define MAX_GAP_NS	(20 * NS_PER_MS)
 
 /*
- * A send costs as much as the rest of several requests, here and at the target. So while the target
- * has other work and requests keep coming, they are held back for a moment and sent together.
+ * A send costs as much as the rest of several requests, here and at the target, and so does a
+ * guest's interrupt. So while requests or answers keep coming, they are held back for a moment and
+ * passed on together. A lone one never is.
  */
-#define FULL_BATCH  32
+#define FULL_BATCH  128
 #define MAX_LULL_NS (2 * NS_PER_US)
-#define MAX_HOLD_NS (20 * NS_PER_US)
+#define MAX_HOLD_NS (100 * NS_PER_US)
+
+/*
+ * Each answer buys its batch this much time. So a batch keeps growing only while answers come
+ * faster than 350,000 a second of 4 KiB, or 43,000 of 64 KiB.
+ */
+#define HOLD_NS_PER_ANSWER 1500
+#define BYTES_PER_HOLD_NS  3
 
 _Static_assert(TCP_QUEUE_CONNECTIONS *TCP_CONNECTION_DEPTH <= NVME_MAX_QUEUE_ENTRIES,
 	       "a command's ID names its slot");
@@ -39,39 +47,51 @@ COLD static void raise_flag(const struct tcp_queue *queue, _Atomic bool *flag)
 
 /* ---- Commands ---- */
 
-COLD static void complete_with_path_error(struct tcp_queue *queue,
-					  struct nvme_completion completion)
+COLD static uint16_t vet_path_error(struct tcp_queue *queue,
+				    const struct nvme_completion *completion)
 {
-	switch (nvme_status_of(&completion)) {
+	switch (nvme_status_of(completion)) {
 	case NVME_STATUS(PATH, ANA_PERSISTENT_LOSS):
 	case NVME_STATUS(PATH, ANA_INACCESSIBLE):
 	case NVME_STATUS(PATH, ANA_TRANSITION):
-		/* It is about this controller alone, whatever the target says of retrying. */
-		completion.status_and_phase &= ~(NVME_SC_DNR << 1);
 		raise_flag(queue, &queue->saw_ana_status);
-		break;
+		/* It is about this controller alone, whatever the target says of retrying. */
+		return nvme_status_of(completion) << 1;
 	/* Only we may say these. */
 	case NVME_STATUS_GAVE_UP:
 	case NVME_STATUS_NOT_SENT:
 	case NVME_STATUS_UNANSWERED:
-		completion.status_and_phase = NVME_STATUS(PATH, ANA_INTERNAL_PATH_ERROR) << 1;
-		break;
+		return NVME_STATUS(PATH, ANA_INTERNAL_PATH_ERROR) << 1;
 	default:
-		break;
+		return completion->status_and_phase;
 	}
-	nvme_complete(&queue->queue, &completion);
 }
 
-static void complete(struct tcp_connection *connection, const struct nvme_completion *completion)
+static void note_answer(struct tcp_connection *connection, const struct nvme_completion *completion)
 {
 	struct tcp_io_connection *io =
 		container_of(connection, struct tcp_io_connection, connection);
+	struct tcp_answer answer = { completion->id, completion->status_and_phase };
+	struct tcp_queue *queue = io->queue;
 
-	io->outstanding--;
 	if (unlikely(nvme_status_type(nvme_status_of(completion)) == NVME_SCT_PATH))
-		complete_with_path_error(io->queue, *completion);
-	else
-		nvme_complete(&io->queue->queue, completion);
+		answer.status_and_phase = vet_path_error(queue, completion);
+	if (!queue->answer_count)
+		queue->answered_since_ns = reactor_now_ns();
+	queue->answers[queue->answer_count++] = answer;
+	queue->answered_bytes += connection->commands[answer.id % NVME_MAX_QUEUE_ENTRIES].bytes;
+	io->outstanding--;
+}
+
+static void complete_answered(struct tcp_queue *queue)
+{
+	for (const struct tcp_answer *answer = queue->answers;
+	     answer < queue->answers + queue->answer_count; answer++)
+		nvme_complete(
+			&queue->queue,
+			&(struct nvme_completion){ .id = answer->id,
+						   .status_and_phase = answer->status_and_phase });
+	queue->answered_bytes = queue->answer_count = 0;
 }
 
 static void note_crowding(struct tcp_queue *queue)
@@ -122,13 +142,13 @@ static void start(struct nvme_channel *channel, struct nvme_request *request)
 		range = io_vec_over(&command->segment, &command->range, sizeof(command->range));
 		data = &range;
 	}
-	tcp_enqueue(&io->connection, command, data, complete);
+	tcp_enqueue(&io->connection, command, data, note_answer);
 	io->outstanding++;
-	if (!io->held++)
-		io->held_since_ns = reactor_now_ns();
-	io->progress_ns = io->started_ns = reactor_now_ns();
-	io->next_try_ns = 0;
-	poller_wake(&io->poller);
+	if (!queue->held++)
+		queue->held_since_ns = reactor_now_ns();
+	queue->progress_ns = queue->started_ns = reactor_now_ns();
+	queue->next_try_ns = 0;
+	poller_wake(&queue->queue.poller);
 }
 
 /* ---- Failing ---- */
@@ -141,69 +161,102 @@ static uint16_t verdict(const struct nvme_slot *slot)
 								    : NVME_STATUS_NOT_SENT;
 }
 
-static void cut_off(struct tcp_queue *queue)
+static void stop_here(void *arg)
 {
-	nvme_cut_off(&queue->queue, NVME_STATUS_NOT_SENT, verdict);
-}
+	struct tcp_queue *queue = arg;
 
-static enum poll_result finish_refused(struct poller *poller)
-{
-	nvme_finish_refused(container_of(poller, struct nvme_queue, poller));
-	return POLL_DONE;
+	timer_stop(&queue->silence_timer);
+	complete_answered(queue);
+	nvme_cut_off(&queue->queue, NVME_STATUS_NOT_SENT, verdict);
 }
 
 /* ---- Polling ---- */
 
-static bool is_batch_growing(const struct tcp_io_connection *io)
+static bool is_batch_growing(const struct tcp_queue *queue)
 {
-	return io->held && io->held < MIN(FULL_BATCH, io->outstanding) &&
-	       reactor_now_ns() - io->started_ns < MAX_LULL_NS &&
-	       reactor_now_ns() - io->held_since_ns < MAX_HOLD_NS;
+	return queue->held && queue->held < FULL_BATCH && queue->queue.outstanding > 1 &&
+	       reactor_now_ns() - queue->started_ns < MAX_LULL_NS &&
+	       reactor_now_ns() - queue->held_since_ns < MAX_HOLD_NS;
 }
 
-static bool exchange(struct tcp_io_connection *io)
+static bool send_batches(struct tcp_queue *queue)
 {
 	bool sent = false;
 
-	if (tcp_has_unsent(&io->connection) && !is_batch_growing(io)) {
-		io->held = 0;
-		sent = tcp_send(&io->connection);
-	}
-	return tcp_receive(&io->connection) || sent;
+	if (is_batch_growing(queue))
+		return false;
+	queue->held = 0;
+	for (unsigned i = 0; i < queue->connection_count; i++)
+		if (tcp_has_unsent(&queue->connections[i]->connection))
+			sent |= tcp_send(&queue->connections[i]->connection);
+	return sent;
+}
+
+static bool are_answers_gathering(const struct tcp_queue *queue)
+{
+	uint64_t hold_ns = queue->answer_count * HOLD_NS_PER_ANSWER +
+			   queue->answered_bytes / BYTES_PER_HOLD_NS;
+
+	return queue->answer_count > 1 && queue->answer_count < queue->queue.outstanding &&
+	       reactor_now_ns() - queue->answered_since_ns < MIN(hold_ns, MAX_HOLD_NS);
+}
+
+static bool receive_batches(struct tcp_queue *queue)
+{
+	bool received = false;
+
+	for (unsigned i = 0; i < queue->connection_count; i++)
+		if (queue->connections[i]->outstanding)
+			received |= tcp_receive(&queue->connections[i]->connection);
+	if (!queue->answer_count || are_answers_gathering(queue))
+		return received;
+	complete_answered(queue);
+	return true;
+}
+
+static bool has_failed(const struct tcp_queue *queue)
+{
+	for (unsigned i = 0; i < queue->connection_count; i++)
+		if (unlikely(queue->connections[i]->connection.failed))
+			return true;
+	return false;
 }
 
 static void end_gap(struct timer *timer)
 {
-	poller_wake(&container_of(timer, struct tcp_io_connection, silence_timer)->poller);
+	poller_wake(&container_of(timer, struct tcp_queue, silence_timer)->queue.poller);
 }
 
-static enum poll_result back_off(struct tcp_io_connection *io)
+static enum poll_result back_off(struct tcp_queue *queue)
 {
-	uint64_t gap_ns = MIN((reactor_now_ns() - io->progress_ns) / SILENCE_PER_GAP, MAX_GAP_NS);
+	uint64_t gap_ns =
+		MIN((reactor_now_ns() - queue->progress_ns) / SILENCE_PER_GAP, MAX_GAP_NS);
 
-	io->next_try_ns = reactor_now_ns() + gap_ns;
+	queue->next_try_ns = reactor_now_ns() + gap_ns;
 	if (gap_ns < TIMER_GAP_NS)
 		return POLL_WAITING;
-	timer_start(&io->silence_timer, io->next_try_ns);
+	timer_start(&queue->silence_timer, queue->next_try_ns);
 	return POLL_DONE;
 }
 
-static enum poll_result poll_connection(struct poller *poller)
+static enum poll_result poll_queue(struct poller *poller)
 {
-	struct tcp_io_connection *io = container_of(poller, struct tcp_io_connection, poller);
-	struct tcp_queue *queue = io->queue;
+	struct tcp_queue *queue = container_of(poller, struct tcp_queue, queue.poller);
 	bool progress;
 
-	if (!queue->queue.running || !io->outstanding)
+	if (unlikely(!STAILQ_EMPTY(&queue->queue.refused)))
+		nvme_finish_refused(&queue->queue);
+	if (!queue->queue.running || !queue->queue.outstanding)
 		return POLL_DONE;
-	if (reactor_now_ns() < io->next_try_ns)
-		return io->silence_timer.running ? POLL_DONE : POLL_WAITING;
-	if (unlikely(io->silence_timer.running))
-		timer_stop(&io->silence_timer);
+	if (reactor_now_ns() < queue->next_try_ns)
+		return queue->silence_timer.running ? POLL_DONE : POLL_WAITING;
+	if (unlikely(queue->silence_timer.running))
+		timer_stop(&queue->silence_timer);
 
-	progress = exchange(io);
-	if (unlikely(io->connection.failed)) {
-		cut_off(queue);
+	progress = send_batches(queue);
+	progress |= receive_batches(queue);
+	if (has_failed(queue)) {
+		stop_here(queue);
 		wake_watch(queue);
 		return POLL_DONE;
 	}
@@ -213,11 +266,12 @@ static enum poll_result poll_connection(struct poller *poller)
 			wake_watch(queue);
 	}
 	if (!progress)
-		return back_off(io);
-	io->progress_ns = reactor_now_ns();
-	if (!queue->queue.outstanding)
-		queue->crowded = 0;
-	return io->outstanding ? POLL_PROGRESS : POLL_DONE;
+		return back_off(queue);
+	queue->progress_ns = reactor_now_ns();
+	if (queue->queue.outstanding)
+		return POLL_PROGRESS;
+	queue->crowded = 0;
+	return POLL_DONE;
 }
 
 /* ---- Control ---- */
@@ -229,7 +283,8 @@ struct tcp_queue *tcp_queue_create(const char *name, unsigned reactor, uint32_t 
 
 	nvme_queue_init(&queue->queue, name, reactor, 0);
 	queue->queue.start = start;
-	queue->queue.poller.poll = finish_refused;
+	queue->queue.poller.poll = poll_queue;
+	queue->silence_timer.expire = end_gap;
 	queue->queue.passes_path_errors = true;
 	queue->connection_depth = connection_depth;
 	queue->wake_fd = wake_fd;
@@ -250,20 +305,7 @@ static void add_here(void *arg)
 void tcp_queue_add(struct tcp_queue *queue, struct tcp_io_connection *io)
 {
 	io->queue = queue;
-	io->poller.poll = poll_connection;
-	io->silence_timer.expire = end_gap;
 	reactor_call(queue->queue.reactor, add_here, io);
-}
-
-static void stop_here(void *arg)
-{
-	struct tcp_queue *queue = arg;
-
-	for (unsigned i = 0; i < queue->connection_count; i++) {
-		poller_cancel(&queue->connections[i]->poller);
-		timer_stop(&queue->connections[i]->silence_timer);
-	}
-	cut_off(queue);
 }
 
 void tcp_queue_stop(struct tcp_queue *queue)

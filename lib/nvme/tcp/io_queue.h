@@ -14,14 +14,7 @@
 struct tcp_io_connection {
 	struct tcp_queue *queue;
 	uint16_t queue_id;
-	uint32_t outstanding;
-	uint32_t held;		/* commands that have started since the last send */
-	uint64_t held_since_ns; /* the first of them */
-	uint64_t started_ns;	/* the last */
-	uint64_t progress_ns;	/* when it last started a command, sent or received */
-	uint64_t next_try_ns;
-	struct poller poller;
-	struct timer silence_timer;
+	uint32_t outstanding;		     /* not answered yet */
 	SLIST_ENTRY(tcp_io_connection) link; /* Control */
 	struct tcp_connection connection;    /* its commands go by the queue's slots */
 };
@@ -31,10 +24,24 @@ struct tcp_queue {
 	struct tcp_io_connection *connections[TCP_QUEUE_CONNECTIONS];
 	unsigned connection_count; /* it changes only while the watch waits for that */
 	uint32_t connection_depth;
+	uint32_t held;		/* commands that have started since the last send */
+	uint64_t held_since_ns; /* the first of them */
+	uint64_t started_ns;	/* the last */
+	uint64_t progress_ns;	/* when it last started a command, sent or received */
+	uint64_t next_try_ns;
+	struct timer silence_timer;
 	uint32_t crowded; /* requests that found no slot, since it was last idle or grew */
 	int wake_fd;	  /* the watch's; written when a flag below is set, or a connection fails */
 	_Atomic bool wants_connection;
 	_Atomic bool saw_ana_status;
+
+	/* Commands that are answered. They keep their slots until they are completed together. */
+	uint64_t answered_since_ns;
+	uint64_t answered_bytes;
+	uint32_t answer_count;
+	struct tcp_answer {
+		uint16_t id, status_and_phase;
+	} answers[NVME_MAX_QUEUE_ENTRIES];
 };
 
 static inline struct tcp_queue *tcp_queue_of(struct nvme_queue *queue)

@@ -171,6 +171,7 @@ static void *serve(void *arg)
 			serve_admin(fd, &pdu.command);
 		else if (!peer.silent && !peer.holds_io)
 			serve_io(fd, &pdu.command);
+		queue->last_id = pdu.command.id;
 		control_unlock();
 	}
 	cause = errno;

@@ -15,6 +15,7 @@ struct peer_queue {
 	union tcp_address host;
 	struct nvmf_connect_data connect;
 	unsigned commands; /* after Connect */
+	uint16_t last_id;  /* of those */
 	int ended_by;	   /* an errno, or 0 if the host closed it in order */
 };
 
