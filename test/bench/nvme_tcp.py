@@ -2,9 +2,6 @@
 
 import contextlib
 import socket
-import time
-
-from support.usage import cpu_seconds
 
 from . import layouts
 from .cells import several
@@ -22,7 +19,7 @@ def free_port():
 
 @contextlib.contextmanager
 def nvmf_target(bed):
-    """It has a null disk and the last core. If that is the load's too, both sleep when idle."""
+    """It has a null disk and the last core, where the load may preempt it."""
     address = {
         "trtype": "tcp",
         "adrfam": "ipv4",
@@ -46,13 +43,13 @@ def nvmf_target(bed):
     )
     target.base_flags = ["-m", target.mask, "-r", target.rpc_socket]  # it has no vhost sockets
     with target:
-        yield target, address
+        yield address
 
 
 def over_tcp(vms, *flags, **params):
     def measure(bed, side):
         bed.end_kept_daemons()
-        with nvmf_target(bed) as (target, address):
+        with nvmf_target(bed) as address:
             layout = layouts.Layout()
             disk = layout.disk("bdev_nvme_attach_controller", subnqn=NQN, **address, **params)
             layout.scsi(*layout.split(disk + "n1", vms))
@@ -60,16 +57,14 @@ def over_tcp(vms, *flags, **params):
                 bed.fresh_daemon(side, layout) as daemon,
                 bed.start_load("--completion", "sleep", *flags, *layout.sockets(daemon)) as load,
             ):
-                began_s, target_s = time.monotonic(), cpu_seconds(target.pid)
                 reactor_share = reactor_busy_share(bed, daemon)
-                target_share = (cpu_seconds(target.pid) - target_s) / (time.monotonic() - began_s)
                 total = load.wait()["total"]
         return {
             "IOPS": total["iops"],
             "reactor's busy cycles an I/O": reactor_share * bed.hertz / total["iops"],
             "mean latency, us": total["latency_us"]["mean"],
             "reactor busy, %": 100 * reactor_share,
-            "target's CPU time, %": 100 * target_share,
+            "interrupts an I/O": total["interrupts_per_io"],
         }
 
     return measure
