@@ -18,7 +18,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def nvmf_target(bed):
+def nvmf_target(bed, latency_us=0):
     """It has a null disk and the last core, where the load may preempt it."""
     address = {
         "trtype": "tcp",
@@ -28,6 +28,10 @@ def nvmf_target(bed):
     }
     layout = layouts.Layout()
     disk = layout.null(bed.disk_mib)
+    if latency_us:
+        kinds = "avg_read", "p99_read", "avg_write", "p99_write"
+        latencies = {f"{kind}_latency": latency_us for kind in kinds}
+        disk = layout.disk("bdev_delay_create", base_bdev_name=disk, **latencies)
     layout.calls["nvmf"] = []
     layout.call("nvmf", "nvmf_create_transport", trtype="tcp")
     layout.call("nvmf", "nvmf_create_subsystem", nqn=NQN, allow_any_host=True)
@@ -46,10 +50,10 @@ def nvmf_target(bed):
         yield address
 
 
-def over_tcp(vms, *flags, **params):
+def over_tcp(vms, *flags, latency_us=0, **params):
     def measure(bed, side):
         bed.end_kept_daemons()
-        with nvmf_target(bed) as address:
+        with nvmf_target(bed, latency_us) as address:
             layout = layouts.Layout()
             disk = layout.disk("bdev_nvme_attach_controller", subnqn=NQN, **address, **params)
             layout.scsi(*layout.split(disk + "n1", vms))
@@ -83,6 +87,8 @@ WORKLOADS = [
     row(8, 32),
     row(48, 8),
     row(48, 1),
+    row(1, 32, "slow", "a disk that takes 100 us", latency_us=100),
+    row(8, 32, "slow", "a disk that takes 100 us", latency_us=100),
     row(1, 32, "write", "writes", "--writes", 100),
     row(48, 8, "write", "writes", "--writes", 100),
     row(8, 32, "digests", "70% reads, both digests", "--writes", 30, hdgst=True, ddgst=True),
