@@ -812,6 +812,41 @@ static void test_a_store_in_a_volume(void)
 	CU_ASSERT(!lvol_store_next(NULL) && !bdev_next(NULL));
 }
 
+/* The merge queues behind an UNMAP, and meanwhile a write takes another lock in that cluster. */
+static void test_a_merge_does_not_wait_for_a_hung_image(void)
+{
+	struct lvol_inflation *hindrance;
+	struct rig_io unmap, write;
+	struct cut_disk *image;
+	struct lvol *clone;
+
+	set_up();
+	image = cut_disk_create("image",
+				&(struct cut_disk_options){ .nblocks = CLUSTER / CUT_SECTOR });
+	clone = MUST_GET(lvol_clone_external(store, &image->bdev, "c", &rig_error));
+	rig_write(clone, 0, 4 * KiB, 4);
+	rig_snapshot(clone, "merged");
+	hindrance = MUST_GET(lvol_inflation_begin(clone, LVOL_DECOUPLE, &rig_error));
+	MUST(lvol_delete(named("merged"), &rig_error));
+	disk->hanging_ops = image->hanging_ops = CUT_ALL_OPS;
+	rig_io_prepare(&unmap, rig_bdev(clone), BDEV_UNMAP, 4 * KiB, 4 * KiB, 0);
+	rig_io_start(&unmap, 0);
+	control_poll_until(disk->in_flight);
+	lvol_inflation_end(hindrance);
+	control_poll_until(clone->layer->merging);
+	rig_io_prepare(&write, rig_bdev(clone), BDEV_WRITE, 8 * KiB, 512, 5);
+	rig_io_start(&write, 0);
+	control_poll_until(image->in_flight);
+	disk->hanging_ops = 0;
+
+	MUST(lvol_delete(named("s"), &rig_error));
+	control_poll_until(rig_info(named("v")).allocated_clusters == 2);
+	image->hanging_ops = 0;
+	MUST(rig_io_finish(&unmap) ?: rig_io_finish(&write));
+	CU_ASSERT_EQUAL(rig_store_info(store).volumes, 3);
+	CU_ASSERT(rig_holds(clone, 0, 4 * KiB, 4) && rig_holds(clone, 8 * KiB, 512, 5));
+}
+
 static void test_a_store_on_an_encrypted_mirror_of_volumes(void)
 {
 	struct secret *key = MUST_GET(secret_create(64, &rig_error));
@@ -888,6 +923,7 @@ int main(void)
 		TEST(test_a_power_cut_never_changes_a_snapshot),
 		TEST(test_a_full_store_grows_with_its_device),
 		TEST(test_a_store_in_a_volume),
+		TEST(test_a_merge_does_not_wait_for_a_hung_image),
 		TEST(test_a_store_on_an_encrypted_mirror_of_volumes),
 		TEST(test_a_base_with_protection),
 		TEST(test_a_base_that_is_replaced),

@@ -59,6 +59,7 @@ static bool is_overwrite(const struct change *change)
 	       !(change->subclusters & ~map_holding(change->layer, change->index).data);
 }
 
+/* A merge does not wait for such a change, as every change to the catalog waits for the merge. */
 static bool may_read_external(const struct change *change)
 {
 	return change->kind == CHANGE_WRITE &&
@@ -75,7 +76,7 @@ static void try_lock(struct change *change)
 	if (awaits_settling(store, change->layer) && change->kind != CHANGE_DROP) {
 		STAILQ_INSERT_TAIL(&store->home.held, change, link);
 		store_settle_soon(store);
-	} else if (holder && change->impatient && may_read_external(holder)) {
+	} else if (holder && change->kind == CHANGE_MERGE && may_read_external(holder)) {
 		reply(change, BDEV_CANCELLED);
 	} else if (holder) {
 		STAILQ_INSERT_TAIL(&holder->waiters, change, link);

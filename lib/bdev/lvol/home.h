@@ -31,7 +31,6 @@ struct change {
 	struct layer *layer;
 	uint32_t index;
 	uint64_t subclusters; /* to lock */
-	bool impatient;	      /* ends with BDEV_CANCELLED rather than wait for an external device */
 
 	/* Results. */
 	enum bdev_status status;

@@ -136,9 +136,6 @@ static void merge_and_drop(const struct reclaimer *reclaimer)
 {
 	struct update_batch *merges = reclaimer->merges, *drops = reclaimer->drops;
 
-	/* Every change to the store waits for this step. */
-	for (unsigned i = 0; i < merges->count; i++)
-		merges->updates[i].change.impatient = true;
 	reclaimer->child->merging = true;
 	batch_run(merges);
 	follow_merges(drops, merges);
