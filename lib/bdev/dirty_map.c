@@ -44,8 +44,10 @@ static void set_chunks(struct dirty_map *map, uint64_t chunk, uint64_t end, bool
 		uint64_t mask = UINT64_MAX >> (WORD_BITS - count) << first;
 		_Atomic uint64_t *word = &map->clean[chunk / WORD_BITS];
 
-		change += clean ? __builtin_popcountll(~atomic_fetch_or(word, mask) & mask)
-				: -__builtin_popcountll(atomic_fetch_and(word, ~mask) & mask);
+		if (clean)
+			change += __builtin_popcountll(~atomic_fetch_or(word, mask) & mask);
+		else if (*word & mask) /* or reactors would fight over its cache line */
+			change -= __builtin_popcountll(atomic_fetch_and(word, ~mask) & mask);
 		chunk += count;
 	}
 	if (change)
@@ -54,6 +56,7 @@ static void set_chunks(struct dirty_map *map, uint64_t chunk, uint64_t end, bool
 
 void dirty_map_mark(struct dirty_map *map, struct block_range range)
 {
+	atomic_thread_fence(memory_order_seq_cst); /* as it may only read the map */
 	set_chunks(map, range.lba >> map->chunk_shift, chunk_from(map, range.lba + range.nblocks),
 		   false);
 }
