@@ -128,10 +128,11 @@ static uint64_t thread_cpu_ns(void)
 	return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
-/* The job's own thread counts too, as it shares its cores with the guests' vCPUs. */
+/* Its own thread takes time from guests' vCPUs, and about as much from the reactor that wakes it.
+ */
 static uint64_t rest_for_processor(struct pace *pace, uint64_t bytes, uint64_t work_ns)
 {
-	uint64_t cpu_ns = thread_cpu_ns() - pace->step_began_cpu_ns;
+	uint64_t cpu_ns = 2 * (thread_cpu_ns() - pace->step_began_cpu_ns);
 	uint64_t excused = MIN(pace->excused_bytes, bytes);
 	double share = pace->reactor_load * (1 - (double)excused / (double)MAX(bytes, 1));
 

@@ -1,76 +1,113 @@
 """What a move at its default pace costs its own VM and another, and how fast an idle disk moves."""
 
+import time
+
 from support import jobs
+from support.calls import iostat
 
 from . import layouts, simulated
 from .workload import Workload
 
 MIB = 1 << 20
+SLICE_S = 0.25
 
 
 class Moves:
     """One VM's disk goes to a spare one. Another VM has a third, on the same reactor."""
 
     def __init__(self, bed, on_drive):
-        self.layout, self.seconds = layouts.Layout(), bed.seconds
+        self.layout = layouts.Layout()
         if on_drive:
-            self.disk, other, self.spare = self.layout.split(self.layout.nvme(simulated.ADDRESS), 3)
+            *self.disks, self.spare = self.layout.split(self.layout.nvme(simulated.ADDRESS), 3)
             self.layout.simulated = True
         else:
-            self.disk, other, self.spare = (self.layout.ram(bed.disk_mib) for _ in range(3))
-        self.layout.scsi(self.disk, other)
+            *self.disks, self.spare = (self.layout.ram(bed.disk_mib) for _ in range(3))
+        self.layout.scsi(*self.disks)
 
     def start(self, daemon):
-        return daemon.rpc("bdev_move_start", name=self.disk, destination=self.spare)
+        return daemon.rpc("bdev_move_start", name=self.disks[0], destination=self.spare)
 
 
 def copy_rate(job):
     return job["done_bytes"] / MIB * 1000 / max(job["elapsed_ms"], 1)
 
 
-def under_load(moves, daemon, load, moving):
-    """`load` begins once it is entered. A move that ends early would flatter the figure."""
-    with load as guests:
-        job_id = moving and moves.start(daemon)
-        figures = {"IOPS": guests.wait()["total"]["iops"], "copied, MiB/s": 0}
-    if moving:
-        job = jobs.job(daemon, job_id)
-        if job["state"] == "failed" or job["elapsed_ms"] < 900 * moves.seconds:
-            raise RuntimeError(f"the move did not last; give a larger --disk-mib: {job}")
-        figures["copied, MiB/s"] = copy_rate(job)
-    return figures
+def iops_over(seconds, daemon, disk):
+    """Counted by the daemon. That includes a job's reads, which are fewer than 1 in 1,000."""
+
+    def sample():
+        counts = iostat(daemon, disk)
+        return counts["num_read_ops"] + counts["num_write_ops"], time.monotonic()
+
+    before, began_s = sample()
+    time.sleep(seconds)
+    after, ended_s = sample()
+    return (after - before) / (ended_s - began_s)
 
 
-def cost(on_drive, vm, flags, moving):
+def compare(bed, moves, daemon, disk):
+    """Before, during and after a move. Two daemons would differ by more than it costs."""
+    alone = iops_over(bed.seconds / 2, daemon, disk)
+    job_id = moves.start(daemon)
+    jobs.under_way(daemon, job_id)
+    beside = iops_over(bed.seconds, daemon, disk)
+    job = jobs.job(daemon, job_id)
+    if job["state"] != "running":
+        raise RuntimeError(f"the move did not last; give a larger --disk-mib: {job}")
+    daemon.rpc("job_cancel", id=job_id)
+    jobs.ended(daemon, job_id)
+    alone = (alone + iops_over(bed.seconds / 2, daemon, disk)) / 2
+    return {"IOPS against no job": beside / alone, "IOPS": beside, "copied, MiB/s": copy_rate(job)}
+
+
+def cost(on_drive, vm, flags):
     def measure(bed, target):
         moves = Moves(bed, on_drive)
         if not on_drive:
-            with bed.fresh_daemon(target, moves.layout) as daemon:
-                load = bed.start_load(*flags, moves.layout.sockets(daemon)[vm])
-                return under_load(moves, daemon, load, moving)
+            with (
+                bed.fresh_daemon(target, moves.layout) as daemon,
+                bed.start_load("--time", 0, *flags, moves.layout.sockets(daemon)[vm]) as load,
+            ):
+                figures = compare(bed, moves, daemon, moves.disks[vm])
+                load.finish()
+                return figures
         bed.end_kept_daemons()
-        core = bed.load_cores[0]
+        core, seconds = bed.load_cores[0], 2.6 * bed.seconds + 0.5
         with simulated.give_drive(target.daemon(moves.layout), 10, core) as daemon:
-            arguments = *bed.load_flags(), "--cpus", core, *flags, moves.layout.sockets(daemon)[vm]
-            return under_load(moves, daemon, simulated.Guests(daemon, *arguments), moving)
+            arguments = *bed.load_flags(), "--time", seconds, "--cpus", core, *flags
+            with simulated.Guests(daemon, *arguments, moves.layout.sockets(daemon)[vm]) as guests:
+                end_s = time.monotonic() + seconds
+                figures = compare(bed, moves, daemon, moves.disks[vm])
+                if time.monotonic() > end_s:
+                    raise RuntimeError("the load ended before the measurement")
+                guests.wait()
+                return figures
 
     return measure
 
 
-def whole_move(moving):
+def whole_move(bed, target):
     """To its end, as it then sends the guest's writes to both disks."""
-
-    def measure(bed, target):
-        moves = Moves(bed, on_drive=False)
-        with bed.fresh_daemon(target, moves.layout) as daemon:
-            arguments = "--writes", 100, moves.layout.sockets(daemon)[0]
-            if not moving:
-                return {"IOPS": bed.load(*arguments)["total"]["iops"]}
-            with bed.start_load("--time", 0, *arguments) as load:
-                daemon.cli("job_wait", moves.start(daemon))
-                return {"IOPS": load.finish()["total"]["iops"]}
-
-    return measure
+    moves = Moves(bed, on_drive=False)
+    with (
+        bed.fresh_daemon(target, moves.layout) as daemon,
+        bed.start_load("--time", 0, "--writes", 100, moves.layout.sockets(daemon)[0]) as load,
+    ):
+        alone = iops_over(bed.seconds, daemon, moves.disks[0])
+        job_id, shares = moves.start(daemon), []
+        while True:
+            share = iops_over(SLICE_S, daemon, moves.disks[0]) / alone
+            if (job := jobs.job(daemon, job_id))["state"] != "running":
+                break
+            shares.append(share)
+        load.finish()
+    if job["state"] != "done" or not shares:
+        raise RuntimeError(f"the move failed, or did not last: {job}")
+    return {
+        "IOPS against no job": sum(shares) / len(shares),
+        "in its worst quarter second": min(shares),
+        "seconds": job["elapsed_ms"] / 1000,
+    }
 
 
 def idle(bed, target):
@@ -84,8 +121,7 @@ def workloads():
     yield Workload(
         "move-ram-write-whole",
         "a RAM disk is moved to the end, and its VM writes all over it",
-        whole_move(moving=True),
-        baseline=("no job", whole_move(moving=False)),
+        whole_move,
         most_runs=1,
     )
     for place, on_drive in ("ram", False), ("nvme", True):
@@ -95,12 +131,10 @@ def workloads():
             ("write", 0, 100, "its VM writes"),
             ("neighbour", 1, 30, "another VM reads and writes"),
         ]:
-            flags = "--writes", writes
             yield Workload(
                 f"move-{place}-{name}",
                 f"{where} is moved, and {who}",
-                cost(on_drive, vm, flags, moving=True),
-                baseline=("no job", cost(on_drive, vm, flags, moving=False)),
+                cost(on_drive, vm, ("--writes", writes)),
             )
 
 
