@@ -20,6 +20,11 @@
 /* The slowest that a reactor copies, into new pages. A step that takes longer waits for storage. */
 #define BYTES_PER_NS 1
 
+#define MOST_HURRIES 3
+
+/* A guest may well send nothing during one step. */
+#define GUESTS_IDLE_NS (20 * NS_PER_MS)
+
 #define SHORTEST_REST_NS NS_PER_MS
 #define LONGEST_REST_NS	 (250 * NS_PER_MS) /* a step that stalls costs guests nothing */
 #define RATE_SLACK_NS	 (100 * NS_PER_MS) /* how much unused time it may catch up */
@@ -63,7 +68,8 @@ static uint64_t count_storage_requests(const struct pace *pace)
 	for (unsigned i = 0; i < pace->device_count; i++) {
 		struct bdev *bdev = bdev_find(pace->devices[i], NULL);
 
-		count += bdev ? count_requests(bdev) : 0;
+		/* A RAM disk is only as busy as its reactors. */
+		count += bdev && !bdev->ephemeral ? count_requests(bdev) : 0;
 	}
 	return count;
 }
@@ -72,22 +78,22 @@ static uint64_t count_storage_requests(const struct pace *pace)
 static void look_at_reactors(struct job *job)
 {
 	struct pace *pace = &job->pace;
-	uint64_t fewest = UINT64_MAX;
+	uint64_t fewest = UINT64_MAX, now_ns = monotonic_ns();
 	unsigned first = job->reactor;
 
-	pace->guests_active = false;
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		unsigned reactor = (first + i) % reactor_count();
 		uint64_t batches = reactor_source_batches(reactor) - pace->batches[reactor];
 
 		pace->batches[reactor] += batches;
-		pace->guests_active |= batches > 0;
+		if (batches)
+			pace->guests_idle_ns = now_ns + GUESTS_IDLE_NS;
 		if (batches < fewest) {
 			fewest = batches;
 			job->reactor = reactor;
 		}
 	}
-	pace->shares_reactor = fewest > 0;
+	pace->guests_active = now_ns < pace->guests_idle_ns;
 }
 
 static uint64_t reactor_busy_ns(unsigned reactor)
@@ -147,12 +153,9 @@ static uint64_t rest_for_step(struct pace *pace, uint64_t bytes)
 	uint64_t work_ns = monotonic_ns() - pace->step_began_ns - pace->idle_ns;
 	uint64_t rest_ns =
 		work_ns * (pace->shares_storage ? REST_SHARED_STORAGE : REST_BESIDE_GUESTS);
+	uint64_t for_processor_ns = rest_for_processor(pace, bytes, work_ns);
 
-	if (pace->shares_reactor) {
-		uint64_t for_processor_ns = rest_for_processor(pace, bytes, work_ns);
-
-		rest_ns = MAX(rest_ns, for_processor_ns);
-	}
+	rest_ns = MAX(rest_ns, for_processor_ns) >> pace->hurries;
 	return rest_ns - MIN(rest_ns, pace->idle_ns);
 }
 
@@ -181,6 +184,11 @@ void job_excuse(struct job *job, uint64_t bytes)
 	job->pace.excused_bytes = MIN(job->pace.excused_bytes + bytes, JOB_MAX_STEP_BYTES);
 }
 
+void job_hurry(struct job *job)
+{
+	job->pace.hurries = MIN(job->pace.hurries + 1, MOST_HURRIES);
+}
+
 static void begin_step(struct pace *pace)
 {
 	pace->step_began_ns = monotonic_ns();
@@ -196,6 +204,7 @@ void job_pace_begin(struct job *job)
 		job_pace_note(job, bdev);
 	job->reactor = job->info.id % reactor_count();
 	look_at_reactors(job);
+	job->pace.guests_idle_ns = 0; /* those batches may be old */
 	/* Until it has looked. */
 	job->pace.shares_storage = job->pace.guests_active = true;
 	job->pace.reactor_load = 1;

@@ -11,10 +11,12 @@ struct pace {
 	uint64_t idle_ns;     /* of this step, spent waiting for a thread and not for a device */
 	uint64_t rest_due_ns;
 	uint64_t batches[MAX_REACTORS];
+	uint64_t guests_idle_ns; /* from when they count as idle, unless they send more */
 	uint64_t excused_bytes;
+	unsigned hurries;    /* each halves its rests */
 	double reactor_load; /* from 0 to 1, during its last rest */
 	bool guests_active;
-	bool shares_storage, shares_reactor;
+	bool shares_storage;
 	bool lacks_dma; /* some device that it uses does, so a reactor copies the data */
 	/* Those that it has used. They may be gone, so it finds them again by name. */
 	char devices[JOB_MAX_DEVICES][NAME_BYTES];

@@ -126,6 +126,9 @@ static int catch_up(struct move *move, struct error *error)
 				 total_bytes);
 		rc = copy_pass(move, error);
 		if (rc == 0 && write_tracker_dirty_bytes(move->tracker) > dirty_bytes / 2) {
+			/* Even write-behind has not been enough. */
+			if (move->leftover_bytes > FIRST_LEFTOVER_BYTES)
+				job_hurry(move->job);
 			move->leftover_bytes = MIN(2 * move->leftover_bytes, MAX_LEFTOVER_BYTES);
 			rc = write_tracker_start_write_behind(move->tracker, error);
 		}

@@ -85,6 +85,9 @@ int job_pace(struct job *job, uint64_t bytes);
  */
 void job_excuse(struct job *job, uint64_t bytes);
 
+/* For one that guests outrun, so that it may never end. Halves its rests, down to an eighth. */
+void job_hurry(struct job *job);
+
 #define JOB_MAX_STEP_BYTES (4 * MiB)
 
 /* How much the next step should read or write: a power of two from 64 KiB to the above. */
