@@ -21,6 +21,7 @@ struct copy_state {
 	uint32_t block_size;
 	bool with_tuples;
 	uint64_t zeroes_bytes; /* the most that the next step may zero */
+	bool is_amid_data;     /* so the next step is read without asking for holes */
 
 	struct block_range step;
 	uint64_t paced_bytes;
@@ -120,14 +121,31 @@ static bool holds_zeroes(const struct copy_state *state, struct block_range rang
 		       range.nblocks * state->block_size);
 }
 
+/* Zeroed blocks would lose their application tags. */
+static bool finds_zeroes(const struct copy *copy)
+{
+	return !copy->state->with_tuples && copy->to->can_unmap;
+}
+
+static bool has_zero_grain(const struct copy *copy)
+{
+	struct block_range rest = copy->state->step, grain;
+
+	for (; finds_zeroes(copy) && rest.nblocks; rest = after(rest, grain.nblocks)) {
+		grain = first_bytes(copy->state, rest, GRAIN_BYTES);
+		if (holds_zeroes(copy->state, grain))
+			return true;
+	}
+	return false;
+}
+
 /* The blocks at the start of `rest` that are all zeroes, or that all have data. */
 static struct block_range next_run(const struct copy *copy, struct block_range rest, bool *zeroes)
 {
 	const struct copy_state *state = copy->state;
 	struct block_range run = first_bytes(state, rest, GRAIN_BYTES);
 
-	/* Zeroed blocks would lose their application tags. */
-	if (state->with_tuples || !copy->to->can_unmap) {
+	if (!finds_zeroes(copy)) {
 		*zeroes = false;
 		return first_bytes(state, rest, REQUEST_BYTES);
 	}
@@ -149,9 +167,11 @@ static int write_step(struct copy *copy, struct error *error)
 {
 	struct copy_state *state = copy->state;
 	struct block_range rest = state->step;
-	uint64_t blank;
-	int rc = count_zeroes(copy, true, rest, &blank, error);
+	bool has_zeroes = has_zero_grain(copy);
+	uint64_t blank = 0;
+	int rc = has_zeroes ? count_zeroes(copy, true, rest, &blank, error) : 0;
 
+	state->is_amid_data = finds_zeroes(copy) && !has_zeroes;
 	while (rc == 0 && rest.nblocks) {
 		bool zeroes;
 		struct block_range run = next_run(copy, rest, &zeroes);
@@ -256,9 +276,10 @@ int copy_range(struct copy *copy, struct block_range range, struct error *error)
 	while (rc == 0 && range.nblocks) {
 		uint32_t bytes =
 			copy->from_is_paused ? JOB_MAX_STEP_BYTES : job_step_bytes(copy->job);
-		struct block_range data = first_bytes(copy->state, range, bytes), hole;
+		struct block_range data = first_bytes(copy->state, range, bytes), hole = NO_BLOCKS;
 
-		rc = find_hole(copy, range, data, &hole, error);
+		if (!copy->state->is_amid_data)
+			rc = find_hole(copy, range, data, &hole, error);
 		if (rc == 0)
 			rc = hole.nblocks ? take_step(copy, &range, hole, copy_hole, error)
 					  : take_step(copy, &range, data, copy_data, error);
