@@ -15,7 +15,10 @@
 /* Time at rest for each unit of time at work. */
 #define REST_BESIDE_GUESTS  1
 #define REST_SHARED_STORAGE 11
-#define REST_FULL_REACTOR   49 /* and less in proportion, if guests leave some of it */
+#define REST_BUSY_REACTOR   49
+
+/* Guests that use this much wait for all that a job takes. Below it, rests shrink in proportion. */
+#define BUSY_REACTOR_LOAD 0.5
 
 /* The slowest that a reactor copies, into new pages. A step that takes longer waits for storage. */
 #define BYTES_PER_NS 1
@@ -140,12 +143,13 @@ static uint64_t rest_for_processor(struct pace *pace, uint64_t bytes, uint64_t w
 {
 	uint64_t cpu_ns = 2 * (thread_cpu_ns() - pace->step_began_cpu_ns);
 	uint64_t excused = MIN(pace->excused_bytes, bytes);
-	double share = pace->reactor_load * (1 - (double)excused / (double)MAX(bytes, 1));
+	double share = MIN(pace->reactor_load / BUSY_REACTOR_LOAD, 1) *
+		       (1 - (double)excused / (double)MAX(bytes, 1));
 
 	pace->excused_bytes -= excused;
 	if (pace->lacks_dma)
 		cpu_ns += MIN(work_ns, bytes / BYTES_PER_NS);
-	return (uint64_t)((double)cpu_ns * share * REST_FULL_REACTOR);
+	return (uint64_t)((double)cpu_ns * share * REST_BUSY_REACTOR);
 }
 
 static uint64_t rest_for_step(struct pace *pace, uint64_t bytes)
