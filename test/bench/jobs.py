@@ -1,9 +1,10 @@
 """What a move at its default pace costs its own VM and another, and how fast an idle disk moves."""
 
 import time
+from pathlib import Path
 
 from support import jobs
-from support.calls import iostat
+from support.calls import sessions
 
 from . import layouts, simulated
 from .workload import Workload
@@ -18,26 +19,24 @@ class Moves:
     def __init__(self, bed, on_drive):
         self.layout = layouts.Layout()
         if on_drive:
-            *self.disks, self.spare = self.layout.split(self.layout.nvme(simulated.ADDRESS), 3)
+            self.disk, other, self.spare = self.layout.split(self.layout.nvme(simulated.ADDRESS), 3)
             self.layout.simulated = True
         else:
-            *self.disks, self.spare = (self.layout.ram(bed.disk_mib) for _ in range(3))
-        self.layout.scsi(*self.disks)
+            self.disk, other, self.spare = (self.layout.ram(bed.disk_mib) for _ in range(3))
+        self.layout.scsi(self.disk, other)
 
     def start(self, daemon):
-        return daemon.rpc("bdev_move_start", name=self.disks[0], destination=self.spare)
+        return daemon.rpc("bdev_move_start", name=self.disk, destination=self.spare)
 
 
 def copy_rate(job):
     return job["done_bytes"] / MIB * 1000 / max(job["elapsed_ms"], 1)
 
 
-def iops_over(seconds, daemon, disk):
-    """Counted by the daemon. That includes a job's reads, which are fewer than 1 in 1,000."""
-
+def iops_over(seconds, daemon, socket):
     def sample():
-        counts = iostat(daemon, disk)
-        return counts["num_read_ops"] + counts["num_write_ops"], time.monotonic()
+        (session,) = sessions(daemon, Path(socket).name)
+        return sum(queue["requests"] for queue in session["queues"]), time.monotonic()
 
     before, began_s = sample()
     time.sleep(seconds)
@@ -45,18 +44,19 @@ def iops_over(seconds, daemon, disk):
     return (after - before) / (ended_s - began_s)
 
 
-def compare(bed, moves, daemon, disk):
+def compare(bed, moves, daemon, vm):
     """Before, during and after a move. Two daemons would differ by more than it costs."""
-    alone = iops_over(bed.seconds / 2, daemon, disk)
+    socket = moves.layout.sockets(daemon)[vm]
+    alone = iops_over(bed.seconds / 2, daemon, socket)
     job_id = moves.start(daemon)
     jobs.under_way(daemon, job_id)
-    beside = iops_over(bed.seconds, daemon, disk)
+    beside = iops_over(bed.seconds, daemon, socket)
     job = jobs.job(daemon, job_id)
     if job["state"] != "running":
         raise RuntimeError(f"the move did not last; give a larger --disk-mib: {job}")
     daemon.rpc("job_cancel", id=job_id)
     jobs.ended(daemon, job_id)
-    alone = (alone + iops_over(bed.seconds / 2, daemon, disk)) / 2
+    alone = (alone + iops_over(bed.seconds / 2, daemon, socket)) / 2
     return {"IOPS against no job": beside / alone, "IOPS": beside, "copied, MiB/s": copy_rate(job)}
 
 
@@ -68,7 +68,7 @@ def cost(on_drive, vm, flags):
                 bed.fresh_daemon(target, moves.layout) as daemon,
                 bed.start_load("--time", 0, *flags, moves.layout.sockets(daemon)[vm]) as load,
             ):
-                figures = compare(bed, moves, daemon, moves.disks[vm])
+                figures = compare(bed, moves, daemon, vm)
                 load.finish()
                 return figures
         bed.end_kept_daemons()
@@ -77,7 +77,7 @@ def cost(on_drive, vm, flags):
             arguments = *bed.load_flags(), "--time", seconds, "--cpus", core, *flags
             with simulated.Guests(daemon, *arguments, moves.layout.sockets(daemon)[vm]) as guests:
                 end_s = time.monotonic() + seconds
-                figures = compare(bed, moves, daemon, moves.disks[vm])
+                figures = compare(bed, moves, daemon, vm)
                 if time.monotonic() > end_s:
                     raise RuntimeError("the load ended before the measurement")
                 guests.wait()
@@ -93,19 +93,19 @@ def whole_move(bed, target):
         bed.fresh_daemon(target, moves.layout) as daemon,
         bed.start_load("--time", 0, "--writes", 100, moves.layout.sockets(daemon)[0]) as load,
     ):
-        alone = iops_over(bed.seconds, daemon, moves.disks[0])
-        job_id, shares = moves.start(daemon), []
-        while True:
-            share = iops_over(SLICE_S, daemon, moves.disks[0]) / alone
-            if (job := jobs.job(daemon, job_id))["state"] != "running":
-                break
-            shares.append(share)
+        socket = moves.layout.sockets(daemon)[0]
+        alone = iops_over(bed.seconds, daemon, socket)
+        job, slices = jobs.job(daemon, moves.start(daemon)), []
+        while not slices or job["state"] == "running":
+            slices.append(iops_over(SLICE_S, daemon, socket))
+            job = jobs.job(daemon, job["id"])
+        alone = max(alone, iops_over(bed.seconds, daemon, socket))
         load.finish()
-    if job["state"] != "done" or not shares:
-        raise RuntimeError(f"the move failed, or did not last: {job}")
+    if job["state"] != "done":
+        raise RuntimeError(f"the move failed: {job}")
     return {
-        "IOPS against no job": sum(shares) / len(shares),
-        "in its worst quarter second": min(shares),
+        "IOPS against no job": sum(slices) / len(slices) / alone,
+        "in its worst quarter second": min(slices) / alone,
         "seconds": job["elapsed_ms"] / 1000,
     }
 
