@@ -130,7 +130,7 @@ static void list_again(struct message *message)
 {
 	do
 		usleep(RETRY_US);
-	while ((listing_errnum = load_all()));
+	while ((listing_errnum = load_all()) != 0);
 }
 
 void move_records_load(const char *folder)
