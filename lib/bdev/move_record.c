@@ -128,9 +128,10 @@ static int load_all(void)
 
 static void list_again(struct message *message)
 {
-	do
+	do {
 		usleep(RETRY_US);
-	while ((listing_errnum = load_all()) != 0);
+		listing_errnum = load_all();
+	} while (listing_errnum != 0);
 }
 
 void move_records_load(const char *folder)
