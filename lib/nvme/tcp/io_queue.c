@@ -31,7 +31,7 @@
 #define HOLD_NS_PER_ANSWER 1500
 #define BYTES_PER_HOLD_NS  3
 
-_Static_assert(TCP_QUEUE_CONNECTIONS *TCP_CONNECTION_DEPTH <= NVME_MAX_QUEUE_ENTRIES,
+_Static_assert(NVME_MAX_QUEUE_ENTRIES >= TCP_QUEUE_CONNECTIONS * TCP_CONNECTION_DEPTH,
 	       "a command's ID names its slot");
 
 COLD static void wake_watch(const struct tcp_queue *queue)
