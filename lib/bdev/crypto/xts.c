@@ -54,17 +54,18 @@ static inline void require(gcry_error_t cause)
 		abort();
 }
 
-static inline void set_tweak(const struct xts *xts, uint64_t lba, bool follows)
+/*
+ * Stored in one piece, as libgcrypt loads it. Two halves, like the library's own increment, would
+ * make each block wait until the one before it has ended.
+ */
+static inline void set_tweak(const struct xts *xts, uint64_t lba)
 {
 	const struct xts_format *format = &xts->format;
 	uint64_t number = htole64(format->first_tweak + lba * format->tweak_step);
-	bool is_first = format->layout == CRYPTO_TWEAK_PLAIN64;
-	uint64_t tweak[2]
-		__attribute__((aligned(16))) = { is_first ? number : 0, is_first ? 0 : number };
+	uint64_t first = format->layout == CRYPTO_TWEAK_PLAIN64 ? number : 0;
+	uint64_t tweak __attribute__((vector_size(16))) = { first, number - first };
 
-	/* libgcrypt adds one after each block. */
-	if (!(follows && is_first && format->tweak_step == 1))
-		require(gcry_cipher_setiv(xts->cipher, tweak, sizeof(tweak)));
+	require(gcry_cipher_setiv(xts->cipher, &tweak, sizeof(tweak)));
 }
 
 /* NULL, and the cursor stays, if the block is in pieces. */
@@ -85,7 +86,7 @@ void xts_encrypt(const struct xts *xts, uint64_t lba, uint32_t nblocks, struct i
 
 		if (!block)
 			io_cursor_read(plain, ciphertext, bytes);
-		set_tweak(xts, lba + i, i > 0);
+		set_tweak(xts, lba + i);
 		require(gcry_cipher_encrypt(xts->cipher, ciphertext, bytes, block ?: ciphertext,
 					    bytes));
 	}
@@ -99,7 +100,7 @@ void xts_decrypt(const struct xts *xts, uint64_t lba, uint32_t nblocks, struct i
 	for (uint32_t i = 0; i < nblocks; i++, ciphertext += bytes) {
 		void *block = take_whole_block(plain, bytes);
 
-		set_tweak(xts, lba + i, i > 0);
+		set_tweak(xts, lba + i);
 		require(gcry_cipher_decrypt(xts->cipher, block ?: ciphertext, bytes, ciphertext,
 					    bytes));
 		if (!block)
