@@ -7,6 +7,7 @@ from shlex import quote
 import pytest
 from support.ceph import Cluster
 from support.debian import SystemdGuest, built_root
+from support.keys import QUICK_KDF
 from support.manual import PROLOGUE, blocks, write_stand_ins
 from support.qemu import device
 
@@ -123,6 +124,35 @@ def test_ceph_works_under_the_hardening(guest, ceph):
         vscsi-rpc vhost_delete_controller vm3
         vscsi-rpc bdev_rbd_delete remote"""
     )
+
+
+def test_keys_volumes_and_mirrors_work_under_the_hardening(guest):
+    follow(guest, "encryption.md")
+    load = f"{VERIFIED_LOAD} --time 1 --timeout 300 {SOCKETS}/vm4"
+    guest.check(
+        f"""set -e
+        cd /var/lib/vscsid
+        truncate -s 128M a.img b.img
+        (umask 077 && head -c 32 /dev/urandom >a.key)
+        cryptsetup luksFormat -q {" ".join(QUICK_KDF)} --sector-size 512 --key-file a.key a.img
+        chown vscsid a.img b.img a.key
+        vscsi-rpc -t 300 <<END
+keyring_file_add_key a $PWD/a.key
+bdev_uring_create $PWD/a.img a-image 512
+bdev_uring_create $PWD/b.img b-image 512
+bdev_luks_create a-image a -n a
+bdev_crypto_create b-image b -n db
+bdev_raid_create -n pair -r raid1 -b "a b" --labels overwrite
+bdev_lvol_create_lvstore pair pool
+bdev_lvol_create -l pool -t thin 16
+vhost_create_blk_controller vm4 pool/thin
+END
+        {load}
+        systemctl restart vscsid
+        {load}"""
+    )
+    (pair,) = json.loads(guest.check("vscsi-rpc bdev_raid_get_bdevs online"))
+    assert pair["num_base_bdevs_discovered"] == 2
 
 
 def test_the_exporter_reaches_the_daemon(guest):

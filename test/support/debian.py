@@ -9,7 +9,7 @@ from support.qemu import Guest, device, shared_folder
 from support.qemu_packages import Kernel, cached, debian_mirror, output_of
 
 CHECKOUT = "root/vscsid"
-PACKAGES = "systemd udev kmod qemu-system-x86"
+PACKAGES = "systemd udev kmod qemu-system-x86 cryptsetup-bin"
 QUICK_BOOT = "systemd.condition_needs_update=0 systemd.mask=timers.target systemd.mask=getty.target"
 
 
