@@ -102,8 +102,8 @@ struct bdev_io {
 			uint32_t ref_tag; /* type 1: of the first block, the low half of `lba` */
 			uint16_t app_tag;
 			uint16_t app_mask;
-			uint32_t
-				failed_block; /* result of a BDEV_BAD_*, from the request's start */
+			/* Result of a BDEV_BAD_*, from the request's start. */
+			uint32_t failed_block;
 		} pi;
 		/* COPY. The source has the same block size, and the ranges do not overlap. */
 		struct {

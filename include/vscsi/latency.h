@@ -15,8 +15,8 @@
 struct histogram_shape {
 	uint8_t granularity;
 	uint8_t min_range;
-	uint16_t
-		max_range; /* wide enough to leave no padding, so that shapes compare as one word */
+	/* Wide enough to leave no padding, so that shapes compare as one word. */
+	uint16_t max_range;
 };
 
 /* One page: up to 34 s, in steps of at most a sixteenth. */

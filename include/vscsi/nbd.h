@@ -9,8 +9,8 @@
 struct nbd_config {
 	const char *path; /* of the socket, or of the kernel's device */
 	struct bdev *bdev;
-	struct bdev
-		*since; /* optional: an earlier snapshot, to list the blocks that have changed */
+	/* Optional: an earlier snapshot, to list the blocks that have changed. */
+	struct bdev *since;
 	bool writable;
 };
 

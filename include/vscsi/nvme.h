@@ -132,8 +132,7 @@ struct nvme_controller_info {
 	uint32_t segment_align;
 
 	/* Over TCP only, where segments may have any number, size and alignment. */
-	unsigned queue_limit; /* of I/O connections: a reactor whose queue keeps filling opens more
-			       */
+	unsigned queue_limit; /* of I/O connections, which busy reactors add */
 	bool reports_ana;
 	bool multi_controller;	    /* its subsystem may have other controllers */
 	uint32_t keep_alive_ms;	    /* the time-out that the target granted */
@@ -223,9 +222,9 @@ struct nvme_namespace {
 	uint32_t boundary_blocks; /* a transfer across a multiple of this is slow; 0 if none */
 	uint32_t ana_group;
 	uint8_t reservation_capabilities; /* NVME_NS_RESCAP_*; 0 if it has no reservations */
-	uint8_t reservation_notices; /* a bit for each NVME_RESV_NOTIFY_RNLPT_*; the user clears it
-				      */
-	bool shared;		     /* other controllers may have it too */
+	/* A bit for each NVME_RESV_NOTIFY_RNLPT_*; the user clears it. */
+	uint8_t reservation_notices;
+	bool shared; /* other controllers may have it too */
 	bool read_only;
 	bool zeroes_can_deallocate;
 	struct error refusal; /* why it cannot be used; empty if it can */

@@ -7,8 +7,8 @@
 enum step_state {
 	STEP_UNPINNED,
 	STEP_PINNED,
-	STEP_RETIRED, /* it has lost a page, and is unpinned once the requests in flight have ended
-		       */
+	/* It has lost a page, and is unpinned once the requests in flight have ended. */
+	STEP_RETIRED,
 };
 
 struct pinned_map {

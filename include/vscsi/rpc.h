@@ -31,8 +31,8 @@ struct rpc_call {
 	 * During a load, a handler appends calls that restore what it changes. They run in reverse.
 	 */
 	json_object *undo;
-	json_object
-		*notes; /* an object that lasts as long as the caller's connection, or the load */
+	/* An object that lasts as long as the caller's connection, or the load. */
+	json_object *notes;
 	struct error error;
 };
 
@@ -55,7 +55,8 @@ void rpc_register(const struct rpc_handler *handlers, size_t count);
 		rpc_register(handlers, ARRAY_SIZE(handlers));                                      \
 	}
 
-/* Before rpc_declare(). Adds a type of parameter that is checked as `like` is. The texts must last.
+/*
+ * Before rpc_declare(). Adds a type of parameter that is checked as `like` is. The texts must last.
  */
 void rpc_define_type(const char *name, const char *like, const char *in_words);
 

@@ -48,7 +48,8 @@ static enum bdev_result emulate(struct bdev_io *io)
 		io->flags &= ~BDEV_MAY_UNMAP;
 		return bdev_resubmit(io);
 	}
-	/* One of this device's own split children passes the answer up, and its parent comes here.
+	/*
+	 * One of this device's own split children passes the answer up, and its parent comes here.
 	 */
 	if (io->op == BDEV_WRITE_ZEROES && chan->bdev->core->splitter && !bdev_is_split_child(io)) {
 		io->status = BDEV_OK;

@@ -110,7 +110,8 @@ struct bdev_driver {
 	/* Its driver keeps other daemons off its bases, so its users leave no marks on them. */
 	bool guards_bases;
 
-	/* Control. Optional: drops its own evidence of lost writes, as the operator accepts them.
+	/*
+	 * Control. Optional: drops its own evidence of lost writes, as the operator accepts them.
 	 */
 	void (*forget_loss)(struct bdev *bdev);
 

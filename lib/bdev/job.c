@@ -1,4 +1,5 @@
-/* The list of jobs, and each one's life. Whoever waits on a job's behalf uses the job as the key.
+/*
+ * The list of jobs, and each one's life. Whoever waits on a job's behalf uses the job as the key.
  */
 #include <inttypes.h>
 #include <stdio.h>

@@ -137,7 +137,8 @@ static uint64_t thread_cpu_ns(void)
 	return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
-/* Its own thread takes time from guests' vCPUs, and about as much from the reactor that wakes it.
+/*
+ * Its own thread takes time from guests' vCPUs, and about as much from the reactor that wakes it.
  */
 static uint64_t rest_for_processor(struct pace *pace, uint64_t bytes, uint64_t work_ns)
 {

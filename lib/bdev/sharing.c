@@ -229,7 +229,8 @@ static int find_rival(const struct bdev_user *user, enum bdev_mark_kind kind, bo
 
 int bdev_join(struct bdev_user *user, bool *has_fence, struct error *error)
 {
-	/* Looks first too, or a user that keeps trying would get the holder's next fence refused.
+	/*
+	 * Looks first too, or a user that keeps trying would get the holder's next fence refused.
 	 */
 	int rc = find_rival(user, BDEV_MARK_FENCED, has_fence, error);
 

@@ -110,7 +110,8 @@ static uint64_t bytes_moved(const struct bdev_io *io)
 	return (uint64_t)io->nblocks * bdev->block_size;
 }
 
-/* Calls draw() or give_back() for each rate, with the latest instalment. Returns when that is due.
+/*
+ * Calls draw() or give_back() for each rate, with the latest instalment. Returns when that is due.
  */
 static uint64_t settle(struct bdev_io *io, typeof(draw) *transfer)
 {

@@ -3,7 +3,8 @@
 
 #include "vscsi/util.h"
 
-/* Until it is unmapped, an access to a page with no entry raises SIGBUS, even if the file has it.
+/*
+ * Until it is unmapped, an access to a page with no entry raises SIGBUS, even if the file has it.
  */
 int userfault_register(void *address, size_t bytes, struct error *error);
 

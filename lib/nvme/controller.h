@@ -43,7 +43,8 @@ struct nvme_transport {
 	/* Sends an admin command that reads `bytes` into the admin buffer. It does not wait. */
 	void (*issue)(struct nvme_controller *controller, struct nvme_command command,
 		      uint32_t bytes);
-	/* Gives completions to nvme_admin_take(), until that has the answer or the queue is broken.
+	/*
+	 * Gives completions to nvme_admin_take(), until that has the answer or the queue is broken.
 	 */
 	void (*await_answer)(struct nvme_controller *controller);
 

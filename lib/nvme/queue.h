@@ -51,8 +51,7 @@ struct nvme_queue {
 
 	/* For the controller's watch, which clears them. */
 	_Atomic enum nvme_trouble trouble;
-	_Atomic uint32_t
-		overdue; /* a command's ID in the upper half, and its queue's in the lower */
+	_Atomic uint32_t overdue; /* a command's ID << 16 | its queue's ID */
 	_Atomic bool answered;
 };
 

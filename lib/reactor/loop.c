@@ -311,7 +311,8 @@ static int allowed_sleep_ms(void)
 	if (!timer)
 		return -1;
 	wait_ns = MAX(timer->due_ns, reactor_now_ns()) - reactor_now_ns();
-	/* epoll counts in ms. Rather than spin longer than for an idle source, let a timer be late.
+	/*
+	 * epoll counts in ms. Rather than spin longer than for an idle source, let a timer be late.
 	 */
 	return MAX(MIN(wait_ns / NS_PER_MS, INT32_MAX), wait_ns > self->idle_after_ns);
 }

@@ -1,4 +1,5 @@
-/* A change in a cluster: load the record, edit it, store it if it is still the same, and spread it.
+/*
+ * A change in a cluster: load the record, edit it, store it if it is still the same, and spread it.
  */
 #include <stdlib.h>
 

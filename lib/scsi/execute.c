@@ -59,7 +59,8 @@ static bool answer_again(const struct scsi_command *command, struct scsi_task *t
 	task->residual_bytes = command->run == scsi_compare_and_write
 				       ? 0
 				       : bytes - MIN(bytes, cdb_length(task->cdb));
-	/* These two flush after their change. The others must not wait, or they could be cancelled.
+	/*
+	 * These two flush after their change. The others must not wait, or they could be cancelled.
 	 */
 	if (command->run == scsi_mode_select || command->run == scsi_start_stop_unit)
 		return scsi_sequence_start(task, NO_BLOCKS, flush_and_finish);

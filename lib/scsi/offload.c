@@ -140,7 +140,8 @@ bool scsi_offload_announce(struct scsi_nexus *nexus, const struct scsi_state *st
 		return false;
 	scsi_raise_attention(nexus, attention);
 	scsi_lu_publish(nexus->lu);
-	/* It may have been a PREEMPT AND ABORT, and the target cannot abort what still waits here.
+	/*
+	 * It may have been a PREEMPT AND ABORT, and the target cannot abort what still waits here.
 	 */
 	if (attention == REGISTRATIONS_PREEMPTED)
 		scsi_abort(

@@ -287,7 +287,8 @@ static enum scsi_verdict send_request(struct attempt *attempt)
 	if (result == BDEV_RESERVATION_FAILED || result == BDEV_RESERVATION_UNANSWERED)
 		return settle(attempt, result == BDEV_RESERVATION_FAILED);
 	scsi_note_effect(attempt->task, EFFECT_NONE);
-	/* One that ignores the key conflicts only because it was made for a state that has passed.
+	/*
+	 * One that ignores the key conflicts only because it was made for a state that has passed.
 	 */
 	return result == BDEV_RESERVATION_CONFLICT &&
 			       attempt->request.action != REGISTER_AND_IGNORE_KEY

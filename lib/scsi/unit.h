@@ -75,7 +75,8 @@ struct scsi_identity {
 
 struct scsi_lu {
 	struct bdev *_Atomic bdev; /* bdev_replace() changes it */
-	/* What guests are told: a copy of the first device, which only a resize or a move changes.
+	/*
+	 * What guests are told: a copy of the first device, which only a resize or a move changes.
 	 */
 	struct bdev shown;
 
@@ -277,7 +278,8 @@ void scsi_chan_refresh(struct scsi_chan *chan);
 
 /* ---- storage.c: the other users of the storage ---- */
 
-/* Control, waits. Sets `storage_conditions`, which shuts VMs out while another user's fence stands.
+/*
+ * Control, waits. Sets `storage_conditions`, which shuts VMs out while another user's fence stands.
  */
 void scsi_storage_join(struct scsi_lu *lu);
 void scsi_storage_leave(struct scsi_lu *lu);
@@ -285,7 +287,8 @@ void scsi_storage_leave(struct scsi_lu *lu);
 /* Control, waits. Joins, and its cluster too. That gets `state`, or else the state file's. */
 int scsi_storage_open(struct scsi_lu *lu, const struct scsi_state *state, struct error *error);
 
-/* Control, waits. Saves a cluster's state in the file, for a crash as the disk leaves its storage.
+/*
+ * Control, waits. Saves a cluster's state in the file, for a crash as the disk leaves its storage.
  */
 int scsi_storage_prepare_move(struct scsi_lu *lu, struct error *error);
 

@@ -1,4 +1,5 @@
-/* A mirror with the NVMe driver's model as a member. Its reads go straight to the guest's memory.
+/*
+ * A mirror with the NVMe driver's model as a member. Its reads go straight to the guest's memory.
  */
 #include <string.h>
 

@@ -1,4 +1,5 @@
-/* The core for stacked devices: pausing and replacing, bounce buffers, the graph, and RAID on it.
+/*
+ * The core for stacked devices: pausing and replacing, bounce buffers, the graph, and RAID on it.
  */
 #include <stdlib.h>
 #include <string.h>

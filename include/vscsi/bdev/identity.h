@@ -14,7 +14,8 @@ struct bdev_identity {
 
 struct bdev_identity bdev_get_identity(const struct bdev *bdev);
 
-/* Unlike bdev_find(), never by name: a volume that has been moved is still named by its old UUID.
+/*
+ * Unlike bdev_find(), never by name: a volume that has been moved is still named by its old UUID.
  */
 struct bdev *bdev_find_by_uuid(const uuid_t uuid);
 

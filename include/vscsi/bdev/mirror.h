@@ -1,4 +1,5 @@
-/* Mirrors, or RAID1. Every call is Control. A mirror holds its members, and outlives all but one.
+/*
+ * Mirrors, or RAID1. Every call is Control. A mirror holds its members, and outlives all but one.
  */
 #pragma once
 

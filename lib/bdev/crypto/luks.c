@@ -23,8 +23,7 @@ struct unlocking {
 	struct luks_request request;
 };
 
-/* ---- Refusals. A waiting disk is retried every few seconds, and must not derive a key each time.
- */
+/* ---- Refusals, so that a waiting disk does not derive a key at every retry ---- */
 
 #define REMEMBERED 256
 

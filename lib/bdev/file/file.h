@@ -248,7 +248,8 @@ struct file_engine {
 	void (*submit)(struct file_ring *ring);
 	bool (*reap)(struct file_ring *ring); /* true if anything ended */
 
-	/* Only if it has no such threads. On a submitter, starts the requests linked from `first`.
+	/*
+	 * Only if it has no such threads. On a submitter, starts the requests linked from `first`.
 	 */
 	void (*start)(struct file_request *first);
 

@@ -144,7 +144,8 @@ static void identify(const struct file_disk *disk, enum purpose purpose, uuid_t 
 		bdev_derive_uuid(uuid, drive, "sector %" PRIu64,
 				 file_device_number(device, "start"));
 	} else {
-		/* A link such as /dev/disk/by-path/... lasts, while the name it leads to may not.
+		/*
+		 * A link such as /dev/disk/by-path/... lasts, while the name it leads to may not.
 		 */
 		bdev_derive_uuid(uuid, NULL, "path %s",
 				 disk->path[0] == '/' ? disk->path : disk->real_path);

@@ -29,7 +29,8 @@ static bool is_from_drive(int errnum)
 	       errnum == ENOLINK;
 }
 
-/* For a drive without FUA the kernel flushes the whole cache, and does not say which step failed.
+/*
+ * For a drive without FUA the kernel flushes the whole cache, and does not say which step failed.
  */
 bool file_may_have_failed_to_sync(const struct file_disk *disk, const struct bdev_io *io,
 				  int errnum)

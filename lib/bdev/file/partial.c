@@ -71,7 +71,8 @@ void file_unlock_range(struct file_disk *disk, struct file_range *range)
 	pthread_mutex_unlock(&disk->ranges_lock);
 }
 
-/* Writes in a ring lock no range. Reactors give new ones to helpers until the count is back at 0.
+/*
+ * Writes in a ring lock no range. Reactors give new ones to helpers until the count is back at 0.
  */
 static void drain_rings(struct file_disk *disk)
 {

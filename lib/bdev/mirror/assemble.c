@@ -64,7 +64,8 @@ static void design(struct assembly *assembly)
 	header->block_size = assembly->findings[0].member->bdev->block_size;
 	header->flags = MIRROR_UNMAPS;
 	uuid_generate_random(header->id);
-	/* From the members', so that a mirror of RAM disks also has the same one after a restart.
+	/*
+	 * From the members', so that a mirror of RAM disks also has the same one after a restart.
 	 */
 	FOR_EACH_FINDING(finding, assembly) {
 		const struct bdev *bdev = finding->member->bdev;
@@ -223,7 +224,8 @@ static int refuse_without(struct assembly *assembly, unsigned slots, const char 
 		    name, consequence, reason, *reason ? " " : "");
 }
 
-/* Unless the folder vouches for them, any member that got the last record may have gone on alone.
+/*
+ * Unless the folder vouches for them, any member that got the last record may have gone on alone.
  */
 static int check_up_to_date(struct assembly *assembly)
 {

@@ -97,7 +97,8 @@ void mirror_free(struct mirror *mirror)
 	free(mirror);
 }
 
-/* The last record shows a start that there is nothing to resynchronise, and that no member is old.
+/*
+ * The last record shows a start that there is nothing to resynchronise, and that no member is old.
  */
 static void close_record(struct mirror *mirror)
 {

@@ -48,8 +48,8 @@ struct mirror_child {
  * buffer, and may outlive their parent if a member hangs.
  */
 struct transfer {
-	struct tracked_request
-		tracked; /* `io` is the parent; the range is empty unless it writes */
+	/* `io` is the parent; the range is empty unless it writes. */
+	struct tracked_request tracked;
 	struct mirror_queue *queue;
 	struct transfer_pools *pools;
 	struct iovec buffer; /* empty in a class without */

@@ -79,7 +79,8 @@ static void finish_flush(struct nvme_request *request, uint16_t status)
 	struct failed_flush *flush = bdev_io_scratch(io, struct failed_flush);
 	struct disk *disk = disk_of(bdev_of_channel(io->chan));
 
-	/* The driver's own verdicts follow a reset, which has found out whether anything is lost.
+	/*
+	 * The driver's own verdicts follow a reset, which has found out whether anything is lost.
 	 */
 	if (status && status != NVME_STATUS_NO_DEVICE && status != NVME_STATUS_GAVE_UP)
 		disk->flush_failed = true;

@@ -13,7 +13,8 @@ struct drive {
 	struct object_lock disks_lock; /* for adding and deleting its disks */
 	bool update_posted;
 	struct message update;
-	/* Updates cannot run in the controller's monitor: they wait for I/O that may need a reset.
+	/*
+	 * Updates cannot run in the controller's monitor: they wait for I/O that may need a reset.
 	 */
 	struct workqueue workqueue;
 	TAILQ_ENTRY(drive) link;

@@ -251,8 +251,7 @@ static inline enum bdev_result queue_copy(struct ram_queue *queue, struct bdev_i
 	return BDEV_QUEUED;
 }
 
-/* ---- Committing memory. The kernel zeroes a whole hugepage, and may first have to free one. ----
- */
+/* ---- Committing memory: the kernel zeroes a hugepage, and may first have to free one ---- */
 
 static inline size_t first_hugepage(const struct ram_queue *queue, const struct bdev_io *io)
 {

@@ -270,7 +270,8 @@ static int become_writer(struct ceph_disk *disk, struct error *error)
 	return rc;
 }
 
-/* Control. The lease's thread needs the control lock, so it first runs once the disk is published.
+/*
+ * Control. The lease's thread needs the control lock, so it first runs once the disk is published.
  */
 struct bdev *bdev_rbd_create(const struct bdev_rbd_config *config, struct error *error)
 {

@@ -58,8 +58,7 @@ static int connect_io(struct tcp_association *tcp, struct tcp_queue *queue, uint
 	return 0;
 }
 
-/* The path works without any but the first. A wish that is not met stays, and wakes nobody again.
- */
+/* The path needs only the first. A request that cannot be met stays set, so it is not repeated. */
 static void add_connection(struct tcp_association *tcp, struct tcp_queue *queue)
 {
 	struct nvme_controller *controller = &tcp->controller;

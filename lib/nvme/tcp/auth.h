@@ -25,6 +25,7 @@ struct nvme_auth_link {
 		     struct error *error);
 };
 
-/* Control, waits. With a controller secret, it succeeds only if the target proves that it has it.
+/*
+ * Control, waits. With a controller secret, it succeeds only if the target proves that it has it.
  */
 int nvme_authenticate(struct nvme_auth *auth, struct nvme_auth_link *link, struct error *error);

@@ -184,7 +184,8 @@ static gcry_buffer_t text_part(const char *text)
 /* The first part is the key. Returns the result as a part. */
 static gcry_buffer_t hmac(uint8_t hash, const gcry_buffer_t *parts, int count, uint8_t *result)
 {
-	/* Only a lack of memory fails it, and then a response that anyone can guess is no way on.
+	/*
+	 * Only a lack of memory fails it, and then a response that anyone can guess is no way on.
 	 */
 	if (gcry_md_hash_buffers(algorithms[hash], GCRY_MD_FLAG_HMAC, result, parts, count))
 		abort();

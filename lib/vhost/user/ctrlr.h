@@ -42,7 +42,8 @@ struct vhost_ctrlr {
 	unsigned sessions_so_far;
 	TAILQ_ENTRY(vhost_ctrlr) link;
 
-	/* Only this workqueue changes the session, so it stays the same while work there waits.
+	/*
+	 * Only this workqueue changes the session, so it stays the same while work there waits.
 	 */
 	struct workqueue workqueue;
 	struct session *session;

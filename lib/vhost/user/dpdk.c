@@ -93,7 +93,8 @@ bool dpdk_open_socket(const char *path)
 	listen_intercepted = false;
 	if (rte_vhost_driver_register(path, 0) || rte_vhost_driver_start(path))
 		return false;
-	/* The build sees that the library calls listen() somewhere, but not that it does so here.
+	/*
+	 * The build sees that the library calls listen() somewhere, but not that it does so here.
 	 */
 	if (!listen_intercepted) {
 		log_error("%s: this DPDK opens sockets in a way that vscsid does not know", path);

@@ -10,6 +10,7 @@ int dpdk_start(unsigned heap_mib, void (*on_connection)(const char *path, int so
 /* False, with errno set, on failure. */
 bool dpdk_open_socket(const char *path);
 
-/* Also after a failed dpdk_open_socket(). Waits for any `on_connection` that is running for `path`.
+/*
+ * Also after a failed dpdk_open_socket(). Waits for any `on_connection` that is running for `path`.
  */
 void dpdk_close_socket(const char *path);

@@ -319,7 +319,8 @@ void listener_close(struct listener *listener)
 	free_listener(listener);
 }
 
-/* Each time that it doubles the table, Linux waits some 10 ms for RCU. So have it grow just once.
+/*
+ * Each time that it doubles the table, Linux waits some 10 ms for RCU. So have it grow just once.
  */
 static void grow_descriptor_table(void)
 {

@@ -48,7 +48,8 @@ static int accept_by_making(struct config_entry *maker, const char *name, json_o
 	return rc ? -EINVAL : 0;
 }
 
-/* One disk of a drive whose others are served. If it has gone and nothing needs it, it is dropped.
+/*
+ * One disk of a drive whose others are served. If it has gone and nothing needs it, it is dropped.
  */
 static int accept_by_rescanning(struct config_entry *maker, const char *name, struct error *error)
 {

@@ -15,7 +15,8 @@ struct examiner {
 	bool (*needs)(const struct bdev *bdev);
 	void (*supply)(void);
 
-	/* Before a call that changes something, for each device that it names and no entry makes.
+	/*
+	 * Before a call that changes something, for each device that it names and no entry makes.
 	 */
 	int (*adopt)(const char *name, struct error *error);
 	void (*after_call)(void);
@@ -26,7 +27,8 @@ void examiner_register(const struct examiner *added); /* there is only one */
 /* Waits. Examines the device now, unless it must not be examined. */
 void examine_now(struct bdev *bdev);
 
-/* The entry of ENTRY_OPTIONS with this key can turn examining off, but for devices that are named.
+/*
+ * The entry of ENTRY_OPTIONS with this key can turn examining off, but for devices that are named.
  */
 #define EXAMINE_OPTIONS_KEY "examine"
 bool examines_by_itself(void);

@@ -136,7 +136,8 @@ bool examinations_matter(void);
 
 void examinations_await_all(uint64_t patience_ns);
 
-/* For those since examinations_begun() gave `begun`, but only briefly unless they find something.
+/*
+ * For those since examinations_begun() gave `begun`, but only briefly unless they find something.
  */
 void examinations_await_finds(uint64_t begun, uint64_t patience_ns);
 

@@ -1,4 +1,5 @@
-/* What is set on a disk, such as its rate limits. It is kept as calls, for when the disk returns.
+/*
+ * What is set on a disk, such as its rate limits. It is kept as calls, for when the disk returns.
  */
 #include "devices.h"
 #include "private.h"

@@ -29,7 +29,8 @@ static json_object *declared(const char *key)
 	return entry && matters(entry->params) ? entry->params : NULL;
 }
 
-/* Unless it is told otherwise, SPDK prefers any module that has been scanned to its own software.
+/*
+ * Unless it is told otherwise, SPDK prefers any module that has been scanned to its own software.
  */
 static const char *module_for(const char *assignment)
 {

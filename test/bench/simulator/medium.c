@@ -1,4 +1,5 @@
-/* The start of the drive, which keeps what is written to it. SPDK reads its volumes' metadata back.
+/*
+ * The start of the drive, which keeps what is written to it. SPDK reads its volumes' metadata back.
  */
 #include <string.h>
 

@@ -1,4 +1,5 @@
-/* VFIO's ioctls. The device's descriptor is a memfd that holds BAR 0 and the configuration space.
+/*
+ * VFIO's ioctls. The device's descriptor is a memfd that holds BAR 0 and the configuration space.
  */
 #include <fcntl.h>
 #include <linux/pci_regs.h>
@@ -218,7 +219,8 @@ __attribute__((visibility("default"))) int ioctl(int fd, unsigned long request, 
 	va_end(arguments);
 	if (_IOC_TYPE(request) != VFIO_TYPE)
 		return syscall(SYS_ioctl, fd, request, argument);
-	/* The container's ioctls share numbers with the device's, but none of those that we answer.
+	/*
+	 * The container's ioctls share numbers with the device's, but none of those that we answer.
 	 */
 	result = answer(request, argument);
 	if (result < 0)

@@ -30,7 +30,8 @@ static int map(void *address, uint64_t iova, size_t bytes)
 	assert(in_a_range(iova, bytes) && ((uintptr_t)address | iova | bytes) % 4096 == 0);
 	if (iommu_model.pinned_bytes + bytes > iommu_model.limit_bytes)
 		return -ENOMEM;
-	/* As pinning does, where there is memory. A device that uses a discarded page gets SIGBUS.
+	/*
+	 * As pinning does, where there is memory. A device that uses a discarded page gets SIGBUS.
 	 */
 	if (madvise(address, bytes, MADV_POPULATE_WRITE) && errno == EFAULT)
 		return -EFAULT;
