@@ -16,14 +16,14 @@ struct allocation {
 	alignas(CACHE_LINE) uint8_t memory[];
 };
 
-/* Moves zeroes through the same registers. A short move and a long one use different ones. */
+/* Copies zeroes through the same registers. A short copy and a long one use different ones. */
 void secret_wipe_registers(void)
 {
-	void *(*volatile move)(void *, const void *, size_t) = memmove; /* never inlined */
-	uint8_t zeroes[2 * KiB] = { 0 };
+	void *(*volatile copy)(void *, const void *, size_t) = memcpy; /* never inlined */
+	uint8_t zeroes[KiB] = { 0 }, sink[KiB];
 
-	move(zeroes + 1, zeroes, 512);
-	move(zeroes + 1, zeroes, sizeof(zeroes) - 1);
+	copy(sink, zeroes, KiB / 2);
+	copy(sink, zeroes, KiB);
 }
 
 static bool keep_out_of_swap(void *memory, size_t bytes)
