@@ -186,7 +186,10 @@ static void reload(struct bdev_member *member, bool was_cut_off)
 	if (rc && rc != -EAGAIN && !cluster->unreadable)
 		log_error("%s: its VMs get BUSY for now. %s", lu->bdev->name, error.text);
 	cluster->unreadable = rc;
-	publish_doubt(cluster);
+	/* A device that starts to reconnect holds its requests back, and asks for a reload first.
+	 */
+	if (rc != -EAGAIN || was_cut_off || !cluster->joined || cluster->ops->is_current(member))
+		publish_doubt(cluster);
 	if (rc ? rc != -EAGAIN : was_cut_off)
 		scsi_abort(
 			lu,
