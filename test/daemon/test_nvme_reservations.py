@@ -55,6 +55,16 @@ def last_writer(target):
     return target.namespaces[1].writes[-1].controller.host_id
 
 
+def wait_for_first_path(target, vm):
+    """A VM's own connections open side by side, and it uses whichever is there."""
+
+    def writes_there():
+        vm.write(64, A)
+        return target.namespaces[1].writes[-1].controller.port is target.ports[0]
+
+    wait_until(writes_there)
+
+
 def hold(vm, key, kind=1):
     register(vm, key)
     out(vm, scsi.RESERVE, key, kind=kind).check()
@@ -303,6 +313,7 @@ def test_an_unanswered_write_holds_back_those_of_other_hosts(target, new_host):
         daemon = new_host(relay, target.add_port(), keep_alive_ms=SHORT_KEEP_ALIVE_MS)
         with node(daemon, 1) as a, node(daemon, 2, "b") as b:
             register(a, 0xA)
+            wait_for_first_path(target, a)
             relay.hold_at_write()
             first = a.submit_write(0, A)
             assert relay.holds_write.wait(120)
@@ -351,6 +362,7 @@ def test_a_killed_daemons_command_is_not_repeated_and_nothing_overtakes_it(targe
         daemon, held = new_host(relay, target.add_port(), keep_alive_ms=SHORT_KEEP_ALIVE_MS), []
         with node(daemon, 1) as vm:
             register(vm, 0xA)
+            wait_for_first_path(target, vm)
             target.inject(model.REGISTER, held.append)
             request = scsi.reserve_out(vm, scsi.REGISTER_AND_IGNORE, new_key=0xB)
             wait_until(lambda: held)
