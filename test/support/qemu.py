@@ -347,9 +347,18 @@ class Guest:
 
     # ---- Migration ----
 
+    def migration_progress(self):
+        """QEMU says "completed" a moment before it takes a `cont` again."""
+        progress = self.qmp("query-migrate")
+        is_early = (
+            progress.get("status") == "completed"
+            and self.qmp("query-status")["status"] == "finish-migrate"
+        )
+        return progress | {"status": "finishing"} if is_early else progress
+
     def wait_migration(self, *states):
         deadline = time.monotonic() + self.timeout
-        while (progress := self.qmp("query-migrate")).get("status") not in states:
+        while (progress := self.migration_progress()).get("status") not in states:
             if progress.get("status") == "failed":
                 raise GuestError(f"the migration failed: {progress}")
             if time.monotonic() > deadline:
