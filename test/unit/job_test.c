@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "bdev/core.h"
+#include "bdev/job_private.h"
 #include "support/initiator.h"
 #include "support/power_cut_disk.h"
 #include "support/unit.h"
@@ -183,6 +184,8 @@ static void the_history_is_bounded_and_keeps_running_jobs(void)
 	uint64_t running = start(wait_for_cancel, NULL, 1), first = start(do_nothing, NULL, 0);
 	unsigned count = 0;
 
+	/* Jobs are forgotten in the order of their ends, and only once their threads have left. */
+	workqueue_drain(&container_of(job_find(first, NULL), struct job, info)->worker);
 	for (unsigned i = 0; i < 3 * JOB_HISTORY; i++)
 		job_wait(start(do_nothing, NULL, 0));
 	job_stop(running);

@@ -453,6 +453,9 @@ static void a_burst_marks_regions_ahead_until_they_prove_idle(void)
 
 	open_pair(true);
 	mirror_of(bed.bdev)->burst_end_ns = NO_DEADLINE; /* however slow this machine is */
+	/* Upkeep would clean the bitmap too, at any moment. */
+	workqueue_drain(&mirror_of(bed.bdev)->upkeep_work);
+	mirror_of(bed.bdev)->next_cleaning_ns = NO_DEADLINE;
 	for (unsigned i = 0; i < 32; i++) {
 		CU_ASSERT(put(40, 1) == BDEV_OK);
 		bdev_mirror_describe(bed.bdev, &info);

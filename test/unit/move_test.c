@@ -243,9 +243,12 @@ static void a_destination_that_hangs_and_fails_costs_the_guest_no_error(void)
 		start_guest(&from->bdev);
 		id = start_move_with_write_behind();
 		if (!switched) {
+			unsigned before = writes;
+
 			to->hanging_ops = CUT_ALL_OPS;
-			await_writes(2000);
-			to->failing_ops = CUT_ALL_OPS;
+			/* A move that is past its last flush still switches. */
+			control_poll_until(writes - before >= 2000 || switched);
+			to->failing_ops = switched ? 0 : CUT_ALL_OPS;
 			to->hanging_ops = 0;
 			job_set_rate(id, 0, NULL);
 		}
