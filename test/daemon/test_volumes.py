@@ -238,9 +238,11 @@ def test_a_device_that_holds_something_needs_force(drive, daemon, prepare, named
     prepare(image(drive, 32))
     before = drive.read_bytes()
     serve(daemon, "aio", drive, "drive")
+    daemon.rpc("bdev_wait_for_examine")
     assert named in refusal(make_store, daemon, "drive")
     assert (drive.read_bytes(), stores(daemon)) == (before, {})
-    assert ("holds an SPDK volume store" in daemon.log()) == (prepare is write_spdk_store)
+    warning, is_spdks = "holds an SPDK volume store", prepare is write_spdk_store
+    wait_until(lambda: (warning in daemon.log()) == is_spdks, "the log to warn of SPDK's alone")
     make_store(daemon, "drive", force=True)
     assert get(daemon, volume(daemon, "a", 8)) == bytes(8 * MIB)
 
