@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 from support import scsi, storage
-from support.daemon import wait_until
+from support.daemon import frozen, wait_until
 from support.frontend import ScsiFrontend
 from support.scsi import REFUSED, is_fenced
 
@@ -202,8 +202,9 @@ def test_a_vm_that_a_fence_could_overlook_writes_nothing(start_daemon, path):
         with vm_on(there, serve(there, path), "b") as b:
             b.clear_unit_attentions()
             assert b.submit_write(0, bytes(512)).wait().status == BUSY
-            lock.rmdir()
-            aside.rename(lock)
+            with frozen(there.process):  # or its retry could make a new file in between
+                lock.rmdir()
+                aside.rename(lock)
             wait_until(lambda: b.submit_write(0, bytes(512)).wait().status != BUSY)
             assert not is_fenced(b) and reserve(a).sense_code == REFUSED
     wait_until(lambda: "could fence it without seeing them" in there.log())

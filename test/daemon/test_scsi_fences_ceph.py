@@ -235,7 +235,7 @@ def test_a_vm_whose_registration_cannot_follow_it_yet_gets_busy(ceph, image, hos
     vm.migrate(there)
     assert vm.submit_write(0, A).wait().status == vm.submit_read(0, 1).wait().status == BUSY
     assert scsi.reserve_out(vm, REGISTER, new_key=2).wait().status == BUSY
-    assert "gets BUSY until" in destination.log()
+    wait_until(lambda: "gets BUSY until" in destination.log(), "the error")
     ceph.admin.set_attribute(image, name, record)
     assert written(vm) and keys(vm) == (1, [1])
 
@@ -370,7 +370,8 @@ def test_a_fence_that_cannot_blocklist_is_refused(host, attach):
     register(b)
     with frozen(stalled.process):
         assert out(b, RESERVE, 1, kind=1).sense_code == REFUSED
-    assert "profile rbd" in weak.log() and not is_fenced(a)
+    wait_until(lambda: "profile rbd" in weak.log(), "the error")
+    assert not is_fenced(a)
     assert scsi.reserve_in(a, 1)[4:8] == bytes(4)
 
 
@@ -472,7 +473,8 @@ def test_a_blk_controller_and_a_fence_exclude_each_other(host, attach):
     here, there = host(), host()
     vm = attach(here, "vm")
     there.rpc("vhost_create_blk_controller", ctrlr="blk", dev_name="disk")
-    assert vm.command("16").sense_code == REFUSED and "blk controller" in here.log()
+    assert vm.command("16").sense_code == REFUSED
+    wait_until(lambda: "blk controller" in here.log(), "the error")
     there.rpc("vhost_delete_controller", ctrlr="blk")
     vm.command("16").check()
     refusal = there.error("vhost_create_blk_controller", ctrlr="blk", dev_name="disk")
@@ -485,7 +487,8 @@ def test_a_writer_of_version_1_and_a_fence_exclude_each_other(ceph, image, host,
     daemon, lock = host(), (image, "vscsid.writers", f"1 {uuid.uuid4()}")
     vm = attach(daemon, "vm")
     ceph.admin.lock(*lock)
-    assert vm.command("16").sense_code == REFUSED and "vscsid 0.1.0" in daemon.log()
+    assert vm.command("16").sense_code == REFUSED
+    wait_until(lambda: "vscsid 0.1.0" in daemon.log(), "the error")
     ceph.admin.unlock(*lock)
     vm.command("16").check()
     with pytest.raises(OSError, match="busy"):
