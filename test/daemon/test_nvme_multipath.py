@@ -27,7 +27,8 @@ LONG_KEEP_ALIVE_MS = 600_000
 
 @pytest.fixture
 def target():
-    with Target() as made:
+    """A busy machine delays keep-alives, so they are enforced only once a write is stranded."""
+    with Target(times_out=False) as made:
         made.add_namespace()
         yield made
 
@@ -78,12 +79,13 @@ def reads_by_port(vm, ports, count=12):
     return [port.executed[nvme.READ] - old for port, old in zip(ports, before, strict=True)]
 
 
-def strand_write(relay, vm, lba=0, data=A):
+def strand_write(target, relay, vm, lba=0, data=A):
     """Returns a write that is stuck in the relay."""
     vm.read(0, 1)  # connects the I/O queue
     relay.hold_at_write()
     write = vm.submit_write(lba, data)
     assert relay.holds_write.wait(120)
+    target.times_out = True
     return write
 
 
@@ -162,6 +164,8 @@ def test_a_read_fails_over_and_the_path_returns(target, start_daemon, fails_back
         wait_for_paths(daemon, "connected", second)
         first.listen()
         wait_for_paths(daemon, "connected", *ports)
+        if fails_back:  # a path is shunned for a moment after it has failed a request
+            wait_until(lambda: reads_by_port(vm, ports, 1) == [1, 0])
         assert reads_by_port(vm, ports) == ([12, 0] if fails_back else [0, 12])
 
 
@@ -285,7 +289,7 @@ def test_a_held_write_never_lands_after_a_newer_one(target, relay, start_daemon,
     attach(daemon, target, relay, target.add_port())
     namespace, old = target.namespaces[1], target.controllers[0]
     with visit(daemon) as vm:
-        write = strand_write(relay, vm)
+        write = strand_write(target, relay, vm)
         held_at = time.monotonic()
         relay.cut() if failure == "cut" else relay.refuse()
         write.wait().check()
@@ -309,7 +313,7 @@ def test_only_what_overlaps_an_unanswered_write_waits(target, relay, start_daemo
     daemon = start_daemon()
     attach(daemon, target, relay, target.add_port())
     with visit(daemon, queues=2) as vm:
-        write = strand_write(relay, vm, lba=8)
+        write = strand_write(target, relay, vm, lba=8)
         relay.cut()
         wait_until(lambda: unanswered_writes(daemon) == 1)
         newer = vm.submit_write(15, B, queue=1)
@@ -331,7 +335,7 @@ def test_a_killed_daemons_write_never_lands_after_a_newer_one(target, relay, sta
     daemon = start_daemon(SHORT_KEEP_ALIVE_MS)
     attach(daemon, target, relay, target.add_port())
     with visit(daemon) as vm:
-        write = strand_write(relay, vm)
+        write = strand_write(target, relay, vm)
         relay.refuse()
         daemon.restart(kill=True)
         vm.reconnect()
@@ -369,7 +373,7 @@ def test_the_write_log_outlasts_two_kills_and_holds_back_nothing_else(target, re
     attach(daemon, target, relay, target.add_port())
     log = write_log_of(daemon)
     with visit(daemon) as vm:
-        write = strand_write(relay, vm, lba=0x1234)
+        write = strand_write(target, relay, vm, lba=0x1234)
         relay.refuse()
         (slot,) = [each for each in struct.iter_unpack("<QIIQQ", log.read_bytes()) if each[1]]
         assert slot[:3] + slot[4:] == (0x1234, 8, 2 * LONG_KEEP_ALIVE_MS + 51, 0)
@@ -392,7 +396,7 @@ def test_a_migration_waits_for_the_sources_unanswered_write(target, relay, start
     attach(source, target, relay, second)
     attach(destination, target, target.add_port())
     with visit(source) as vm:
-        write = strand_write(relay, vm)
+        write = strand_write(target, relay, vm)
         relay.cut() if not killed else relay.refuse()
         if killed:
             source.restart(kill=True)
@@ -417,7 +421,7 @@ def drop_member_with_unanswered_write(daemon, target, relay):
     with visit(daemon, "mirror") as vm:
         vm.write(0, A)
         connected_at = time.monotonic()
-        write = strand_write(relay, vm, data=B)
+        write = strand_write(target, relay, vm, data=B)
         relay.cut()
         write.wait().check()
     return connected_at

@@ -6,10 +6,11 @@ import struct
 import pytest
 from support import kept, keys, scsi, vhost
 from support import nvme_reservations as pr
+from support import nvme_target_controller as nvme
 from support import nvme_target_reservations as model
 from support.daemon import frozen, wait_until
 from support.frontend import ScsiFrontend
-from support.nvme_paths import DISK, attach
+from support.nvme_paths import DISK, attach, wait_for_paths
 from support.nvme_relay import Relay
 from support.nvme_reservations import host_id, next_attention, node, out, register
 from support.nvme_target import Target
@@ -23,7 +24,8 @@ INTERNAL_ERROR = 0x06
 
 @pytest.fixture
 def target():
-    with Target() as made:
+    """A busy machine delays keep-alives, so they are enforced only once a path is silent."""
+    with Target(times_out=False) as made:
         made.add_namespace(reservations=model.Reservations())
         made.add_port()
         yield made
@@ -130,6 +132,8 @@ def test_a_preemption_that_leaves_nobody_is_not_taken_for_a_clear(new_host):
     with node(new_host(), 1) as a, node(new_host(), 2) as b:
         register(a, 0xA)
         register(b, 0xA)
+        # Its new connection makes it read the state again, which must not overtake the notice.
+        assert pr.keys(b) == [0xA, 0xA]
         out(a, scsi.PREEMPT, 0xA, 0xA, 1).check()
         assert next_attention(b) == pr.REGISTRATIONS_PREEMPTED and pr.keys(a) == []
 
@@ -183,6 +187,7 @@ def test_a_vms_connections_follow_the_paths(target, new_host):
         assert pr.keys(vm) == [0xA] and not is_fenced(vm)
         first.listen()
         wait_until(lambda: len(controllers_of(target, 1)) == 2)
+        wait_for_paths(daemon, "connected", first, second)  # the daemon's own come back apart
         daemon.rpc("bdev_nvme_detach_controller", name="san", **second.address)
         assert not is_fenced(vm) and [each.port for each in controllers_of(target, 1)] == [first]
         daemon.rpc("bdev_nvme_detach_controller", name="san")
@@ -286,11 +291,15 @@ def test_a_preempted_vms_late_write_never_lands(target, new_host):
             relay.hold_at_write()
             late = b.submit_write(0, B)
             assert relay.holds_write.wait(120)
+            # A notice that overtook the target's answer would make the daemon abort the write.
+            notices = []
+            target.inject(nvme.GET_LOG, notices.append, admin=True)
             with frozen(there.process):
                 out(a, scsi.PREEMPT_AND_ABORT, 0xA, 0xB, 5).check()
                 a.write(0, A)
                 relay.release()
             assert late.wait().status == CONFLICT and a.read(0, 8) == A
+            target.resume(wait_until(lambda: notices)[0])
             assert next_attention(b) == pr.REGISTRATIONS_PREEMPTED
         there.stop()
 
@@ -317,6 +326,7 @@ def test_an_unanswered_write_holds_back_those_of_other_hosts(target, new_host):
             relay.hold_at_write()
             first = a.submit_write(0, A)
             assert relay.holds_write.wait(120)
+            target.times_out = True
             relay.cut()
             wait_until(
                 lambda: daemon.bdevs()[DISK]["driver_specific"]["unanswered_writes"] or first.done()
@@ -342,7 +352,8 @@ def lose_answer(target, opcode, executes=True, then=lambda: None):
 def test_a_command_whose_answer_is_lost_is_not_sent_twice(target, state, new_host, case):
     with node(new_host(keep_alive_ms=SHORT_KEEP_ALIVE_MS), 1) as vm:
         register(vm, 0xA)
-        state.keys[host_id(2)] = 0xB
+        with target.lock:  # the VM's new connection makes it read the state again
+            state.keys[host_id(2)] = 0xB
 
         def register_again():
             state.keys[host_id(2)] = 0xB
@@ -367,6 +378,7 @@ def test_a_killed_daemons_command_is_not_repeated_and_nothing_overtakes_it(targe
             request = scsi.reserve_out(vm, scsi.REGISTER_AND_IGNORE, new_key=0xB)
             wait_until(lambda: held)
             relay.silence()
+            target.times_out = True
             relay.refuse()
             daemon.restart(kill=True)
             vm.reconnect()

@@ -100,6 +100,7 @@ class Target:
     honours_fua: bool = True
     optional_commands: int = 4 | 8 | 32  # Dataset Management, Write Zeroes and reservations
     traffic_keeps_alive: bool = False
+    times_out: bool = True  # whether a controller stops when its keep-alive is overdue
     quiesce_ms: int = 50
     io_queues: int = 8
     queue_entries: int = 128

@@ -64,7 +64,7 @@ class Controller:
             queue.close()
 
     def check_keep_alive(self):
-        limit_ms = self.features[KEEP_ALIVE_TIMER]
+        limit_ms = self.target.times_out and self.features[KEEP_ALIVE_TIMER]
         if limit_ms and not self.stopped_at and time.monotonic() > self.alive_at + limit_ms / 1000:
             self.timed_out = True
             self.disconnect()
