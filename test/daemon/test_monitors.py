@@ -201,6 +201,8 @@ def test_the_view_of_one_disk(daemon):
         terminal.wait_for(r"^Stacked on  EE_file: online.*\n {14}file: online, AIO disk, 16.0MiB")
         terminal.wait_for(r"^VMs +b: connected, errors: 0\nLimits +none")
         terminal.resize(20, 4)
+        # End goes to the end of the page as it was last drawn.
+        terminal.wait_for(r"\Avscsi-top .*\n\nState .*\nq quit")
         terminal.press("End")
         terminal.wait_for(r"^Errors +0\nq quit")
         terminal.resize(80, 24)
