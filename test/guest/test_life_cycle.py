@@ -20,7 +20,6 @@ from support.qemu_load import (
     wait_for_io,
     wait_in_flight,
 )
-from support.usage import thread_names
 
 OVMF = "/usr/share/ovmf/OVMF.fd"
 ENDLESS_LOAD = (
@@ -42,8 +41,6 @@ class LeakCheck:
 
     def __init__(self, daemon):
         self.daemon = daemon
-        # The search for a volume store has read each new disk, and a bound worker has a ring.
-        wait_until(lambda: "bound_worker" not in thread_names(daemon.pid))
         self.unused = Footprint(daemon)
         self.warm = None
 

@@ -131,12 +131,19 @@ def delayed(daemon, base, usual_us=2000, rare_us=50000):
     return delay_device(daemon, base, usual_us, rare_us, name=f"{base}-delayed")
 
 
+def files_at_rest(pid):
+    """None if a bound worker was there: it has a ring, and lingers after the last read."""
+    threads = usage.thread_names(pid)
+    files = usage.descriptors(pid).values()
+    return None if "bound_worker" in threads + usage.thread_names(pid) else files
+
+
 class Footprint:
-    """What a daemon's process holds."""
+    """What an idle daemon's process holds."""
 
     def __init__(self, daemon):
         process = Path(f"/proc/{daemon.pid}")
-        files = usage.descriptors(daemon.pid).values()
+        files = wait_until(lambda: files_at_rest(daemon.pid), "the bound workers to leave")
         # Apart, as an RPC connection that has just ended may still be among them.
         self.sockets = sum(file.startswith("socket:") for file in files)
         self.descriptors = len(files) - self.sockets
