@@ -231,21 +231,24 @@ def coalesce(daemon, delay_us, threshold):
     )
 
 
-def interrupts_under(daemon, *flags):
+def interrupts_under(daemon, depth):
     """A guest that watches its ring, and wants an interrupt for all that it finds there."""
-    return run_perf("--time", 0.2, "--warmup", 0.05, "--no-event-idx", *flags, daemon.socket("vm"))
+    flags = "--time", 0, "--warmup", 0.05, "--no-event-idx", "--depth", depth
+    with Perf(*flags, daemon.socket("vm")) as load:
+        wait_served(daemon, "disk", load, 5000 * depth)
+        return load.finish()["total"]
 
 
 def test_coalescing_spaces_interrupts_but_not_at_depth_1_or_below_its_threshold(start_daemon):
     daemon = start_daemon(reactors=1)
     daemon.controller("vm", null_disk(daemon, "disk"))
     coalesce(daemon, 5000, 100)
-    deep = interrupts_under(daemon, "--depth", 64)
-    assert 0 < deep["total"]["interrupts"] < deep["total"]["requests"] / 64
-    alone = interrupts_under(daemon, "--depth", 1)["total"]
+    deep = interrupts_under(daemon, 64)
+    assert 0 < deep["interrupts"] < deep["requests"] / 64
+    alone = interrupts_under(daemon, 1)
     assert alone["interrupts"] >= alone["requests"] - 2
     coalesce(daemon, 5000, 1_000_000_000)
-    calm = interrupts_under(daemon, "--depth", 64)["total"]
+    calm = interrupts_under(daemon, 64)
     assert calm["interrupts"] >= calm["requests"] / 64 - 2
 
 
