@@ -139,7 +139,8 @@ static void require_content(const struct model *model, const uint8_t *data, uint
 
 	if (sector < 0)
 		return;
-	fprintf(stderr, "%s, a %s:\n", model->name, model->snapshot ? "snapshot" : "volume");
+	fprintf(stderr, "%s, a %s%s:\n", model->name, model->snapshot ? "snapshot" : "volume",
+		run.lost_sector ? ", with a map sector lost" : "");
 	fprintf(stderr,
 		"Sector %d has stamp %u, and had %u; seen at %" PRIu64 "-%" PRIu64 "%s; change at "
 		"%" PRIu64 "-%" PRIu64 "\n",

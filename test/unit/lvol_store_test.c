@@ -719,6 +719,53 @@ static void test_a_merge_goes_on_from_any_point(void)
 	}
 }
 
+static uint64_t second_partner_sector(unsigned copy)
+{
+	return format_block_offset(&super, super.catalog_blocks + 1, copy) + SECTOR_BYTES;
+}
+
+static void roll_back_partner(const struct sector *old)
+{
+	MUST(bdev_flush(&disk->bdev)); /* or cached writes would land on top */
+	for (unsigned copy = 0; copy < COPIES; copy++)
+		cut_disk_poke(disk, second_partner_sector(copy), old, sizeof(*old));
+}
+
+/* The child's new record reaches the second sector, but its partner misses two cuts in a row. */
+static void test_a_merge_that_is_cut_twice_leaves_no_record_unnamed(void)
+{
+	const uint64_t filler_bytes = (RECORDS_PER_SECTOR - 4) * CLUSTER;
+	struct sector old_partner, first;
+
+	set_up();
+	rig_write(rig_create(store, "filler", filler_bytes, true), 0, filler_bytes, 4);
+	rig_snapshot(named("other"), "merged");
+	cut_disk_peek(disk, second_partner_sector(0), &old_partner, sizeof(old_partner));
+	take_images(CUT_KILL);
+	MUST(lvol_delete(named("merged"), &rig_error));
+	rig_store_info(store);
+	make_unwritable(super.catalog_blocks + 1, COPIES); /* so no later merge gets further */
+	lvol_store_close(store);
+	disk->on_write = NULL;
+	while (image_count) {
+		cut_disk_load(disk, images[--image_count]);
+		roll_back_partner(&old_partner);
+		cut_disk_peek(disk, format_block_offset(&super, super.catalog_blocks, 0), &first,
+			      sizeof(first));
+		if (!first.records[3].present) /* the parent's, which goes only after the partner */
+			continue;
+		store = MUST_GET(lvol_store_open(&disk->bdev, false, &rig_error));
+		lvol_store_claim(store, &rig_error);
+		lvol_store_close(store);
+		roll_back_partner(&old_partner);
+		lose_map_sector(0, 1);
+		store = MUST_GET(lvol_store_open(&disk->bdev, false, &rig_error));
+		lvol_store_publish(store);
+		CU_ASSERT(rig_holds(named("other"), 0, CLUSTER, 3));
+		lvol_store_close(store);
+	}
+}
+
 static struct rig_io late_write;
 
 static void write_as_the_catalog_is_flushed(struct cut_disk *unused, const struct bdev_io *io)
@@ -920,6 +967,7 @@ int main(void)
 		TEST(test_another_daemons_store_is_not_read_unasked),
 		TEST(test_a_mapping_that_a_kill_left_in_the_cache_is_made_durable),
 		TEST(test_a_merge_goes_on_from_any_point),
+		TEST(test_a_merge_that_is_cut_twice_leaves_no_record_unnamed),
 		TEST(test_a_power_cut_never_changes_a_snapshot),
 		TEST(test_a_full_store_grows_with_its_device),
 		TEST(test_a_store_in_a_volume),

@@ -10,6 +10,7 @@ struct loader {
 	struct lvol_store *store;
 	uint64_t highest_sequence;
 	struct table_block first_of_pair; /* both come from one read */
+	uint8_t *unnamed;		  /* a bit for each slot whose partner does not name it */
 };
 
 int store_allocate_tables(struct lvol_store *store, struct error *error)
@@ -206,46 +207,81 @@ static void rewrite_before_writes_to(struct layer *layer, uint32_t slot)
 	layer->unsettled = true;
 }
 
-static void add_record(struct layer *layer, uint32_t index, uint32_t slot, struct holding holding)
+struct placed_record {
+	struct layer *layer;
+	uint32_t index, slot;
+	struct holding holding;
+};
+
+static void add_record(struct placed_record record)
 {
-	pool_take_this(&layer->store->home.slots, slot);
-	map_insert(layer, index, slot, holding);
+	pool_take_this(&record.layer->store->home.slots, record.slot);
+	map_insert(record.layer, record.index, record.slot, record.holding);
+}
+
+static struct placed_record take_back_record(struct layer *layer, uint32_t index)
+{
+	struct placed_record record = { layer, index,
+					map_find(&layer->store->map, layer->number, index),
+					map_holding(layer, index) };
+
+	map_update(layer, record.slot, (struct holding){ 0 });
+	map_remove(layer, record.slot);
+	pool_add(&layer->store->home.slots, record.slot, record.slot + 1);
+	return record;
+}
+
+/*
+ * The record that stays must be in both copies and have its name already, as the store may be cut
+ * again once the other has gone. That holds of the parent's until the merge starts to free it, and
+ * of the child's from then on.
+ */
+static void choose_owner(const struct loader *loader, struct placed_record parent,
+			 struct placed_record child)
+{
+	if (isset(loader->unnamed, parent.slot) || child.holding.data & ~parent.holding.data) {
+		rewrite_before_writes_to(child.layer, parent.slot);
+	} else {
+		add_record(parent);
+		child.holding =
+			(struct holding){ .present = child.holding.present & ~child.holding.data };
+		rewrite_before_writes_to(child.layer, child.slot);
+	}
+	if (child.holding.present)
+		add_record(child);
 }
 
 /* For a record whose cluster is not free. False unless an unfinished merge explains that. */
-static bool resolve_sharing(struct layer *layer, uint32_t index, uint32_t slot,
-			    struct holding holding)
+static bool resolve_sharing(const struct loader *loader, struct placed_record record)
 {
-	struct layer *parent = layer->parent, *child = LIST_FIRST(&layer->children);
-	struct lvol_store *store = layer->store;
-	uint32_t parent_slot;
+	struct layer *parent = record.layer->parent, *child = LIST_FIRST(&record.layer->children);
+	uint32_t index = record.index;
 
-	if (child && is_taken_over(layer, holding, map_holding(child, index))) {
-		rewrite_before_writes_to(child, slot);
-		return true;
-	}
-	if (!parent || !is_taken_over(parent, map_holding(parent, index), holding))
+	if (child && is_taken_over(record.layer, record.holding, map_holding(child, index)))
+		choose_owner(loader, record, take_back_record(child, index));
+	else if (parent && is_taken_over(parent, map_holding(parent, index), record.holding))
+		choose_owner(loader, take_back_record(parent, index), record);
+	else
 		return false;
-	parent_slot = map_find(&store->map, parent->number, index);
-	map_update(parent, parent_slot, (struct holding){ 0 });
-	map_remove(parent, parent_slot);
-	pool_add(&store->home.slots, parent_slot, parent_slot + 1);
-	rewrite_before_writes_to(layer, parent_slot);
-	add_record(layer, index, slot, holding);
 	return true;
 }
 
-static bool load_record(struct lvol_store *store, uint32_t slot, const struct stored_record *record)
+static bool load_record(struct loader *loader, uint32_t slot, const struct stored_record *stored)
 {
-	struct holding holding = { record->present, record->data, record->cluster };
+	struct lvol_store *store = loader->store;
+	struct placed_record record;
 
-	if (!is_valid_record(store, slot, record))
+	if (!is_valid_record(store, slot, stored))
 		return false;
-	if (holding.cluster && !pool_take_this(&store->home.clusters, holding.cluster))
-		return resolve_sharing(&store->layers[record->layer], record->index, slot, holding);
-	add_record(&store->layers[record->layer], record->index, slot, holding);
-	if (is_tombstone(record, slot))
-		store->layers[record->layer].incomplete = true;
+	record = (struct placed_record){ &store->layers[stored->layer],
+					 stored->index,
+					 slot,
+					 { stored->present, stored->data, stored->cluster } };
+	if (stored->cluster && !pool_take_this(&store->home.clusters, stored->cluster))
+		return resolve_sharing(loader, record);
+	add_record(record);
+	if (is_tombstone(stored, slot))
+		record.layer->incomplete = true;
 	return true;
 }
 
@@ -296,19 +332,21 @@ static void load_slot(struct loader *loader, uint32_t slot, const struct stored_
 		tombstone = format_tombstone(partner->partner_layer, slot);
 		record = &tombstone;
 	}
+	if (record && (!partner || partner->partner_layer != record->layer))
+		setbit(loader->unnamed, slot);
 	if (!record) {
 		findings->needs_salvage |= !partner;
 	} else if (!record->present) {
 		if (partner && partner->partner_layer)
 			mark_record_stale(store, slot);
-	} else if (!load_record(store, slot, record)) {
+	} else if (!load_record(loader, slot, record)) {
 		findings->needs_salvage = true;
 		findings_add(
 			findings, true,
 			"Record %u (layer %u, index %u, cluster %u) contradicts the rest of the "
 			"store.",
 			slot, record->layer, record->index, record->cluster);
-	} else if (!partner || partner->partner_layer != record->layer) {
+	} else if (isset(loader->unnamed, slot)) {
 		rewrite_before_writes_to(&store->layers[record->layer], slot);
 	}
 }
@@ -374,11 +412,13 @@ int store_load(struct lvol_store *store, struct findings *findings, struct error
 	findings_add_superblocks(findings, store->stale_superblocks);
 	link_layers(store);
 	loader.reader.visit = load_map_block;
+	loader.unnamed = xalloc(format_records(super) / NBBY + 1);
 	map_set_loading(&store->map, true);
 	rc = open_layers(store, error)
 		     ?: tables_read(store, super->catalog_blocks, format_table_blocks(super),
 				    &loader.reader, error);
 	map_set_loading(&store->map, false);
+	free(loader.unnamed);
 	TAILQ_FOREACH(layer, &store->used_layers, link) {
 		if (!layer->parent)
 			layer_spread_to_descendants(layer);
