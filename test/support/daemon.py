@@ -146,8 +146,17 @@ class Daemon:
         return self.dir / controller
 
     def log(self):
-        """All that it has printed, over every restart."""
+        """All that it has logged, over every restart."""
+        wait_until(lambda: not self._is_copying_log(), "the log")
         return self.log_path.read_text(errors="replace") if self.log_path.exists() else ""
+
+    def _is_copying_log(self):
+        """Lines reach the file through a thread, which sleeps only when it has none left."""
+        for stat in Path(f"/proc/{self.pid}/task").glob("*/stat") if self.process else ():
+            with contextlib.suppress(OSError):  # it has ended
+                if state := re.search(r" \(log\) (.)", stat.read_text()):
+                    return state[1] in "RD"
+        return False
 
     def _config_flags(self):
         config = self.config
