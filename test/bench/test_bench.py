@@ -24,7 +24,7 @@ def bench(folder, workloads, seconds=0.02):
 
 def test_results_become_tables_and_plots(tmp_path):
     bench(tmp_path, "nvme-8x32 sweep-depth-read-1 sweep-command-copy-4k", seconds=0.2)
-    figures = bench(tmp_path, "study-eight-disks-4k-write-4")
+    figures = bench(tmp_path, "study-eight-disks-4k-write-4", seconds=0.2)
     assert len(figures) == 4 and "cycles an I/O" in figures["study-eight-disks-4k-write-4"]
 
     page = tmp_path / "page.md"
@@ -54,7 +54,7 @@ def test_copies_by_nbd_are_raced_and_run_beside_a_vm(tmp_path):
 
 
 def test_volumes_are_read_from_the_drive_and_first_writes_are_small(tmp_path):
-    figures = bench(tmp_path, "lvol-48x8 lvol-first-write")
+    figures = bench(tmp_path, "lvol-48x8 lvol-first-write", seconds=0.2)
     assert figures["lvol-48x8"]["IOPS"]
     assert 64 <= figures["lvol-first-write"]["KiB written for each"] <= 80
 

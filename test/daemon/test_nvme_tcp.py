@@ -73,7 +73,8 @@ def test_data_and_listings_over_ipv6_with_digests(target, daemon):
 
 
 @pytest.mark.parametrize("limit, connections", [({}, 4), ({"num_io_queues": 1}, 1)])
-def test_a_busy_reactor_spreads_over_more_connections(target, daemon, limit, connections):
+def test_a_busy_reactor_spreads_over_more_connections(target, start_daemon, limit, connections):
+    daemon = start_daemon(reactors=1)  # or the queue could move, and its new reactor open more
     target.queue_entries = 3
     attach(daemon, target, target.add_port(), **limit)
     daemon.controller("vm", DISK)
