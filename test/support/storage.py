@@ -82,7 +82,9 @@ class Host:
 
     def loop(self, backing=None, *options, mib=8, sector_bytes=512):
         backing = backing or image(self._folder(self.memory) / "backing", mib)
-        device = run("losetup", "--find", "--show", "-b", sector_bytes, *options, backing)
+        # Two at once would both open the first free device, and a daemon would see the loser.
+        find = "flock", "/dev/loop-control", "losetup", "--find", "--show"
+        device = run(*find, "-b", sector_bytes, *options, backing)
         self._undo.callback(run, "losetup", "--detach", device)
         return Path(device)
 
