@@ -264,6 +264,12 @@ void file_request_ended(struct file_request *request, int64_t result);
 /* The same from any thread. */
 void file_request_return(struct file_request *request, int result);
 
+/*
+ * Call it after opening a ring and before closing one. A new ring may get an old one's addresses,
+ * and ThreadSanitizer does not see liburing map them, so this tells it which came first.
+ */
+void file_uring_order_mappings(void);
+
 struct io_uring_sqe;
 void file_uring_describe(struct io_uring_sqe *entry, struct file_request *request);
 

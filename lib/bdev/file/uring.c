@@ -17,6 +17,13 @@ static struct io_uring *uring_of(struct file_ring *ring)
 	return &container_of(ring, struct uring_ring, common)->uring;
 }
 
+void file_uring_order_mappings(void)
+{
+	static _Atomic unsigned changes;
+
+	changes++;
+}
+
 static struct file_ring *open_ring(struct error *error)
 {
 	struct uring_ring *ring = xalloc(sizeof(*ring));
@@ -34,6 +41,7 @@ static struct file_ring *open_ring(struct error *error)
 		free(ring);
 		return NULL;
 	}
+	file_uring_order_mappings();
 	/* Or one hung disk could occupy all the kernel's workers. */
 	io_uring_register_iowq_max_workers(&ring->uring, most_workers);
 	sched_getaffinity(0, sizeof(ring->worker_cpus), &ring->worker_cpus);

@@ -77,6 +77,7 @@ static bool open_ring(struct bound_worker *worker)
 	self = container_of(worker, struct worker_ring, worker);
 	if (io_uring_queue_init_params(FILE_MOST_PER_WORKER_CALL, &self->uring, &params))
 		return false;
+	file_uring_order_mappings();
 	self->flags = self->uring.sq.kflags;
 	return true;
 }
@@ -89,6 +90,7 @@ static void close_ring(struct bound_worker *worker)
 		return_ended();
 	}
 	reactor_call(worker->reactor, NULL, NULL); /* it may be reading the flags */
+	file_uring_order_mappings();
 	io_uring_queue_exit(&self->uring);
 }
 
